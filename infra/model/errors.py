@@ -1,0 +1,40 @@
+"""The errors that users see. Each prints as one message, with its fix and no traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class MusterError(Exception):
+    """What went wrong and where (`message`), and what to do about it (`fix`)."""
+
+    exit_code = 125
+
+    def __init__(self, message: str, fix: str = "") -> None:
+        super().__init__(message, fix)
+        self.message = message
+        self.fix = fix
+
+    def __str__(self) -> str:
+        return f"{self.message}\n{self.fix}" if self.fix else self.message
+
+
+class BadInput(MusterError):
+    """The request cannot work as given. Nothing was created."""
+
+    exit_code = 2
+
+
+class ClusterError(MusterError):
+    """The request was sound, but the machines, the network or AWS failed it."""
+
+    exit_code = 125
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that names the nearest choice, or lists them when none is near."""
+    options = sorted(choices)
+    by_folded = {option.casefold(): option for option in options}
+    if nearest := get_close_matches(word.casefold(), by_folded, n=1):
+        return f"Did you mean '{by_folded[nearest[0]]}'?"
+    shown = ", ".join(options[:30]) + (", ..." if len(options) > 30 else "")
+    return f"Choose from: {shown}." if options else ""

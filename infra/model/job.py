@@ -1,0 +1,105 @@
+"""A job's keys. They live here because a stack's `job_defaults` is checked before `pulumi up`."""
+
+import re
+from typing import Annotated, Literal
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    Tag,
+    field_validator,
+)
+
+from infra.model.schema import AnyCase, Count, Duration, OneOrMany, Settings, Text
+
+LauncherName = Literal["torchrun", "mpi", "deepspeed", "ray", "env", "shell"]
+
+
+def _variable_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        # What follows `=` may be a secret's value, so it is not repeated.
+        shown = name.partition("=")[0]
+        raise ValueError(f"'{shown}' needs to be a variable's name alone: letters, digits and _")
+    return name
+
+
+def _script(value: object) -> object:
+    lines = isinstance(value, list) and all(isinstance(line, str) for line in value)
+    return "\n".join(value) if isinstance(value, list) and lines else value
+
+
+def _positive(seconds: float) -> float:
+    if seconds <= 0:
+        raise ValueError("should be longer than 0s; leave it out for the default")
+    return seconds
+
+
+VariableName = Annotated[str, AfterValidator(_variable_name)]
+Script = Annotated[Text, BeforeValidator(_script)]
+"""Shell text, or a list of its lines."""
+Limit = Annotated[Duration, AfterValidator(_positive)]
+Positive = Annotated[Count, Field(ge=1, le=100_000)]
+Command = Annotated[
+    Annotated[list[Text], Tag("[list]")] | Annotated[Text, Tag("[text]")],
+    Discriminator(lambda value: "[list]" if isinstance(value, list | tuple) else "[text]"),
+]
+
+
+class Git(Settings):
+    url: Text
+    ref: Text = "HEAD"
+    token_secret: VariableName | None = None
+
+    @field_validator("url", "ref")
+    @classmethod
+    def _not_an_option(cls, value: str) -> str:
+        if not value or value.startswith("-"):
+            raise ValueError("should not be empty or begin with '-'")
+        return value
+
+    @field_validator("url")
+    @classmethod
+    def _no_credentials(cls, url: str) -> str:
+        parts = urlsplit(url)
+        if parts.password or (parts.scheme in ("http", "https") and parts.username):
+            raise ValueError("holds credentials; name a variable in `token_secret` instead")
+        return url
+
+
+class Container(Settings):
+    image: Annotated[Text, Field(pattern=r"^\w[\w.:/@-]*$")]
+    engine: Annotated[Literal["auto", "docker", "podman"], AnyCase] = "auto"
+    args: list[Text] = Field(default_factory=list)
+
+
+def _short_for(key: str) -> BeforeValidator:
+    return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
+
+
+class JobSettings(Settings):
+    name: Annotated[Text, Field(max_length=200)] | None = None
+    run: Command | None = None
+    launcher: Annotated[LauncherName, AnyCase] = "torchrun"
+    pool: Text | None = None
+    nodes: Positive | None = None
+    nproc_per_node: Positive | None = None
+    slots_per_node: Positive | None = None
+    workdir: Text | None = None
+    git: Annotated[Git, _short_for("url")] | None = None
+    files: dict[Text, Text] = Field(default_factory=dict)
+    setup: Script | None = None
+    activate: Script | None = None
+    env: dict[VariableName, Annotated[Text, BeforeValidator(lambda v: "" if v is None else v)]] = (
+        Field(default_factory=dict)
+    )
+    secrets: Annotated[list[VariableName], OneOrMany] = Field(default_factory=list)
+    container: Annotated[Container, _short_for("image")] | None = None
+    restarts: Annotated[Count, Field(ge=0, le=1000)] = 0
+    timeout: Limit | None = None
+    hang_timeout: Limit | None = None
+    grace: Duration | None = None
+    lost_after: Limit = 120.0
+    queue: Text | None = None

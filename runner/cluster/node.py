@@ -1,0 +1,44 @@
+"""A node: what the rest of the runner knows of a machine, whichever source found it."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+NodeState = Literal["pending", "running", "leaving"]
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    """Its identity. Addresses are shared and reused, so nothing is keyed by them."""
+    pool: str
+    address: str
+    """Where the other nodes reach it."""
+    state: NodeState = "running"
+    slots: int | None = None
+    """None until the machine has been asked."""
+    accelerator: Literal["nvidia", "neuron"] | None = None
+    accelerators: int = 0
+    efa_interfaces: int = 0
+    ssh_host: str = ""
+    """Where we reach it: an address, or a name in the user's SSH config."""
+    ssh_port: int | None = None
+    ssh_user: str | None = None
+    alias: str | None = None
+    """What stands for it in a hostfile, where its address would not tell it from the others."""
+    instance_id: str | None = None
+    instance_type: str | None = None
+    image_id: str | None = None
+    zone: str | None = None
+    spot: bool = False
+    group: str | None = None
+    launched: datetime | None = None
+    outdated: bool = False
+    """It runs another image or type than the stack now asks for."""
+
+    @property
+    def hostname(self) -> str:
+        return self.alias or self.address
+
+    def __str__(self) -> str:
+        return self.name
