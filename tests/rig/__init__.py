@@ -23,8 +23,8 @@ SimulatedEC2(region="us-west-2"): .env .url .account .cidr .port client("ec2")
     boot(outcome, reason) new_host_key() connections() processes() authorize(key) kill() start()
 
 LoopbackHosts(count, slots=, sshd_options={"MaxSessions": 2}, env=)
-    .args (--hosts F --ssh-config F) .hostfile .ssh_config .known_hosts; hosts[0].name .address .home
-    ssh(node, command) processes(node) kill(node) start(node)
+    .args (--hosts F --ssh-config F) .hostfile .ssh_config .known_hosts
+    hosts[0].name .address .home; ssh(node, command) processes(node) kill(node) start(node)
     cut(node, silent=) heal(node) drop_handshakes(count, node)   with no node: all of them
 
 IsolatedHosts(count, slots=, home_mb=): needs root; the same files, ssh, processes, kill and start

@@ -1,4 +1,4 @@
-"""A throwaway copy of the project, with its own Pulumi state, to run commands in as a user would."""
+"""A throwaway copy of the project, with its own Pulumi state, to run a user's commands in."""
 
 import json
 import os

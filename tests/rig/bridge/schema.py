@@ -32,11 +32,11 @@ class Field:
 
 
 def plural(name):
-    if name.endswith("s"):
+    if name.endswith("s") and not name.endswith("address"):
         return IRREGULAR_PLURALS.get(name, name)
     if re.search(r"[^aeiou]y$", name):
         return name[:-1] + "ies"
-    return name + ("es" if name.endswith(("x", "ch", "sh")) else "s")
+    return name + ("es" if name.endswith(("s", "x", "ch", "sh")) else "s")
 
 
 def pulumi_name(name, siblings):

@@ -44,7 +44,8 @@ def _catalogue():
                 Published(f"Deep Learning OSS Nvidia Driver AMI GPU PyTorch {release}", arch, 30),
             )
         for version, disk in (("22.04", "gp2"), ("24.04", "gp3")):
-            path = f"canonical/ubuntu/server/{version}/stable/current/{debian_arch}/hvm/ebs-{disk}/ami-id"
+            release = f"canonical/ubuntu/server/{version}/stable/current"
+            path = f"{release}/{debian_arch}/hvm/ebs-{disk}/ami-id"
             name = f"ubuntu/images/hvm-ssd/ubuntu-{version}-{debian_arch}-server"
             yield path, Published(name, arch, 8, CANONICAL)
         path = f"ami-amazon-linux-latest/al2023-ami-kernel-default-{arch}"

@@ -160,3 +160,15 @@ def check_descriptions(region, params):
             "Invalid description. Valid descriptions are strings less than 256 characters from "
             "the following set:  a-zA-Z0-9. _-:/()#,@[]+=&;{}!$*"
         )
+
+
+@handles("ec2:ModifySecurityGroupRules")
+def modify_rules(region, params):
+    """moto wants ports even for a rule that covers every protocol."""
+    rules = {}
+    for change in params["SecurityGroupRules"]:
+        rule = change["SecurityGroupRule"]
+        ports = {"FromPort": -1, "ToPort": -1} if rule.get("IpProtocol") == "-1" else {}
+        rules[change["SecurityGroupRuleId"]] = ports | rule
+    region.ec2.modify_security_group_rules(params["GroupId"], rules)
+    return {"Return": True}

@@ -5,7 +5,7 @@ import itertools
 import os
 
 from moto.ec2 import utils
-from moto.ec2.models import elastic_ip_addresses, instances, nat_gateways, vpcs
+from moto.ec2.models import elastic_ip_addresses, instances, nat_gateways, security_groups, vpcs
 from moto.ec2.models import elastic_network_interfaces as interfaces
 
 _spare_addresses = itertools.count(int(ipaddress.ip_address("127.250.0.4")))
@@ -28,10 +28,15 @@ class Attachment(interfaces.Attachment):
         self.network_card_index = getattr(interface, "card", 0)
 
 
+def rule_description(rule):
+    return rule.ip_range.get("Description") or rule.source_group.get("Description")
+
+
 def apply():
     os.environ["MOTO_EC2_LOAD_DEFAULT_AMIS"] = "false"
     os.environ["MOTO_IAM_LOAD_MANAGED_POLICIES"] = "true"
     interfaces.Attachment = Attachment
+    security_groups.SecurityGroupRule.description = property(rule_description)
     interfaces.random_public_ip = elastic_ip_addresses.random_ip = spare_address
     for module in (interfaces, instances, nat_gateways, vpcs):
         module.random_private_ip = private_address

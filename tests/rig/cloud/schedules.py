@@ -14,7 +14,8 @@ from .roles import trusts
 
 UNIVERSAL_TARGET = re.compile(r"arn:aws:scheduler:::aws-sdk:([a-z0-9]+):([a-z]\w+)")
 EXPRESSION = re.compile(
-    r"rate\([1-9]\d* (minute|hour|day)s?\)|cron\((\S+ ){5}\S+\)|at\(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\)"
+    r"rate\([1-9]\d* (minute|hour|day)s?\)|cron\((\S+ ){5}\S+\)"
+    r"|at\(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\)"
 )
 
 
@@ -48,7 +49,8 @@ def check_schedule(region, params):
     target = params["Target"]
     if not trusts(region, role_name(target), "scheduler.amazonaws.com"):
         raise refused(
-            "The execution role you provide must allow AWS EventBridge Scheduler to assume the role."
+            "The execution role you provide must allow AWS EventBridge Scheduler to "
+            "assume the role."
         )
     if match := UNIVERSAL_TARGET.fullmatch(target["Arn"]):
         check_input(region, *match.groups(), target.get("Input", "{}"))

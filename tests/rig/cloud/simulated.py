@@ -12,6 +12,7 @@ from pathlib import Path
 import boto3
 from botocore.config import Config
 from moto.ec2.models.instances import StateReason
+from moto.s3.models import s3_backends
 
 from .. import policy
 from ..addresses import Network
@@ -59,6 +60,10 @@ class SimulatedEC2:
         self.watcher.close()
         self._endpoint.close()
         self._network.close()
+        store = s3_backends[self.account]["aws"]
+        for name in store.buckets:
+            s3_backends.bucket_accounts.pop(name, None)  # names are shared by all accounts
+        store.reset()
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def __enter__(self):
@@ -202,7 +207,7 @@ class SimulatedEC2:
         return roles.policies(self.region_state(), role)
 
     def leftovers(self, buckets=False):
-        """Every resource beyond the baseline. Buckets outlive stacks, so they count only if asked."""
+        """Every resource beyond the baseline. Buckets outlive stacks, so count only if asked."""
         with self.lock:
             found = inventory.account_wide(self.region_state())
             for region in self.regions.values():
