@@ -1,0 +1,1 @@
+"""The `local` backend: each node is an OpenSSH server on loopback, with a home of its own."""

@@ -1,0 +1,84 @@
+"""The Pulumi side of a local stack: one resource, and the outputs that describe it."""
+
+import os
+import pwd
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+import pulumi
+from pulumi.dynamic import Resource
+
+from infra.local import lifecycle
+from infra.local.provider import OUTPUTS, LocalNodesProvider, Properties
+from infra.local.record import Pool
+from infra.model import places
+from infra.model.config import StackConfig
+from infra.model.outputs import ClusterOutput, LocalOutput, PoolOutput
+
+
+class LocalNodes(Resource, module="muster", name="LocalNodes"):
+    creation_id: pulumi.Output[str]
+    directory: pulumi.Output[str]
+    private_key: pulumi.Output[str]
+
+    def __init__(self, name: str, inputs: Properties) -> None:
+        options = pulumi.ResourceOptions(additional_secret_outputs=["private_key"])
+        super().__init__(LocalNodesProvider(), name, inputs | dict.fromkeys(OUTPUTS), options)
+
+
+def build(
+    config: StackConfig, project: str, stack: str
+) -> tuple[pulumi.Output[ClusterOutput], pulumi.Output[str]]:
+    """The `cluster` output, and the secret key that logs in to its nodes."""
+    parent = places.muster_home() / "local" / places.folder_name(project)
+    path = node_path(Path(sys.prefix), os.environ.get("PATH", os.defpath))
+    lifecycle.check(parent, path)
+    pools = {
+        name: asdict(Pool(pool.nodes, pool.min_nodes, pool.maximum))
+        for name, pool in config.pools.items()
+    }
+    nodes = LocalNodes(
+        "nodes", {"parent": str(parent), "stack": stack, "pools": pools, "path": path}
+    )
+    cluster = pulumi.Output.all(nodes.creation_id, nodes.directory).apply(
+        lambda made: describe(config, project, stack, made[0], made[1])
+    )
+    return cluster, pulumi.Output.secret(nodes.private_key)
+
+
+def node_path(environment: Path, inherited: str) -> str:
+    """The virtual environment, the caller's PATH, then the programs that `make setup` fetched."""
+    tools = environment.parent / ".tools" / "bin"
+    folders = [str(environment / "bin"), *inherited.split(os.pathsep)]
+    folders += [str(tools)] if tools.is_dir() else []
+    # A relative entry would name another folder in a job's working directory.
+    return os.pathsep.join(dict.fromkeys(filter(os.path.isabs, folders)))
+
+
+def describe(
+    config: StackConfig, project: str, stack: str, creation_id: str, directory: str
+) -> ClusterOutput:
+    user = pwd.getpwuid(os.getuid()).pw_name
+    return ClusterOutput(
+        backend="local",
+        project=project,
+        stack=stack,
+        creation_id=creation_id,
+        pools={
+            name: PoolOutput(
+                nodes=pool.nodes,
+                min_nodes=pool.min_nodes,
+                max_nodes=pool.maximum,
+                slots=pool.slots,
+                ssh_user=user,
+                idle_timeout=config.idle_timeout_of(name),
+            )
+            for name, pool in config.pools.items()
+        },
+        head=config.head,
+        queues=config.queues,
+        store=places.local_store(project, stack),
+        job_defaults=config.job_defaults.given(),
+        local=LocalOutput(directory=directory),
+    )

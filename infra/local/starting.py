@@ -1,0 +1,129 @@
+"""Starting the servers that a record lists. The caller holds the stack's lock."""
+
+import fcntl
+import os
+import re
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+from infra.local import openssh
+from infra.local.processes import is_held, read_pid
+from infra.local.record import Member, Record, node_folder, save, write_whole
+from infra.model.errors import ClusterError
+
+AUTHORIZED_KEYS = "authorized_keys"
+_TRIES = 5
+_START_LIMIT = 60.0
+
+
+def stopped(directory: Path, record: Record) -> list[Member]:
+    return [
+        member
+        for member in record.members
+        if not is_held(node_folder(directory, member) / "sshd.lock")
+    ]
+
+
+def start_stopped(directory: Path, record: Record) -> None:
+    pending = stopped(directory, record)
+    if not pending:
+        return
+    installed = openssh.find(record.path)
+    for _ in range(_TRIES):
+        for member in pending:
+            member.port = member.port or _free_port({each.port for each in record.members})
+            _write_files(directory, member, installed, record.path)
+        # Saved first, so that no server ever runs on a port that the record does not name.
+        save(directory, record)
+        earlier = {each.name: _spawn(installed, node_folder(directory, each)) for each in pending}
+        pending = [each for each in pending if not _listens(node_folder(directory, each))]
+        if not pending:
+            return
+        for member in pending:
+            log = (node_folder(directory, member) / "sshd.log").read_bytes()
+            _remedy(member, log[earlier[member.name] :].decode(errors="replace"))
+    raise ClusterError(
+        f"Local node {pending[0].name} could not listen on {openssh.ADDRESS} in {_TRIES} tries.",
+        f"See {node_folder(directory, pending[0]) / 'sshd.log'}.",
+    )
+
+
+def _free_port(taken: set[int]) -> int:
+    while True:
+        with socket.socket() as probe:
+            probe.bind((openssh.ADDRESS, 0))
+            port: int = probe.getsockname()[1]
+        if port not in taken:
+            return port
+
+
+def _write_files(directory: Path, member: Member, installed: openssh.OpenSsh, path: str) -> None:
+    folder = node_folder(directory, member)
+    for name in ("home", "boot"):
+        (folder / name).mkdir(parents=True, exist_ok=True)
+    (folder / "boot" / "ready").touch()
+    if not (member.host_key and (folder / "host_key").exists()):
+        private, member.host_key = openssh.new_key()
+        write_whole(folder / "host_key", private)
+    config = openssh.server_config(installed, folder, member.port, directory / AUTHORIZED_KEYS)
+    write_whole(folder / "sshd_config", config)
+    write_session_script(folder, installed, path)
+
+
+def write_session_script(folder: Path, installed: openssh.OpenSsh, path: str) -> None:
+    """Each new session reads it, so a running server need not restart."""
+    write_whole(folder / "session.sh", openssh.session_script(installed, path))
+
+
+def _spawn(installed: openssh.OpenSsh, folder: Path) -> int:
+    """Returns where this start's lines begin in the log."""
+    (folder / "sshd.pid").unlink(missing_ok=True)
+    server = [str(installed.sshd), "-D", "-e", "-f", str(folder / "sshd_config")]
+    with (folder / "sshd.lock").open("a+b") as lock, (folder / "sshd.log").open("ab") as log:
+        # sshd closes all but its standard streams, and its sessions replace standard input.
+        # A lock passed that way is therefore held for exactly as long as the listener lives.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        start = log.tell()
+        # The shell exits at once, so that the server is no child of ours.
+        subprocess.run(
+            ["/bin/sh", "-c", 'exec 3<&0; "$@" <&3 3<&- &', "sh", *server],
+            stdin=lock,
+            stdout=subprocess.DEVNULL,
+            stderr=log,
+            cwd="/",
+            env={},
+            start_new_session=True,
+        )
+    return start
+
+
+def _listens(folder: Path) -> bool:
+    """Waits until the server has written its pid, which it does once it listens, or has died."""
+    deadline = time.monotonic() + _START_LIMIT
+    while is_held(folder / "sshd.lock"):
+        if read_pid(folder / "sshd.pid"):
+            return True
+        if time.monotonic() > deadline:
+            raise ClusterError(
+                f"Local node {folder.name} did not start within {_START_LIMIT:g}s.",
+                f"See {folder / 'sshd.log'}.",
+            )
+        time.sleep(0.005)
+    return False
+
+
+def _remedy(member: Member, log: str) -> None:
+    """Removes the cause of a failed start, or reports it."""
+    if "Cannot bind any address" in log:
+        member.port = 0
+    elif missing := re.search(r"Missing privilege separation directory: (/\S+)", log):
+        # Only root needs it, and the system makes it only when its own SSH service starts.
+        os.makedirs(missing[1], mode=0o755, exist_ok=True)
+    else:
+        said = "\n".join(f"  {line}" for line in log.splitlines()[-10:])
+        raise ClusterError(
+            f"The SSH server of local node {member.name} did not start:\n{said}",
+            "Correct that, and run the command again.",
+        )
