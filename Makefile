@@ -1,0 +1,34 @@
+# Every target first installs what it needs, into .venv and .tools.
+.PHONY: help setup demo test quick lint dev-packages
+.NOTPARALLEL:
+
+# Tests call programs by name.
+RUN = PATH="$$PWD/.venv/bin:$$PWD/.tools/bin:$$PATH"
+
+help:
+	@echo 'make demo    train on a two-node cluster on this machine, then remove it'
+	@echo 'make setup   install what Muster and its examples need'
+	@echo 'make test    run ruff, mypy and every test'
+	@echo 'make quick   run ruff, mypy and the fast tests'
+
+setup:
+	@scripts/setup-python.sh requirements.txt
+	@scripts/setup-programs.sh
+
+demo: setup
+	@exec scripts/demo.sh
+
+test: lint
+	@scripts/setup-programs.sh --tests
+	@$(RUN) pytest -n 2 --dist loadfile
+
+quick: lint
+	@$(RUN) pytest -n 2 --dist loadfile -m 'not slow'
+
+lint: dev-packages
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+
+dev-packages:
+	@scripts/setup-python.sh requirements-dev.txt

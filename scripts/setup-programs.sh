@@ -1,0 +1,95 @@
+#!/usr/bin/env bash
+# Usage: setup-programs.sh [--tests]
+# Gets the programs that are missing: Pulumi, OpenSSH and Open MPI, and those that only tests use.
+
+# shellcheck source=scripts/common.sh
+. "$(dirname "$0")/common.sh"
+
+has_pulumi() {
+    local version
+    # Even this command creates Pulumi's home folder, and the user's own is not ours to touch.
+    version=$(PULUMI_HOME=$TOOLS/pulumi-home pulumi version 2>/dev/null) || return
+    [[ $version =~ ([0-9]+)\.([0-9]+) ]] && ((BASH_REMATCH[1] * 1000 + BASH_REMATCH[2] >= 3125))
+}
+
+from_pulumis_installer() {
+    say "Installing Pulumi with its own installer"
+    curl -fsSL https://get.pulumi.com/install.sh |
+        sh -s -- --install-root "$TOOLS/pulumi" --no-edit-path >&2
+}
+
+get_pulumi() {
+    from_conda pulumi 'pulumi-core>=3.125' pulumi-sdk-python || from_pulumis_installer || return
+    link pulumi 'pulumi*'
+    has_pulumi
+}
+
+conda_openssh() { from_conda openssh openssh && link openssh sshd ssh ssh-keygen scp sftp; }
+
+system_openssh() {
+    from_system "openssh-server openssh-client" "openssh-server openssh-clients" openssh || return
+    say "Local nodes do not use the system's SSH service, which that package may have enabled"
+}
+
+# Root's sshd needs the helper account that only the system's package creates.
+get_openssh() {
+    if is_root; then system_openssh; else conda_openssh || system_openssh; fi
+}
+
+conda_openmpi() {
+    from_conda openmpi openmpi && link openmpi mpirun mpiexec ompi_info orted prted prterun
+}
+
+# Fedora's package is left out: it is on PATH only after `module load`.
+system_openmpi() { from_system openmpi-bin "" open-mpi; }
+
+get_openmpi() {
+    if is_root; then system_openmpi || conda_openmpi; else conda_openmpi || system_openmpi; fi
+}
+
+# mpi4py looks for the MPI library only where the system keeps them.
+point_mpi4py_at_our_openmpi() {
+    "$VENV/bin/python" - "$TOOLS/openmpi/lib" <<'PYTHON'
+import pathlib, sys, sysconfig
+
+line = f"import os; os.environ.setdefault('MPI4PY_LIBMPI', {sys.argv[1]!a})\n"
+pathlib.Path(sysconfig.get_path("purelib"), "muster-openmpi.pth").write_text(line)
+PYTHON
+}
+
+# for_tests PROGRAM APT DNF BREW: a missing one fails only the tests that use it.
+for_tests() {
+    have "$1" || from_system "$2" "$3" "$4" || say "Could not install $1; its tests cannot run"
+}
+
+get_test_programs() {
+    [ -d "$TOOLS/terraform/plugins" ] || from_conda terraform terraform-provider-aws=6.46.0 ||
+        say "Could not install the Terraform AWS provider; tests will use pulumi-aws's own plugin"
+    # Not linked: its programs have the same names as Open MPI's.
+    [ -x "$TOOLS/mpich/bin/mpiexec" ] || from_conda mpich mpich ||
+        say "Could not install MPICH; its tests cannot run"
+    have shellcheck || is_root || { from_conda shellcheck shellcheck && link shellcheck shellcheck; } ||
+        true
+    for_tests shellcheck shellcheck ShellCheck shellcheck
+    for_tests git git git git
+    for_tests ps procps procps-ng ""
+    for_tests lsof lsof lsof ""
+    # Only root on Linux can make the isolated hosts and containers that these serve.
+    if is_root && [ "$(uname)" = Linux ]; then
+        for_tests ip iproute2 iproute ""
+        for_tests nft nftables nftables ""
+        for_tests podman "podman crun" podman ""
+    fi
+}
+
+has_pulumi || get_pulumi ||
+    fail "Could not install Pulumi 3.125 or later." \
+        "Install it (https://www.pulumi.com/docs/install/), and run this again."
+{ have sshd && have ssh; } || get_openssh ||
+    fail "Could not install OpenSSH." \
+        "Install the openssh-server package, or micromamba, and run this again."
+have mpirun || get_openmpi ||
+    fail "Could not install Open MPI." \
+        "Install the openmpi-bin package (open-mpi on macOS), or micromamba, and run this again."
+if [ -x "$TOOLS/bin/mpirun" ]; then point_mpi4py_at_our_openmpi; fi
+if [ "${1-}" = --tests ]; then get_test_programs; fi
