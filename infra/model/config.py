@@ -145,7 +145,7 @@ class Network(Settings):
     vpc_id: v.VpcId | None = None
     subnet_ids: SubnetIds = Field(default_factory=list)
     security_group_ids: Annotated[
-        list[v.SecurityGroupId], Field(max_length=4), OneOrMany, v.Distinct
+        list[v.SecurityGroupId], Field(max_length=3), OneOrMany, v.Distinct
     ] = Field(default_factory=list)
 
 

@@ -58,6 +58,11 @@ class PoolOutput(_Output):
     fleet_id: str | None = None
     aws_scales_in: bool = False
     """AWS may remove nodes by itself, so a job protects those that it runs on."""
+    instance_type: str | None = None
+    """What new nodes get, with `image_id`. A node that differs in either is outdated."""
+    market: Literal["on-demand", "spot", "capacity-block"] | None = None
+    """The one that was last filled to `nodes`."""
+    zones: list[str] = Field(default_factory=list)
 
 
 class AwsOutput(_Output):
@@ -67,6 +72,14 @@ class AwsOutput(_Output):
     gateway_user: str | None = None
     deadline_parameter: str
     """An SSM String that nodes can read: the deadline in ISO 8601 UTC, or `none`."""
+    profile: str | None = None
+    """The stack's `aws:profile`."""
+    vpc_id: str | None = None
+    guest_security_group: str | None = None
+    """On the machines that SSH enters by. Pulumi keeps no rules in it, so `allow` can."""
+    schedule_group: str | None = None
+    """Holds the deadline's schedules. Destroying it removes any others that were put in it."""
+    scheduler_role_arn: str | None = None
 
 
 class LocalOutput(_Output):

@@ -1,0 +1,11 @@
+"""The AWS backend.
+
+Without Pulumi, for the runner as much as for the program:
+
+    account     a boto3 session that turns failures into one message
+    prepare     look up, then plan: what `plan` prints and `pulumi up` applies
+    state       what a cluster holds in SSM, and has running
+    schedules   the deadline's calls, and the handles for `extend` and `allow`
+
+With Pulumi: `components`, one ComponentResource per concern, and `components.cluster` for all.
+"""

@@ -1,0 +1,138 @@
+"""One AWS account and region, through boto3, with failures turned into one clear message."""
+
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, Self
+
+import boto3
+from botocore import exceptions
+from botocore.config import Config
+
+from infra.model.errors import BadInput, ClusterError
+
+_PATIENT = Config(
+    connect_timeout=10, read_timeout=30, retries={"mode": "standard", "total_max_attempts": 4}
+)
+_QUICK = Config(
+    connect_timeout=2, read_timeout=4, retries={"mode": "standard", "total_max_attempts": 1}
+)
+_BAD_KEYS = {
+    "AuthFailure",
+    "ExpiredToken",
+    "ExpiredTokenException",
+    "InvalidClientTokenId",
+    "RequestExpired",
+    "SignatureDoesNotMatch",
+    "UnrecognizedClientException",
+}
+_DENIED = {"AccessDenied", "AccessDeniedException", "UnauthorizedOperation"}
+_LOG_IN = (
+    "Run `aws configure` or `aws sso login`, or set AWS_PROFILE. "
+    "The `local` stack needs no AWS account."
+)
+AWS_ERRORS = (exceptions.BotoCoreError, exceptions.ClientError)
+
+
+def error_code(error: Exception) -> str:
+    if isinstance(error, exceptions.ClientError):
+        return error.response.get("Error", {}).get("Code", "")
+    return type(error).__name__
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Turns any boto3 failure inside into a `MusterError`."""
+    try:
+        yield
+    except exceptions.ClientError as error:
+        code, reason = error_code(error), error.response.get("Error", {}).get("Message", "")
+        if code in _BAD_KEYS:
+            raise BadInput(f"AWS refused your credentials ({code}): {reason}", _LOG_IN) from None
+        if code in _DENIED:
+            raise BadInput(
+                f"Your AWS credentials may not call {error.operation_name}: {reason}",
+                "Add that permission, or use another profile.",
+            ) from None
+        raise ClusterError(f"AWS failed {error.operation_name} ({code}): {reason}") from None
+    except exceptions.NoCredentialsError:
+        raise BadInput("No AWS credentials were found.", _LOG_IN) from None
+    except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
+        raise ClusterError(
+            f"Cannot reach AWS: {error}", "Check your network, and the spelling of `aws:region`."
+        ) from None
+    except exceptions.InvalidRegionError as error:
+        raise BadInput(f"aws:region: {error}", "Write it like us-west-2.") from None
+    except exceptions.BotoCoreError as error:
+        raise BadInput(f"Cannot use your AWS settings: {error}", _LOG_IN) from None
+
+
+class Account:
+    """Safe to share between threads."""
+
+    def __init__(
+        self, region: str | None = None, profile: str | None = None, **keys: str | None
+    ) -> None:
+        # The provider reads AWS_REGION, and boto3 does not.
+        region = region or os.environ.get("AWS_REGION") or None
+        with explained():
+            settings: dict[str, Any] = {"region_name": region, "profile_name": profile, **keys}
+            self._session = boto3.Session(**settings)
+            if not self._session.region_name:
+                raise BadInput(
+                    "No AWS region is set.", "Run `pulumi config set aws:region us-west-2`."
+                )
+        self.region, self.profile = self._session.region_name, profile
+        self._clients: dict[tuple[str, bool, str | None], Any] = {}
+        self._lock = threading.Lock()
+
+    @classmethod
+    def from_pulumi(cls, config: Mapping[str, Any]) -> Self:
+        """The account that Pulumi's default provider uses, given a stack's whole config."""
+        if config.get("aws:assumeRole") or config.get("aws:assumeRoles"):
+            raise BadInput(
+                "aws:assumeRoles would send Pulumi to one account and Muster to another.",
+                "Put the role in an AWS profile (`role_arn`), and set `aws:profile` to that.",
+            )
+        return cls(
+            config.get("aws:region"),
+            config.get("aws:profile") or None,
+            aws_access_key_id=config.get("aws:accessKey"),
+            aws_secret_access_key=config.get("aws:secretKey"),
+            aws_session_token=config.get("aws:token"),
+        )
+
+    def client(self, service: str, quick: bool = False, region: str | None = None) -> Any:
+        """`quick` is for what planning can do without: one try, and short timeouts."""
+        key = (service, quick, region)
+        with self._lock:
+            if key not in self._clients:
+                make: Any = self._session.client
+                self._clients[key] = make(service, region, config=_QUICK if quick else _PATIENT)
+            return self._clients[key]
+
+    def pages(self, service: str, operation: str, key: str, **request: Any) -> list[Any]:
+        pages = self.client(service).get_paginator(operation).paginate(**request)
+        return [item for page in pages for item in page.get(key, [])]
+
+    @cached_property
+    def _caller_arn(self) -> list[str]:
+        with explained():
+            return str(self.client("sts").get_caller_identity()["Arn"]).split(":")
+
+    @property
+    def id(self) -> str:
+        return self._caller_arn[4]
+
+    @property
+    def partition(self) -> str:
+        return self._caller_arn[1]
+
+
+def filters(wanted: Mapping[str, str | list[str]]) -> list[dict[str, Any]]:
+    return [
+        {"Name": name, "Values": [values] if isinstance(values, str) else values}
+        for name, values in wanted.items()
+    ]

@@ -1,0 +1,1 @@
+"""One ComponentResource per concern. `cluster.AwsCluster` puts them together."""

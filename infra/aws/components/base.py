@@ -1,0 +1,46 @@
+"""What every component is built from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pulumi
+
+from infra.aws.account import Account
+from infra.model.config import StackConfig
+from infra.model.names import Names
+from infra.model.outputs import TAG_CLUSTER, TAG_PROJECT, TAG_STACK
+from infra.model.plan import Plan
+
+
+def stack_tags(config: StackConfig, project: str, stack: str, creation_id: str) -> dict[str, str]:
+    return config.tags | {TAG_CLUSTER: creation_id, TAG_PROJECT: project, TAG_STACK: stack}
+
+
+@dataclass(frozen=True)
+class Context:
+    """`plan` comes from `infra.aws.prepare`."""
+
+    account: Account
+    config: StackConfig
+    plan: Plan
+
+    @property
+    def names(self) -> Names:
+        return Names(self.plan.creation_id)
+
+    def tags(self, label: str, extra: Mapping[str, str] | None = None) -> dict[str, str]:
+        plan = self.plan
+        name = {"Name": f"{plan.project}-{plan.stack}-{label}"[:255]}
+        if any(key.lower() == "name" for key in self.config.tags):
+            name = {}
+        shared = stack_tags(self.config, plan.project, plan.stack, plan.creation_id)
+        return {**name, **shared, **(extra or {})}
+
+
+class Component(pulumi.ComponentResource):
+    def __init__(self, name: str, opts: pulumi.ResourceOptions | None) -> None:
+        super().__init__(f"muster:aws:{type(self).__name__}", name, None, opts)
+
+    def child(self, **options: Any) -> pulumi.ResourceOptions:
+        return pulumi.ResourceOptions(parent=self, **options)

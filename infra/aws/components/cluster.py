@@ -1,0 +1,118 @@
+"""A whole cluster, for Muster's own program or anyone else's:
+
+    cluster = AwsCluster("train", StackConfig.parse({...}, "my config"))
+    infra.program.export(cluster.output, cluster.private_key)
+
+With an explicit provider in `opts`, pass an `Account` for the same account and region.
+"""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import pulumi
+
+from infra.aws.account import Account, explained
+from infra.aws.components.base import Component, Context
+from infra.aws.components.deadline import Deadline
+from infra.aws.components.firewall import Firewall
+from infra.aws.components.machines import Foundation, Gateway
+from infra.aws.components.memory import Identity, Memory, SshKey
+from infra.aws.components.network import Network
+from infra.aws.components.pool import Pool
+from infra.aws.components.role import NodeRole
+from infra.aws.describe import Made, describe
+from infra.aws.prepare import prepare
+from infra.aws.state import creation_ids
+from infra.engine import pulumi_config, refusals
+from infra.model.config import StackConfig
+from infra.model.costs import summary
+from infra.model.held import read_steering
+from infra.model.names import new_creation_id
+from infra.model.outputs import ClusterOutput
+from infra.model.plan import Plan
+
+
+@dataclass(frozen=True)
+class Built:
+    """Not a tuple, which Pulumi would resolve as a whole, making the output secret too."""
+
+    output: pulumi.Output[ClusterOutput]
+    private_key: pulumi.Output[str]
+
+
+class AwsCluster(Component):
+    output: pulumi.Output[ClusterOutput]
+    private_key: pulumi.Output[str]
+
+    def __init__(
+        self,
+        name: str,
+        config: StackConfig,
+        account: Account | None = None,
+        opts: pulumi.ResourceOptions | None = None,
+    ) -> None:
+        self._label, self._config, first_plan = name, config, None
+        with refusals(), explained():
+            self._account = account or Account.from_pulumi(pulumi_config())
+            # A stack that is certainly new is planned now, so that a refusal creates nothing.
+            if not creation_ids(self._account, pulumi.get_project(), pulumi.get_stack()):
+                first_plan = self._prepare(None)
+        super().__init__(name, opts)
+        proposed = first_plan.creation_id if first_plan else new_creation_id()
+        identity = Identity(f"{name}-identity", config, proposed, self.child())
+
+        async def build() -> Built:
+            # Awaited rather than applied, so that a preview goes on even if the id is unknown.
+            creation_id = await identity.creation_id.future() or proposed
+            with refusals():
+                reusable = first_plan if creation_id == proposed else None
+                return self._build(reusable or self._prepare(creation_id), identity)
+
+        built: pulumi.Output[Built] = pulumi.Output.from_input(build())
+        self.output = built.apply(lambda both: both.output)
+        self.private_key = pulumi.Output.secret(built.apply(lambda both: both.private_key))
+        self.register_outputs({})
+
+    def _prepare(self, creation_id: str | None) -> Plan:
+        project, stack = pulumi.get_project(), pulumi.get_stack()
+        steering = read_steering(os.environ)
+        return prepare(self._account, self._config, project, stack, creation_id, steering)
+
+    def _build(self, plan: Plan, identity: Identity) -> Built:
+        pulumi.log.info(summary(plan))
+        for warning in plan.warnings:
+            pulumi.log.warn(warning)
+        name, context = self._label, Context(self._account, self._config, plan)
+        # The identity is destroyed last, so whatever a failed destroy leaves can be found.
+        memory = Memory(f"{name}-held", context, self.child(depends_on=[identity]))
+        after_memory = self.child(depends_on=[memory])
+        deadline = Deadline(f"{name}-deadline", context, after_memory)
+        network = Network(f"{name}-network", context, deadline, after_memory)
+        foundation = Foundation(
+            network=network,
+            firewall=Firewall(f"{name}-firewall", context, network.vpc_id, after_memory),
+            role=NodeRole(f"{name}-role", context, after_memory),
+            key=SshKey(f"{name}-key", context, after_memory),
+            deadline=deadline,
+        )
+        if plan.gateway:
+            Gateway(f"{name}-gateway", context, foundation, plan.gateway, after_memory)
+        pools = {
+            pool: Pool(f"{name}-pool-{pool}", context, foundation, pool, after_memory)
+            for pool in plan.pools
+        }
+        made = _made(foundation, pools)
+        output = made.apply(lambda ids: describe(self._config, plan, self._account.profile, ids))
+        return Built(output, foundation.key.private_key)
+
+
+def _made(foundation: Foundation, pools: Mapping[str, Pool]) -> pulumi.Output[Made]:
+    return pulumi.Output.all(
+        vpc_id=foundation.network.vpc_id,
+        guest_security_group=foundation.firewall.guest_group,
+        scheduler_role_arn=foundation.deadline.role_arn,
+        fleet_ids={name: pool.fleet_id for name, pool in pools.items()},
+        # The plan has the names already. They are here to be waited for.
+        group_names=[each for pool in pools.values() for each in pool.group_names],
+    ).apply(Made.model_validate)

@@ -1,0 +1,108 @@
+"""What a cluster keeps in SSM, so that it holds still between runs and checkouts."""
+
+import pulumi
+import pulumi_aws as aws
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from infra.aws.account import explained
+from infra.aws.components.base import Component, Context, stack_tags
+from infra.aws.state import read_parameter
+from infra.model.config import StackConfig
+from infra.model.names import identity_path
+from infra.model.outputs import TAG_CLUSTER
+
+
+class Identity(Component):
+    """The creation id: `proposed` the first time, and from then on the one in Pulumi's state.
+
+    Coming from the state is what keeps apart two backends' stacks of the same name.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        config: StackConfig,
+        proposed: str,
+        opts: pulumi.ResourceOptions | None = None,
+    ) -> None:
+        super().__init__(name, opts)
+        project, stack = pulumi.get_project(), pulumi.get_stack()
+        parameter = aws.ssm.Parameter(
+            name,
+            name=f"{identity_path(project, stack)}/{proposed}",
+            type="String",
+            insecure_value=f"{project}/{stack}",
+            tags=stack_tags(config, project, stack, proposed),
+            opts=self.child(ignore_changes=["name", f'tags["{TAG_CLUSTER}"]']),
+        )
+        self.creation_id = parameter.name.apply(lambda path: path.rpartition("/")[2])
+        self.register_outputs({})
+
+
+class Memory(Component):
+    """The plan's pinned images, winning choices and first caller, for the next plan to read."""
+
+    def __init__(
+        self, name: str, context: Context, opts: pulumi.ResourceOptions | None = None
+    ) -> None:
+        super().__init__(name, opts)
+        names, plan = context.names, context.plan
+        records = {"stack": (names.held_stack_parameter, plan.held.model_dump_json())}
+        for pool, planned in plan.pools.items():
+            path = names.held_pool_parameter(pool)
+            records[f"pool-{pool}"] = (path, planned.held.model_dump_json())
+        for label, (path, text) in records.items():
+            aws.ssm.Parameter(
+                f"{name}-{label}",
+                name=path,
+                type="String",
+                insecure_value=text,
+                overwrite=True,
+                tags=context.tags(label),
+                opts=self.child(),
+            )
+        self.register_outputs({})
+
+
+class SshKey(Component):
+    def __init__(
+        self, name: str, context: Context, opts: pulumi.ResourceOptions | None = None
+    ) -> None:
+        super().__init__(name, opts)
+        with explained():
+            private = read_parameter(context.account, context.names.key_parameter) or _new_key()
+        self.public_key = _public_half(private)
+        self.private_key = pulumi.Output.secret(private.strip() + "\n")
+        parameter = aws.ssm.Parameter(
+            name,
+            name=context.names.key_parameter,
+            type="SecureString",
+            value=pulumi.Output.secret(private),
+            overwrite=True,
+            tags=context.tags("ssh-key"),
+            opts=self.child(),
+        )
+        self.key_name = aws.ec2.KeyPair(
+            name,
+            key_name=context.names.prefix,
+            public_key=self.public_key,
+            tags=context.tags("ssh-key"),
+            opts=self.child(depends_on=[parameter], delete_before_replace=True),
+        ).key_name
+        self.register_outputs({})
+
+
+def _new_key() -> str:
+    key = Ed25519PrivateKey.generate().private_bytes(
+        serialization.Encoding.PEM,
+        serialization.PrivateFormat.OpenSSH,
+        serialization.NoEncryption(),
+    )
+    return key.decode().strip()
+
+
+def _public_half(private: str) -> str:
+    key = serialization.load_ssh_private_key(private.encode() + b"\n", None).public_key()
+    encoded = key.public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH)
+    return encoded.decode()

@@ -1,0 +1,107 @@
+"""The VPC, its subnets and their ways out. An existing VPC is only referred to."""
+
+import pulumi
+import pulumi_aws as aws
+
+from infra.aws import schedules
+from infra.aws.components.base import Component, Context
+from infra.aws.components.deadline import Deadline
+from infra.model.plan import SubnetPlan
+
+EVERYWHERE = "0.0.0.0/0"
+
+
+class Network(Component):
+    def __init__(
+        self,
+        name: str,
+        context: Context,
+        deadline: Deadline,
+        opts: pulumi.ResourceOptions | None = None,
+    ) -> None:
+        super().__init__(name, opts)
+        self._label, self._context = name, context
+        self._subnets: dict[str, aws.ec2.Subnet] = {}
+        network = context.plan.network
+        if network.vpc_id:
+            self.vpc_id: pulumi.Output[str] = pulumi.Output.from_input(network.vpc_id)
+        else:
+            self.vpc_id = aws.ec2.Vpc(
+                name,
+                cidr_block=network.cidrs[0],
+                enable_dns_hostnames=True,
+                enable_dns_support=True,
+                tags=context.tags("vpc"),
+                opts=self.child(),
+            ).id
+            internet = self._public_side()
+            if network.nat_subnet:
+                self._private_side(network.nat_subnet, internet, deadline)
+        self.register_outputs({})
+
+    def subnet_id(self, subnet: SubnetPlan) -> pulumi.Input[str]:
+        return subnet.id or self._subnets[subnet.name].id
+
+    def _public_side(self) -> pulumi.Resource:
+        gateway = aws.ec2.InternetGateway(
+            self._label, vpc_id=self.vpc_id, tags=self._context.tags("internet"), opts=self.child()
+        )
+        return aws.ec2.Route(
+            f"{self._label}-public",
+            route_table_id=self._table_with_subnets(public=True).id,
+            destination_cidr_block=EVERYWHERE,
+            gateway_id=gateway.id,
+            opts=self.child(),
+        )
+
+    def _private_side(self, at: SubnetPlan, internet: pulumi.Resource, deadline: Deadline) -> None:
+        name, tags = self._label, self._context.tags("nat")
+        table = self._table_with_subnets(public=False)
+        first = [internet, *deadline.prerequisites]
+        address = aws.ec2.Eip(name, domain="vpc", tags=tags, opts=self.child(depends_on=first))
+        nat = aws.ec2.NatGateway(
+            name,
+            allocation_id=address.allocation_id,
+            subnet_id=self.subnet_id(at),
+            tags=tags,
+            opts=self.child(delete_before_replace=True),
+        )
+        deadline.arm("address", address.allocation_id.apply(schedules.release_address))
+        armed = deadline.arm("nat", nat.id.apply(schedules.delete_nat))
+        aws.ec2.Route(
+            f"{name}-private",
+            route_table_id=table.id,
+            destination_cidr_block=EVERYWHERE,
+            nat_gateway_id=nat.id,
+            opts=self.child(depends_on=armed),
+        )
+        # Datasets and checkpoints would otherwise pay NAT's price per gigabyte.
+        aws.ec2.VpcEndpoint(
+            f"{name}-s3",
+            vpc_id=self.vpc_id,
+            service_name=f"com.amazonaws.{self._context.plan.region}.s3",
+            vpc_endpoint_type="Gateway",
+            route_table_ids=[table.id],
+            tags=self._context.tags("s3"),
+            opts=self.child(),
+        )
+
+    def _table_with_subnets(self, public: bool) -> aws.ec2.RouteTable:
+        side, context = "public" if public else "private", self._context
+        table = aws.ec2.RouteTable(
+            f"{self._label}-{side}", vpc_id=self.vpc_id, tags=context.tags(side), opts=self.child()
+        )
+        for planned in (each for each in context.plan.network.subnets if each.public == public):
+            name = f"{self._label}-{planned.name}"
+            self._subnets[planned.name] = subnet = aws.ec2.Subnet(
+                name,
+                vpc_id=self.vpc_id,
+                cidr_block=planned.cidr,
+                availability_zone=planned.zone,
+                tags=context.tags(planned.name),
+                opts=self.child(),
+            )
+            aws.ec2.RouteTableAssociation(
+                name, subnet_id=subnet.id, route_table_id=table.id, opts=self.child()
+            )
+        return table

@@ -1,0 +1,85 @@
+"""Prices and quotas. Planning can do without them, so each gets one quick try."""
+
+import json
+from datetime import UTC, datetime
+from typing import Any
+
+from botocore.exceptions import ClientError
+
+from infra.aws.account import Account, error_code, filters
+from infra.aws.state import instances, market_of
+from infra.model.facts import Quota
+from infra.model.quotas import ELASTIC_IPS, VPCS, QuotaName, vcpu_quota
+
+_PRICE_LIST_REGION = "us-east-1"
+
+
+def on_demand_price(account: Account, instance_type: str) -> float | None:
+    """Dollars per hour. Raises boto3's errors."""
+    wanted = {
+        "instanceType": instance_type,
+        "regionCode": account.region,
+        "operatingSystem": "Linux",
+        "tenancy": "Shared",
+        "preInstalledSw": "NA",
+        "capacitystatus": "Used",
+        "marketoption": "OnDemand",
+    }
+    reply = account.client("pricing", quick=True, region=_PRICE_LIST_REGION).get_products(
+        ServiceCode="AmazonEC2",
+        Filters=[{"Type": "TERM_MATCH", "Field": k, "Value": v} for k, v in wanted.items()],
+    )
+    prices = [
+        float(dimension["pricePerUnit"].get("USD", 0))
+        for product in reply["PriceList"]
+        for term in json.loads(product).get("terms", {}).get("OnDemand", {}).values()
+        for dimension in term["priceDimensions"].values()
+    ]
+    return max(prices, default=0) or None
+
+
+def spot_prices(account: Account, instance_type: str) -> dict[str, float]:
+    """Zone → dollars per hour. Raises boto3's errors."""
+    reply = account.client("ec2", quick=True).describe_spot_price_history(
+        InstanceTypes=[instance_type],
+        ProductDescriptions=["Linux/UNIX"],
+        StartTime=datetime.now(UTC),
+    )
+    oldest_first = sorted(reply["SpotPriceHistory"], key=lambda entry: entry["Timestamp"])
+    return {entry["AvailabilityZone"]: float(entry["SpotPrice"]) for entry in oldest_first}
+
+
+def read_quota(account: Account, quota: QuotaName) -> Quota:
+    client = account.client("service-quotas", quick=True)
+    request = {"ServiceCode": quota.service, "QuotaCode": quota.code}
+    try:
+        reply = client.get_service_quota(**request)
+    except ClientError as error:
+        if error_code(error) != "NoSuchResourceException":
+            raise
+        reply = client.get_aws_default_service_quota(**request)  # never changed in this account
+    return Quota(limit=reply["Quota"]["Value"], used=_used(account, quota))
+
+
+def _used(account: Account, quota: QuotaName) -> int:
+    if quota == VPCS:
+        return len(account.pages("ec2", "describe_vpcs", "Vpcs"))
+    if quota == ELASTIC_IPS:
+        request = filters({"domain": "vpc"})
+        return len(account.client("ec2").describe_addresses(Filters=request)["Addresses"])
+    types = [
+        each["InstanceType"]
+        for each in instances(account, {})
+        if vcpu_quota(each["InstanceType"], market_of(each)) == quota
+    ]
+    described = describe_types(account, sorted(set(types)))
+    vcpus = {each["InstanceType"]: each["VCpuInfo"]["DefaultVCpus"] for each in described}
+    return sum(vcpus.get(name, 0) for name in types)
+
+
+def describe_types(account: Account, patterns: list[str]) -> list[Any]:
+    """By filter, because asking by name fails the whole call for one that does not exist."""
+    if not patterns:
+        return []
+    request = filters({"instance-type": patterns})
+    return account.pages("ec2", "describe_instance_types", "InstanceTypes", Filters=request)

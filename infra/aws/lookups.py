@@ -1,0 +1,155 @@
+"""Gathers the facts for a plan. It only reads."""
+
+import http.client
+import ipaddress
+import urllib.request
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import UTC, datetime
+from typing import TypeVar
+
+from infra.aws import existing, limits, state
+from infra.aws.account import AWS_ERRORS, Account, error_code, filters
+from infra.model import images, quotas, subnets
+from infra.model.config import StackConfig
+from infra.model.facts import Facts, Live, Prices
+from infra.model.hardware import InstanceType
+from infra.model.held import Held
+from infra.model.names import Names
+from infra.model.planner import GATEWAY_IMAGE, wants_caller
+
+CALLER_ADDRESS_URL = "https://checkip.amazonaws.com"
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+
+
+def caller_address(url: str = CALLER_ADDRESS_URL) -> str | None:
+    """This machine's public address, as a /32."""
+    try:
+        with urllib.request.urlopen(url, timeout=5) as reply:
+            return f"{ipaddress.IPv4Address(reply.read(64).decode().strip())}/32"
+    except (OSError, ValueError, http.client.HTTPException):
+        return None
+
+
+def look_up(account: Account, config: StackConfig, names: Names | None) -> Facts:
+    """`names` is None for a stack that does not exist yet. Raises boto3's errors."""
+    account_id = account.id  # first, so that bad credentials fail once
+    with ThreadPoolExecutor(8) as threads:
+        caller = threads.submit(caller_address) if wants_caller(config) else None
+        live = threads.submit(state.read_live, account, names) if names else None
+        held = threads.submit(state.read_held, account, names) if names else None
+        facts = _catalogue(account, config, account_id)
+        facts = facts.model_copy(update={"held": held.result() if held else Held()})
+        named = threads.submit(_named_things, account, config, facts)
+        optional = _prices_and_quotas(account, config, facts, threads)
+        found = {
+            "live": live.result() if live else Live(),
+            "caller": caller.result() if caller else None,
+        }
+        return facts.model_copy(update=named.result() | optional | found)
+
+
+def _catalogue(account: Account, config: StackConfig, account_id: str) -> Facts:
+    asked = {name.removeprefix("ml.") for p in config.pools.values() for name in p.instance_type}
+    wanted = sorted(asked | {subnets.GATEWAY_TYPE})
+    described = map(InstanceType.from_description, limits.describe_types(account, wanted))
+    types = {machine.name: machine for machine in described}
+    families = [f"{name[:2]}*" for name in asked - types.keys()]
+    offered: dict[str, list[str]] = {}
+    for offer in account.pages(
+        "ec2",
+        "describe_instance_type_offerings",
+        "InstanceTypeOfferings",
+        LocationType="availability-zone",
+        Filters=filters({"instance-type": wanted}),
+    ):
+        offered.setdefault(offer["InstanceType"], []).append(offer["Location"])
+    zones = account.client("ec2").describe_availability_zones()["AvailabilityZones"]
+    return Facts(
+        region=account.region,
+        account=account_id,
+        partition=account.partition,
+        now=datetime.now(UTC),
+        zones=sorted(z["ZoneName"] for z in zones if z.get("ZoneType") == "availability-zone"),
+        types=types,
+        similar_types=[each["InstanceType"] for each in limits.describe_types(account, families)],
+        offered=offered,
+    )
+
+
+def _named_things(account: Account, config: StackConfig, facts: Facts) -> dict[str, object]:
+    sources: set[str | None] = set()
+    for name, pool in config.pools.items():
+        if machines := [facts.types[each] for each in pool.instance_type if each in facts.types]:
+            sources.add(images.source_to_look_up(pool, machines, facts.held.pools.get(name)))
+    if subnets.access_of(config, facts) == "gateway" and not facts.held.stack.gateway_image:
+        sources.add(GATEWAY_IMAGE)
+
+    def each_found(
+        find: Callable[[Account, str], Value | None], keys: Iterable[str | None]
+    ) -> dict[str, Value]:
+        return {key: found for key in set(keys) if key and (found := find(account, key))}
+
+    pools = config.pools.values()
+    groups = {pool.placement for pool in pools} - {"auto", "true", "false"}
+    profiles = [config.iam.instance_profile]
+    return {
+        "images": each_found(existing.find_image, sources),
+        "vpc": existing.find_vpc(account, config) if config.uses_existing_vpc else None,
+        "reservations": each_found(existing.find_reservation, (p.reservation for p in pools)),
+        "placement_groups": list(each_found(existing.has_placement_group, groups)),
+        "instance_profiles": list(each_found(existing.has_instance_profile, profiles)),
+    }
+
+
+def _prices_and_quotas(
+    account: Account, config: StackConfig, facts: Facts, threads: ThreadPoolExecutor
+) -> dict[str, object]:
+    access = subnets.access_of(config, facts)
+    bought = {(subnets.GATEWAY_TYPE, "on-demand")} if access == "gateway" else set()
+    bought |= {
+        (name, market)
+        for pool in config.pools.values()
+        for name in pool.instance_type
+        for market in (["spot", "on-demand"] if pool.market == "spot-first" else [pool.market])
+        if name in facts.types
+    }
+    needed = {quota for name, market in bought if (quota := quotas.vcpu_quota(name, market))}
+    if not config.uses_existing_vpc:
+        needed |= {quotas.VPCS} if access == "public" else {quotas.VPCS, quotas.ELASTIC_IPS}
+
+    def start(
+        read: Callable[[Account, Key], Value], keys: Iterable[Key]
+    ) -> dict[Key, Future[Value]]:
+        return {key: threads.submit(read, account, key) for key in keys}
+
+    on_demand = start(limits.on_demand_price, sorted({name for name, _ in bought}))
+    spot = start(limits.spot_prices, sorted(name for name, market in bought if market == "spot"))
+    limits_read = start(limits.read_quota, sorted(needed))
+    warnings: list[str] = []
+    prices = Prices(
+        on_demand=_collect(on_demand, "The price of {}", warnings),
+        spot=_collect(spot, "The spot price of {}", warnings),
+    )
+    known = _collect(limits_read, "The quota '{0.name}' ({0.code})", warnings)
+    return {"prices": prices, "quotas": {q.code: known[q] for q in known}, "warnings": warnings}
+
+
+def _collect(
+    futures: dict[Key, Future[Value]] | dict[Key, Future[Value | None]],
+    subject: str,
+    warnings: list[str],
+) -> dict[Key, Value]:
+    known = {}
+    for key, future in futures.items():
+        try:
+            value, reason = future.result(), "AWS lists none"
+        except AWS_ERRORS as error:
+            value, reason = None, error_code(error)
+        if value:
+            known[key] = value
+        else:
+            warnings.append(f"{subject.format(key)} could not be read ({reason}).")
+    return known

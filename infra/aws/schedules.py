@@ -1,0 +1,129 @@
+"""The calls that EventBridge Scheduler makes for a cluster, and changing them outside Pulumi.
+
+`extend` calls `postpone`. The next `pulumi up` reads the new deadline from SSM and keeps it.
+
+`allow` calls `admit`. Its rule goes in a security group whose rules Pulumi does not manage, and
+the schedule that revokes it goes in the stack's schedule group, so destroy removes both.
+"""
+
+import json
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from botocore.exceptions import ClientError
+
+from infra.aws.account import Account, error_code, explained
+from infra.aws.state import read_parameter
+from infra.model.errors import BadInput
+from infra.model.held import NO_DEADLINE, format_deadline, parse_deadline
+from infra.model.outputs import AwsOutput
+
+DEADLINE_PREFIX = "deadline-"
+# A call that fails, or finds its target still busy, is simply made again.
+REPEAT = "rate(5 minutes)"
+
+_KEPT_ON_UPDATE = (
+    "Name",
+    "GroupName",
+    "Description",
+    "FlexibleTimeWindow",
+    "ScheduleExpression",
+    "ScheduleExpressionTimezone",
+    "State",
+    "Target",
+    "ActionAfterCompletion",
+)
+
+
+@dataclass(frozen=True)
+class Call:
+    service: str
+    operation: str
+    request: dict[str, Any]
+
+    def arn(self, partition: str) -> str:
+        return f"arn:{partition}:scheduler:::aws-sdk:{self.service}:{self.operation}"
+
+
+def delete_group(name: str) -> Call:
+    """Force takes protected nodes too, and leaves nothing that could replace them."""
+    request = {"AutoScalingGroupName": name, "ForceDelete": True}
+    return Call("autoscaling", "deleteAutoScalingGroup", request)
+
+
+def delete_fleet(fleet_id: str) -> Call:
+    return Call("ec2", "deleteFleets", {"FleetIds": [fleet_id], "TerminateInstances": True})
+
+
+def delete_nat(nat_id: str) -> Call:
+    return Call("ec2", "deleteNatGateway", {"NatGatewayId": nat_id})
+
+
+def release_address(allocation_id: str) -> Call:
+    return Call("ec2", "releaseAddress", {"AllocationId": allocation_id})
+
+
+def postpone(account: Account, aws: AwsOutput, deadline: datetime) -> None:
+    """Safe to repeat. The parameter goes last, so it never promises more than the schedules."""
+    with explained():
+        current = parse_deadline(read_parameter(account, aws.deadline_parameter) or NO_DEADLINE)
+        if current is None:
+            raise BadInput("This stack has no deadline.", "Set `ttl` and run `pulumi up`.")
+        if current <= datetime.now(UTC):
+            raise BadInput(
+                f"This stack expired at {format_deadline(current)}.",
+                "Run `pulumi destroy`, then `pulumi up` for a new cluster.",
+            )
+        if deadline < current:
+            raise BadInput(
+                f"The deadline is already later: {format_deadline(current)}.",
+                "Destroy the stack to end it sooner.",
+            )
+        scheduler, group = account.client("scheduler"), {"GroupName": aws.schedule_group}
+        for listed in account.pages("scheduler", "list_schedules", "Schedules", **group):
+            if listed["Name"].startswith(DEADLINE_PREFIX):
+                # An update replaces the whole schedule.
+                old = scheduler.get_schedule(Name=listed["Name"], **group)
+                kept = {key: old[key] for key in _KEPT_ON_UPDATE if old.get(key)}
+                scheduler.update_schedule(**kept, StartDate=deadline.replace(microsecond=0))
+        account.client("ssm").put_parameter(
+            Name=aws.deadline_parameter,
+            Value=format_deadline(deadline),
+            Type="String",
+            Overwrite=True,
+        )
+
+
+def admit(account: Account, aws: AwsOutput, port: int, cidr: str, until: datetime) -> None:
+    """Opens SSH to `cidr`, or moves the time at which it closes. Closing is arranged first."""
+    permission = {"IpProtocol": "tcp", "FromPort": port, "ToPort": port}
+    rule = {
+        "GroupId": aws.guest_security_group,
+        "IpPermissions": [permission | {"IpRanges": [{"CidrIp": cidr}]}],
+    }
+    revoke = Call("ec2", "revokeSecurityGroupIngress", rule)
+    with explained():
+        schedule = {
+            "Name": f"allow-{cidr.replace('/', '-')}-{port}",
+            "GroupName": aws.schedule_group,
+            "ScheduleExpression": f"at({until.astimezone(UTC):%Y-%m-%dT%H:%M:%S})",
+            "FlexibleTimeWindow": {"Mode": "OFF"},
+            "ActionAfterCompletion": "DELETE",
+            "Target": {
+                "Arn": revoke.arn(account.partition),
+                "RoleArn": aws.scheduler_role_arn,
+                "Input": json.dumps(revoke.request),
+            },
+        }
+        try:
+            account.client("scheduler").create_schedule(**schedule)
+        except ClientError as error:
+            if error_code(error) != "ConflictException":
+                raise
+            account.client("scheduler").update_schedule(**schedule)
+        try:
+            account.client("ec2").authorize_security_group_ingress(**rule)
+        except ClientError as error:
+            if error_code(error) != "InvalidPermission.Duplicate":
+                raise

@@ -1,0 +1,121 @@
+"""What a cluster holds in SSM, and what it has running.
+
+A cluster's creation id is in its outputs. After a killed `pulumi up` there are none, and
+`creation_id_in` reads it from `pulumi stack export`. It is made before anything else, so a state
+without one has nothing in AWS that bills.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from botocore.exceptions import ClientError
+
+from infra.aws.account import Account, error_code, filters
+from infra.model import held
+from infra.model.errors import BadInput
+from infra.model.facts import Live, LiveGroup, LiveNode
+from infra.model.names import TAG_APPLIED_NODES, Names, identity_path
+from infra.model.outputs import TAG_CLUSTER, TAG_POOL
+
+ALIVE = ["pending", "running"]
+
+
+def creation_ids(account: Account, project: str, stack: str) -> list[str]:
+    """Of every stack with this name in the account, whichever backend holds its state."""
+    path = identity_path(project, stack)
+    found = account.pages("ssm", "get_parameters_by_path", "Parameters", Path=path)
+    return [parameter["Name"].rpartition("/")[2] for parameter in found]
+
+
+def creation_id_in(deployment: Mapping[str, Any], project: str, stack: str) -> str | None:
+    """From the `deployment` object of `pulumi stack export`."""
+    pending = [each["resource"] for each in deployment.get("pending_operations") or []]
+    for resource in [*(deployment.get("resources") or []), *pending]:
+        folder, _, creation_id = str(resource.get("inputs", {}).get("name")).rpartition("/")
+        if folder == identity_path(project, stack):
+            return creation_id
+    return None
+
+
+def read_parameter(account: Account, name: str) -> str | None:
+    try:
+        reply = account.client("ssm").get_parameter(Name=name, WithDecryption=True)
+    except ClientError as error:
+        if error_code(error) == "ParameterNotFound":
+            return None
+        raise
+    return str(reply["Parameter"]["Value"])
+
+
+def read_held(account: Account, names: Names) -> held.Held:
+    request = {"Path": names.held_path, "Recursive": True}
+    stack, pools, name = held.HeldStack(), {}, ""
+    try:
+        for parameter in account.pages("ssm", "get_parameters_by_path", "Parameters", **request):
+            name, data = parameter["Name"], json.loads(parameter["Value"])
+            if data["version"] > held.VERSION:
+                raise BadInput("This stack was made by a newer Muster.", "Upgrade Muster.")
+            if name == names.held_stack_parameter:
+                stack = held.HeldStack.model_validate(data)
+            else:
+                pools[name.rpartition("/")[2]] = held.HeldPool.model_validate(data)
+        name = names.deadline_parameter
+        deadline = held.parse_deadline(read_parameter(account, name) or held.NO_DEADLINE)
+    except (ValueError, KeyError, TypeError):
+        raise BadInput(
+            f"A parameter of this stack in SSM is not as Muster wrote it: {name or names.held_path}",
+            "Restore it from its history, or destroy the stack.",
+        ) from None
+    return held.Held(stack=stack, pools=pools, deadline=deadline)
+
+
+def tags_of(resource: Mapping[str, Any]) -> dict[str, str]:
+    return {tag["Key"]: tag["Value"] for tag in resource.get("Tags", [])}
+
+
+def instances(account: Account, wanted: Mapping[str, str]) -> list[dict[str, Any]]:
+    request = filters({**wanted, "instance-state-name": ALIVE})
+    found = account.pages("ec2", "describe_instances", "Reservations", Filters=request)
+    return [instance for reservation in found for instance in reservation["Instances"]]
+
+
+def market_of(instance: Mapping[str, Any]) -> held.Purchase:
+    markets: dict[str, held.Purchase] = {"spot": "spot", "capacity-block": "capacity-block"}
+    return markets.get(instance.get("InstanceLifecycle", ""), "on-demand")
+
+
+def read_live(account: Account, names: Names) -> Live:
+    ours, ec2 = {f"tag:{TAG_CLUSTER}": names.creation_id}, account.client("ec2")
+    groups = account.pages(
+        "autoscaling", "describe_auto_scaling_groups", "AutoScalingGroups", Filters=filters(ours)
+    )
+    return Live(
+        groups={
+            group["AutoScalingGroupName"]: LiveGroup(
+                desired=group["DesiredCapacity"],
+                applied_nodes=tags_of(group).get(TAG_APPLIED_NODES),
+            )
+            for group in groups
+        },
+        nodes=[
+            LiveNode(
+                pool=tags_of(instance).get(TAG_POOL),
+                zone=instance["Placement"]["AvailabilityZone"],
+                instance_type=instance["InstanceType"],
+                market=market_of(instance),
+            )
+            for instance in instances(account, ours)
+        ],
+        has_vpc=bool(ec2.describe_vpcs(Filters=filters(ours))["Vpcs"]),
+        has_address=bool(ec2.describe_addresses(Filters=filters(ours))["Addresses"]),
+    )
+
+
+def fleet_errors(account: Account, fleet_id: str) -> list[str]:
+    """AWS's reasons for an instant fleet having no nodes. Empty if it has some."""
+    [fleet] = account.client("ec2").describe_fleets(FleetIds=[fleet_id])["Fleets"]
+    if any(each.get("InstanceIds") for each in fleet.get("Instances", [])):
+        return []
+    errors = fleet.get("Errors", [])
+    return sorted({f"{each.get('ErrorCode')}: {each.get('ErrorMessage')}" for each in errors})

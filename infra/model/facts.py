@@ -1,0 +1,98 @@
+"""What planning knows of an AWS account. A thing that is absent here does not exist there."""
+
+from datetime import datetime
+
+from pydantic import Field
+
+from infra.model.hardware import InstanceType
+from infra.model.held import Held, Image, Purchase
+from infra.model.record import Record
+
+
+class Subnet(Record):
+    id: str
+    vpc_id: str
+    zone: str
+    public: bool
+    """Its default route is an internet gateway."""
+
+
+class Vpc(Record):
+    id: str
+    cidrs: list[str]
+    subnets: list[Subnet]
+    security_group_ids: list[str]
+
+
+class Reservation(Record):
+    instance_type: str
+    zone: str
+    state: str
+    available: int
+    is_block: bool
+    placement_group: str | None = None
+    end: datetime | None = None
+
+
+class Quota(Record):
+    limit: float
+    used: float
+
+
+class Prices(Record):
+    """Dollars per hour. A price that could not be read is absent."""
+
+    on_demand: dict[str, float] = Field(default_factory=dict)
+    spot: dict[str, dict[str, float]] = Field(default_factory=dict)
+    """Type → zone → price."""
+
+
+class LiveGroup(Record):
+    desired: int
+    applied_nodes: str | None
+
+
+class LiveNode(Record):
+    pool: str | None
+    """None for the gateway."""
+    zone: str
+    instance_type: str
+    market: Purchase
+
+
+class Live(Record):
+    """What this cluster already has."""
+
+    groups: dict[str, LiveGroup] = Field(default_factory=dict)
+    nodes: list[LiveNode] = Field(default_factory=list)
+    has_vpc: bool = False
+    has_address: bool = False
+
+    def nodes_of(self, pool: str | None) -> list[LiveNode]:
+        return [node for node in self.nodes if node.pool == pool]
+
+
+class Facts(Record):
+    region: str
+    account: str
+    partition: str = "aws"
+    now: datetime
+    zones: list[str]
+    types: dict[str, InstanceType]
+    similar_types: list[str] = Field(default_factory=list)
+    """To suggest in place of a type that does not exist."""
+    offered: dict[str, list[str]]
+    """Type → zones."""
+    images: dict[str, Image] = Field(default_factory=dict)
+    """By SSM path or id."""
+    vpc: Vpc | None = None
+    reservations: dict[str, Reservation] = Field(default_factory=dict)
+    placement_groups: list[str] = Field(default_factory=list)
+    instance_profiles: list[str] = Field(default_factory=list)
+    prices: Prices = Field(default_factory=Prices)
+    quotas: dict[str, Quota] = Field(default_factory=dict)
+    """By code. A quota that could not be read is absent."""
+    caller: str | None = None
+    held: Held = Field(default_factory=Held)
+    live: Live = Field(default_factory=Live)
+    warnings: list[str] = Field(default_factory=list)

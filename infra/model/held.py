@@ -1,0 +1,100 @@
+"""Decisions that hold still from one `pulumi up` to the next, and how to steer them.
+
+Each `pulumi up` reads them from SSM, and writes what it applied back as ordinary resources.
+
+To try other capacity, run `pulumi up` with `steering_env({pool: choice})` in its environment,
+taking `choice` from the plan's `pools[pool].choices`. That moves the pool and sets it to its
+`nodes`, and leaves pools that are not named alone. Give back a group's nodes first: a pool with
+nodes refuses to change zone. A fleet with no nodes is requested again by any `pulumi up`. The
+last choice applied is the recorded one, so there is nothing more to do for the winner.
+"""
+
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Literal
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from infra.model.errors import BadInput
+from infra.model.record import Record
+
+VERSION = 1
+STEERING_VARIABLE = "MUSTER_STEERING"
+NO_DEADLINE = "none"
+
+Purchase = Literal["on-demand", "spot", "capacity-block"]
+
+
+class Choice(Record):
+    """One way to get a pool's nodes."""
+
+    instance_type: str
+    market: Purchase
+    zone: str | None
+    """None for a pool that spreads over several."""
+
+    def __str__(self) -> str:
+        return f"{self.instance_type} ({self.market}) in {self.zone or 'several zones'}"
+
+
+class Image(Record):
+    id: str
+    source: str
+    """The SSM path or the id that it was asked for by."""
+    architecture: str
+    root_device: str
+    gb: int
+    user: str
+
+
+class HeldPool(Record):
+    version: int = VERSION
+    choice: Choice
+    instance_types: list[str]
+    image_key: str
+    image: Image
+    fleet_size: int = 0
+    fleet_request: int = 0
+    """Counts a fleet's requests, since an instant fleet cannot be asked twice."""
+
+
+class HeldStack(Record):
+    version: int = VERSION
+    caller: str | None = None
+    """The default `allow_from`: the address of whoever first needed one."""
+    ttl_from: datetime | None = None
+    ttl: float | None = None
+    exit_zone: str | None = None
+    """Where the gateway and NAT are."""
+    gateway_image: Image | None = None
+
+
+class Held(Record):
+    stack: HeldStack = Field(default_factory=HeldStack)
+    pools: dict[str, HeldPool] = Field(default_factory=dict)
+    deadline: datetime | None = None
+
+
+def format_deadline(deadline: datetime | None) -> str:
+    return deadline.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ") if deadline else NO_DEADLINE
+
+
+def parse_deadline(text: str) -> datetime | None:
+    if text == NO_DEADLINE:
+        return None
+    moment = datetime.fromisoformat(text)
+    return moment.replace(tzinfo=moment.tzinfo or UTC)
+
+
+def steering_env(choices: Mapping[str, Choice]) -> dict[str, str]:
+    return {STEERING_VARIABLE: TypeAdapter(dict[str, Choice]).dump_json(dict(choices)).decode()}
+
+
+def read_steering(environment: Mapping[str, str]) -> dict[str, Choice]:
+    try:
+        text = environment.get(STEERING_VARIABLE) or "{}"
+        return TypeAdapter(dict[str, Choice]).validate_json(text)
+    except ValidationError:
+        raise BadInput(
+            f"{STEERING_VARIABLE} is not what `python -m runner up` writes.", "Unset it."
+        ) from None

@@ -1,0 +1,122 @@
+"""The plan: what `plan` prints and `pulumi up` carries out. `planner.make_plan` makes it.
+
+`model_dump(mode="json")` is the JSON of the `plan` command. Prices cover machines, gateway
+included, and leave out disks, NAT, addresses and traffic. A price that is unknown is None.
+"""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import Field
+
+from infra.model.config import Disk
+from infra.model.hardware import Accelerator, Interface
+from infra.model.held import Choice, HeldPool, HeldStack, Image, Purchase
+from infra.model.outputs import Hardware
+from infra.model.record import Record
+
+Access = Literal["public", "gateway", "private"]
+
+
+class SubnetPlan(Record):
+    zone: str
+    public: bool
+    cidr: str | None = None
+    """Of a subnet to make."""
+    id: str | None = None
+    """Of one that exists."""
+
+    @property
+    def name(self) -> str:
+        return self.id or f"{'public' if self.public else 'private'}-{self.zone}"
+
+
+class NetworkPlan(Record):
+    vpc_id: str | None
+    """None where the stack makes its own."""
+    cidrs: list[str]
+    subnets: list[SubnetPlan]
+    """Those to make."""
+    nat_subnet: SubnetPlan | None
+
+
+class GroupPlan(Record):
+    name: str
+    market: Purchase
+    min_size: int
+    max_size: int
+    size: int
+    """Once this plan is applied."""
+    resize: bool
+    """Whether this plan sets the size. Otherwise `size` is the one that the group has."""
+
+
+class MachinePlan(Record):
+    """What a launch template is made from."""
+
+    instance_type: str
+    image: Image
+    disk: Disk
+    interfaces: list[Interface]
+    subnets: list[SubnetPlan]
+    public_ip: bool
+    ssh_user: str
+
+
+class PoolPlan(MachinePlan):
+    nodes: int
+    """Once this plan is applied."""
+    min_nodes: int
+    max_nodes: int
+    provision: Literal["asg", "fleet"]
+    choice: Choice
+    choices: list[Choice]
+    """Everything to try, best first: zones within types within markets."""
+    accelerator: Accelerator | None
+    accelerators: int
+    """Per node."""
+    hardware: dict[str, Hardware]
+    placement_group: str | None
+    makes_placement_group: bool
+    groups: list[GroupPlan]
+    """None for a fleet."""
+    node_hourly_usd: float | None
+    hourly_usd: float | None
+    full_hourly_usd: float | None
+    """The most that `max_nodes` can cost, over every choice."""
+    held: HeldPool = Field(exclude=True)
+
+
+class GatewayPlan(MachinePlan):
+    hourly_usd: float | None
+
+
+class QuotaNeed(Record):
+    code: str
+    name: str
+    needed: float
+    """Beyond what is in use."""
+    limit: float | None
+    used: float | None
+
+
+class Plan(Record):
+    version: int = 1
+    project: str
+    stack: str
+    creation_id: str
+    region: str
+    account: str
+    partition: str
+    access: Access
+    allow_from: list[str]
+    network: NetworkPlan
+    pools: dict[str, PoolPlan]
+    gateway: GatewayPlan | None
+    store: str
+    deadline: datetime | None
+    hourly_usd: float | None
+    full_hourly_usd: float | None
+    quotas: list[QuotaNeed]
+    warnings: list[str]
+    held: HeldStack = Field(exclude=True)

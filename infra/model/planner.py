@@ -1,0 +1,203 @@
+"""Config and facts in, plan out. Every refusal is a `BadInput`, raised before anything is made."""
+
+import ipaddress
+from collections.abc import Iterator, Mapping
+from datetime import datetime, timedelta
+
+from infra.model import costs, images, quotas, subnets
+from infra.model.choices import Options, options_of
+from infra.model.config import Disk, StackConfig
+from infra.model.errors import BadInput
+from infra.model.facts import Facts
+from infra.model.hardware import interfaces
+from infra.model.held import Choice, HeldStack, format_deadline
+from infra.model.names import Names
+from infra.model.places import aws_store
+from infra.model.plan import GatewayPlan, Plan, PoolPlan, SubnetPlan
+from infra.model.pools import PoolPlanner
+
+GATEWAY_IMAGE = images.source_of("ubuntu", "x86_64")
+GATEWAY_DISK_GB = 20
+
+
+def make_plan(
+    config: StackConfig,
+    facts: Facts,
+    project: str,
+    stack: str,
+    creation_id: str,
+    steering: Mapping[str, Choice] | None = None,
+) -> Plan:
+    deadline, ttl_from = _deadline(config, facts, stack)
+    _check_instance_profile(config, facts)
+    access, ledger = subnets.access_of(config, facts), quotas.Ledger(facts)
+    options = {name: options_of(name, config, facts) for name in sorted(config.pools)}
+    pools: dict[str, PoolPlan] = {}
+    for name in options:
+        steered = (steering or {}).get(name)
+        planner = PoolPlanner(name, config, facts, Names(creation_id), options[name], steered)
+        pools[name] = planner.plan(_shared_zones(options, pools, facts, name), ledger)
+
+    way_out = None
+    if access == "gateway" or (access == "private" and not config.uses_existing_vpc):
+        near = [subnet.zone for pool in pools.values() for subnet in pool.subnets]
+        way_out = subnets.exit_subnet(config, facts, near)
+    gateway = _gateway(config, facts, way_out, ledger) if way_out and access == "gateway" else None
+    # A subnet is free, and with one in every possible zone a pool moves without touching the VPC.
+    usable = {s for each in options.values() for used in each.subnets.values() for s in used}
+    network = subnets.network_plan(config, facts, usable, way_out)
+    if network.vpc_id is None and not facts.live.has_vpc:
+        ledger.take(quotas.VPCS, 1, "network", "Use an existing VPC through `network.vpc_id`")
+    if network.nat_subnet and not facts.live.has_address:
+        ledger.take(quotas.ELASTIC_IPS, 1, "access (for NAT)", "Release an address")
+
+    caller = facts.held.stack.caller or facts.caller
+    extra = [gateway.hourly_usd] if gateway else []
+    plan = Plan(
+        project=project,
+        stack=stack,
+        creation_id=creation_id,
+        region=facts.region,
+        account=facts.account,
+        partition=facts.partition,
+        access=access,
+        allow_from=_allow_from(config, caller, network.cidrs),
+        network=network,
+        pools=pools,
+        gateway=gateway,
+        store=aws_store(config.store, facts.account, facts.region, project, stack),
+        deadline=deadline,
+        hourly_usd=costs.total([pool.hourly_usd for pool in pools.values()] + extra),
+        full_hourly_usd=costs.total([pool.full_hourly_usd for pool in pools.values()] + extra),
+        quotas=ledger.needs(),
+        warnings=[
+            *facts.warnings,
+            *_stack_warnings(config, facts, deadline),
+            *(w for name in pools for w in _pool_warnings(name, pools[name], config, ledger)),
+        ],
+        held=HeldStack(
+            caller=caller,
+            ttl_from=ttl_from,
+            ttl=config.ttl,
+            exit_zone=way_out.zone if way_out else None,
+            gateway_image=gateway.image if gateway else None,
+        ),
+    )
+    costs.check_budget(plan, config.max_hourly_usd)
+    return plan
+
+
+def _deadline(
+    config: StackConfig, facts: Facts, stack: str
+) -> tuple[datetime | None, datetime | None]:
+    """The deadline, and the moment that `ttl` counts from: when the stack first had one."""
+    held = facts.held
+    if held.deadline and held.deadline <= facts.now:
+        raise BadInput(
+            f"Stack '{stack}' expired at {format_deadline(held.deadline)}, when AWS removed its "
+            "machines.",
+            f"Run `pulumi destroy --stack {stack}`, then `pulumi up --stack {stack}` for a new "
+            "cluster. Logs and outputs stay in the store.",
+        )
+    if config.ttl is None:
+        return None, None
+    start = (held.deadline and held.stack.ttl_from) or facts.now.replace(microsecond=0)
+    due = start + timedelta(seconds=round(config.ttl))
+    return max(due, held.deadline or due), start
+
+
+def _check_instance_profile(config: StackConfig, facts: Facts) -> None:
+    profile = config.iam.instance_profile
+    if profile and profile not in facts.instance_profiles:
+        raise BadInput(
+            f"iam.instance_profile: there is no instance profile '{profile}'.",
+            "Give the profile's name, which may differ from its role's.",
+        )
+
+
+def _shared_zones(
+    options: Mapping[str, Options], planned: Mapping[str, PoolPlan], facts: Facts, name: str
+) -> list[str]:
+    """Where the other pools are, or else where all of them could be."""
+    choices = {n: held.choice for n, held in facts.held.pools.items() if n in options}
+    choices |= {n: pool.choice for n, pool in planned.items()}
+    if taken := [choice.zone for n, choice in choices.items() if choice.zone and n != name]:
+        return taken
+    return [z for z in options[name].zones if all(z in each.zones for each in options.values())]
+
+
+def _gateway(
+    config: StackConfig, facts: Facts, subnet: SubnetPlan, ledger: quotas.Ledger
+) -> GatewayPlan:
+    machine = facts.types[subnets.GATEWAY_TYPE]
+    image = facts.held.stack.gateway_image or images.find_image(GATEWAY_IMAGE, facts, "the gateway")
+    if not facts.live.nodes_of(None):
+        quota = quotas.vcpu_quota(machine.name, "on-demand")
+        ledger.take(quota, machine.vcpus, "the gateway", "Stop another instance")
+    return GatewayPlan(
+        instance_type=machine.name,
+        image=image,
+        disk=Disk(gb=max(GATEWAY_DISK_GB, image.gb)),
+        interfaces=interfaces(machine, efa=False),
+        subnets=[subnet],
+        public_ip=True,
+        ssh_user=config.ssh.user or image.user,
+        hourly_usd=facts.prices.on_demand.get(machine.name),
+    )
+
+
+def wants_caller(config: StackConfig) -> bool:
+    return config.allow_from is None and config.access != "private"
+
+
+def _allow_from(config: StackConfig, caller: str | None, vpc_cidrs: list[str]) -> list[str]:
+    if not wants_caller(config):
+        return vpc_cidrs if config.allow_from is None else config.allow_from
+    if caller is None:
+        raise BadInput(
+            "allow_from: it is not set, and your public address could not be found.",
+            "Set `muster:allow_from` to the addresses that may reach SSH, like 203.0.113.7/32.",
+        )
+    return [caller]
+
+
+def _stack_warnings(config: StackConfig, facts: Facts, deadline: datetime | None) -> Iterator[str]:
+    held = facts.held.stack
+    if config.ttl is None:
+        yield "No `ttl` is set, so the machines bill until the stack is destroyed."
+    elif held.ttl and config.ttl < held.ttl:
+        yield f"A shorter `ttl` does not move the deadline back from {format_deadline(deadline)}."
+    if any(ipaddress.IPv4Network(cidr).prefixlen == 0 for cidr in config.allow_from or []):
+        yield "`allow_from` opens SSH to the whole internet."
+    if wants_caller(config) and held.caller and facts.caller not in (None, held.caller):
+        yield (
+            f"SSH is open to {held.caller}, and you are at {facts.caller}. "
+            "Run `python -m runner allow` to get in."
+        )
+    if config.network.cidr and not subnets.is_private_range(config.network.cidr):
+        yield f"network.cidr: {config.network.cidr} is not a private range."
+    for name, reservation in facts.reservations.items():
+        if reservation.is_block and reservation.end:
+            ends = format_deadline(reservation.end)
+            yield f"Capacity Block {name} ends at {ends}, and its nodes go up to an hour earlier."
+
+
+def _pool_warnings(
+    name: str, plan: PoolPlan, config: StackConfig, ledger: quotas.Ledger
+) -> Iterator[str]:
+    pool, where = config.pools[name], f"pools.{name}"
+    needs_drivers = plan.accelerator or plan.hardware[plan.instance_type].efa_interfaces
+    if pool.image in ("ubuntu", "al2023") and needs_drivers:
+        yield f"{where}: `image: {pool.image}` has no accelerator drivers or EFA libraries."
+    if plan.public_ip and (closed := [s.name for s in plan.subnets if not s.public]):
+        yield (
+            f"{where}: {', '.join(closed)} has no route to an internet gateway, so SSH to a public "
+            "address there will time out. Set `access` to `gateway` or `private`."
+        )
+    price = plan.node_hourly_usd
+    if pool.market == "spot" and pool.max_price and price and price > pool.max_price:
+        yield f"{where}: spot costs {costs.dollars(price)} now, above max_price: no node will start."
+    quota = None if pool.reservation else quotas.vcpu_quota(plan.instance_type, plan.choice.market)
+    growth = (plan.max_nodes - plan.nodes) * ledger.facts.types[plan.instance_type].vcpus
+    if quota and not ledger.fits(quota, growth):
+        yield f"{where}: the quota '{quota.name}' ({quota.code}) is too low for max_nodes."

@@ -1,0 +1,170 @@
+"""One pool's plan: the choice to apply, the sizes of its groups, and its price."""
+
+from dataclasses import dataclass
+
+from infra.model import costs, images
+from infra.model.choices import Options, ranked
+from infra.model.config import PoolConfig, StackConfig
+from infra.model.errors import BadInput
+from infra.model.facts import Facts
+from infra.model.hardware import InstanceType, efa_count, interfaces
+from infra.model.held import Choice, HeldPool
+from infra.model.names import Names
+from infra.model.outputs import Hardware
+from infra.model.plan import GroupPlan, PoolPlan
+from infra.model.quotas import Ledger, QuotaName, vcpu_quota
+from infra.model.subnets import access_of
+
+
+@dataclass(frozen=True)
+class PoolPlanner:
+    name: str
+    config: StackConfig
+    facts: Facts
+    names: Names
+    options: Options
+    steered: Choice | None
+
+    @property
+    def pool(self) -> PoolConfig:
+        return self.config.pools[self.name]
+
+    def plan(self, shared_zones: list[str], ledger: Ledger) -> PoolPlan:
+        pool, options, prices = self.pool, self.options, self.facts.prices
+        every = ranked(options, shared_zones)
+        affordable = [each for each in every if ledger.fits(*self._vcpus_to_add(each))]
+        choice = self._choose(every, affordable or every)
+        self._check_against_live_nodes(choice)
+        ledger.take(*self._vcpus_to_add(choice), f"pools.{self.name}", "Use fewer or smaller nodes")
+
+        machine, subnets = self.facts.types[choice.instance_type], options.subnets[choice]
+        image = images.pool_image(self.name, pool, options.machines, self.facts)
+        layout = interfaces(machine, images.uses_efa(pool, machine))
+        nodes = self._size(choice)
+        price = costs.node_price(pool, choice, [subnet.zone for subnet in subnets], prices)
+        own_group = self.names.placement_group(self.name) if options.makes_placement_group else None
+        # In a public subnet, an address is a node's only way out.
+        in_public = len(layout) == 1 and all(subnet.public for subnet in subnets)
+        return PoolPlan(
+            instance_type=machine.name,
+            image=image,
+            disk=images.root_disk(self.name, pool.disk, image),
+            interfaces=layout,
+            subnets=subnets,
+            public_ip=in_public or access_of(self.config, self.facts) == "public",
+            ssh_user=self.config.ssh.user or image.user,
+            nodes=nodes,
+            min_nodes=pool.min_nodes,
+            max_nodes=pool.maximum,
+            provision=pool.provision,
+            choice=choice,
+            choices=affordable,
+            accelerator=machine.accelerator,
+            accelerators=machine.accelerators,
+            hardware={each.name: self._hardware(each) for each in options.machines},
+            placement_group=options.placement_group or own_group,
+            makes_placement_group=options.makes_placement_group,
+            groups=self._groups(choice),
+            node_hourly_usd=price,
+            hourly_usd=costs.times(nodes, price),
+            full_hourly_usd=costs.times(pool.maximum, costs.node_ceiling(pool, every, prices)),
+            held=HeldPool(
+                choice=choice,
+                instance_types=pool.instance_type,
+                image_key=images.image_key(pool, options.machines),
+                image=image,
+                fleet_request=self._fleet_request(),
+                fleet_size=pool.nodes if pool.provision == "fleet" else 0,
+            ),
+        )
+
+    def _choose(self, every: list[Choice], candidates: list[Choice]) -> Choice:
+        if self.steered:
+            if self.steered not in every:
+                raise BadInput(
+                    f"pools.{self.name}: its config does not allow {self.steered}.",
+                    "Run `python -m runner up` again.",
+                )
+            return self.steered
+        held = self.facts.held.pools.get(self.name)
+        if held is None:
+            return candidates[0]
+        if held.choice in every and held.instance_types == self.pool.instance_type:
+            return held.choice
+        # After an edit, stay as near as the new config allows to where the nodes are.
+        was = held.choice
+        return min(candidates, key=lambda new: (new.zone != was.zone, new.market != was.market))
+
+    def _check_against_live_nodes(self, choice: Choice) -> None:
+        live, where = self.facts.live.nodes_of(self.name), f"pools.{self.name}"
+        held, reservation = self.facts.held.pools.get(self.name), self.options.reservation
+        if self.pool.provision == "fleet":
+            if live and held and held.fleet_request and held.fleet_size != self.pool.nodes:
+                raise BadInput(
+                    f"{where}.nodes: a fleet is fixed in size, and this one has {held.fleet_size}.",
+                    "Put `nodes` back, or rename the pool to replace all of its nodes.",
+                )
+        elif away := sorted({node.zone for node in live if choice.zone not in (None, node.zone)}):
+            raise BadInput(
+                f"{where}: it has nodes in {', '.join(away)}, so it cannot move to {choice.zone}.",
+                "Scale it to 0 first, or keep to a type and zones that include where it is.",
+            )
+        if reservation and self._size(choice) - len(live) > reservation.available:
+            raise BadInput(
+                f"{where}.reservation: {self.pool.reservation} has {reservation.available} free, "
+                f"and the pool needs {self._size(choice) - len(live)} more.",
+                "Lower `nodes`, or free the reservation.",
+            )
+
+    def _groups(self, choice: Choice) -> list[GroupPlan]:
+        if self.pool.provision == "fleet":
+            return []
+        pool, groups = self.pool, []
+        # With two groups the minimum is the runner's to keep: either may need to be empty.
+        least = pool.min_nodes if len(self.options.markets) == 1 else 0
+        for market in self.options.markets:
+            name = self.names.group(self.name, market)
+            live = self.facts.live.groups.get(name)
+            size, resize = pool.nodes if market == choice.market else 0, True
+            if live and live.applied_nodes == str(pool.nodes) and not self.steered:
+                size, resize = min(max(live.desired, least), pool.maximum), False
+            groups.append(
+                GroupPlan(
+                    name=name,
+                    market=market,
+                    min_size=least,
+                    max_size=pool.maximum,
+                    size=size,
+                    resize=resize,
+                )
+            )
+        return groups
+
+    def _size(self, choice: Choice) -> int:
+        groups = self._groups(choice)
+        return sum(group.size for group in groups) if groups else self.pool.nodes
+
+    def _vcpus_to_add(self, choice: Choice) -> tuple[QuotaName | None, int]:
+        """A reservation was counted when it was made, and so was a size that is not ours to set."""
+        groups = self._groups(choice)
+        if self.options.reservation or (groups and not any(group.resize for group in groups)):
+            return None, 0
+        live = self.facts.live.nodes_of(self.name)
+        have = sum(node.market == choice.market for node in live)
+        vcpus = (self._size(choice) - have) * self.facts.types[choice.instance_type].vcpus
+        return vcpu_quota(choice.instance_type, choice.market), vcpus
+
+    def _fleet_request(self) -> int:
+        if self.pool.provision != "fleet":
+            return 0
+        held = self.facts.held.pools.get(self.name)
+        last = held.fleet_request if held else 0
+        return last if last and self.facts.live.nodes_of(self.name) else last + 1
+
+    def _hardware(self, machine: InstanceType) -> Hardware:
+        return Hardware(
+            cpus=machine.cores,
+            accelerator=machine.accelerator,
+            accelerators=machine.accelerators,
+            efa_interfaces=efa_count(interfaces(machine, images.uses_efa(self.pool, machine))),
+        )
