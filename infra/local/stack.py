@@ -14,6 +14,7 @@ from infra.local.provider import OUTPUTS, LocalNodesProvider, Properties
 from infra.local.record import Pool
 from infra.model import places
 from infra.model.config import StackConfig
+from infra.model.errors import BadInput
 from infra.model.outputs import ClusterOutput, LocalOutput, PoolOutput
 
 
@@ -34,6 +35,8 @@ def build(
     parent = places.muster_home() / "local" / places.folder_name(project)
     path = node_path(Path(sys.prefix), os.environ.get("PATH", os.defpath))
     lifecycle.check(parent, path)
+    if sys.prefix != sys.base_prefix:
+        link_environment(Path(sys.prefix), Path.cwd())
     pools = {
         name: asdict(Pool(pool.nodes, pool.min_nodes, pool.maximum))
         for name, pool in config.pools.items()
@@ -45,6 +48,24 @@ def build(
         lambda made: describe(config, project, stack, made[0], made[1])
     )
     return cluster, pulumi.Output.secret(nodes.private_key)
+
+
+def link_environment(environment: Path, program_folder: Path) -> None:
+    """Pulumi seeks `virtualenv` beside Pulumi.yaml for the program, but in `main` for providers."""
+    link = program_folder / environment.name
+    if link.exists():
+        return
+    try:
+        if link.is_symlink():
+            link.unlink(missing_ok=True)
+        link.symlink_to(os.path.relpath(environment.resolve(), program_folder.resolve()))
+    except FileExistsError:
+        pass  # another stack's update was quicker
+    except OSError as error:
+        raise BadInput(
+            f"Cannot create {link}, which Pulumi needs for a local stack: {error.strerror}.",
+            f"Make it a link to {environment}.",
+        ) from None
 
 
 def node_path(environment: Path, inherited: str) -> str:
