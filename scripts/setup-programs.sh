@@ -78,7 +78,7 @@ get_test_programs() {
     if is_root && [ "$(uname)" = Linux ]; then
         for_tests ip iproute2 iproute ""
         for_tests nft nftables nftables ""
-        for_tests podman "podman crun" podman ""
+        for_tests podman "podman runc" podman ""
     fi
 }
 
