@@ -50,10 +50,11 @@ def read_parameter(account: Account, name: str) -> str | None:
 
 def read_held(account: Account, names: Names) -> held.Held:
     request = {"Path": names.held_path, "Recursive": True}
-    stack, pools, name = held.HeldStack(), {}, ""
+    stack, pools, name = held.HeldStack(), {}, names.held_path
     try:
         for parameter in account.pages("ssm", "get_parameters_by_path", "Parameters", **request):
-            name, data = parameter["Name"], json.loads(parameter["Value"])
+            name = parameter["Name"]
+            data = json.loads(parameter["Value"])
             if data["version"] > held.VERSION:
                 raise BadInput("This stack was made by a newer Muster.", "Upgrade Muster.")
             if name == names.held_stack_parameter:
@@ -64,7 +65,7 @@ def read_held(account: Account, names: Names) -> held.Held:
         deadline = held.parse_deadline(read_parameter(account, name) or held.NO_DEADLINE)
     except (ValueError, KeyError, TypeError):
         raise BadInput(
-            f"A parameter of this stack in SSM is not as Muster wrote it: {name or names.held_path}",
+            f"The SSM parameter {name} is not as Muster wrote it.",
             "Restore it from its history, or destroy the stack.",
         ) from None
     return held.Held(stack=stack, pools=pools, deadline=deadline)

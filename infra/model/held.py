@@ -53,6 +53,8 @@ class HeldPool(Record):
     instance_types: list[str]
     image_key: str
     image: Image
+    ssh_user: str | None = None
+    placement_group: str | None = None
     fleet_size: int = 0
     fleet_request: int = 0
     """Counts a fleet's requests, since an instant fleet cannot be asked twice."""
@@ -67,6 +69,8 @@ class HeldStack(Record):
     exit_zone: str | None = None
     """Where the gateway and NAT are."""
     gateway_image: Image | None = None
+    settings: dict[str, str] = Field(default_factory=dict)
+    """Those that cannot change under running machines."""
 
 
 class Held(Record):

@@ -13,7 +13,7 @@ from infra.model.hardware import interfaces
 from infra.model.held import Choice, HeldStack, format_deadline
 from infra.model.names import Names
 from infra.model.places import aws_store
-from infra.model.plan import GatewayPlan, Plan, PoolPlan, SubnetPlan
+from infra.model.plan import GatewayPlan, NetworkPlan, Plan, PoolPlan, SubnetPlan
 from infra.model.pools import PoolPlanner
 
 GATEWAY_IMAGE = images.source_of("ubuntu", "x86_64")
@@ -81,8 +81,10 @@ def make_plan(
             ttl=config.ttl,
             exit_zone=way_out.zone if way_out else None,
             gateway_image=gateway.image if gateway else None,
+            settings=_settings_fixed_at_boot(config, access, network),
         ),
     )
+    _check_running_machines(plan, facts)
     costs.check_budget(plan, config.max_hourly_usd)
     return plan
 
@@ -104,6 +106,29 @@ def _deadline(
     start = (held.deadline and held.stack.ttl_from) or facts.now.replace(microsecond=0)
     due = start + timedelta(seconds=round(config.ttl))
     return max(due, held.deadline or due), start
+
+
+def _settings_fixed_at_boot(
+    config: StackConfig, access: str, network: NetworkPlan
+) -> dict[str, str]:
+    return {
+        "access": access,
+        "network": network.vpc_id or network.cidrs[0],
+        "ssh.port": str(config.ssh.port),
+        "ssh.user": config.ssh.user or "unset",
+    }
+
+
+def _check_running_machines(plan: Plan, facts: Facts) -> None:
+    """Machines keep what they booted with, so such a change would leave them out of reach."""
+    for key, before in facts.held.stack.settings.items():
+        after = plan.held.settings.get(key, before)
+        if facts.live.nodes and after != before:
+            raise BadInput(
+                f"{key}: it would change from {before} to {after}, which would cut off the "
+                "machines that are running.",
+                f"Undo the edit, or run `pulumi destroy --stack {plan.stack}` first.",
+            )
 
 
 def _check_instance_profile(config: StackConfig, facts: Facts) -> None:
@@ -196,7 +221,7 @@ def _pool_warnings(
         )
     price = plan.node_hourly_usd
     if pool.market == "spot" and pool.max_price and price and price > pool.max_price:
-        yield f"{where}: spot costs {costs.dollars(price)} now, above max_price: no node will start."
+        yield f"{where}: spot costs {costs.dollars(price)} now, which is above max_price."
     quota = None if pool.reservation else quotas.vcpu_quota(plan.instance_type, plan.choice.market)
     growth = (plan.max_nodes - plan.nodes) * ledger.facts.types[plan.instance_type].vcpus
     if quota and not ledger.fits(quota, growth):

@@ -8,7 +8,7 @@ from infra.model.config import PoolConfig, StackConfig
 from infra.model.errors import BadInput
 from infra.model.facts import Facts
 from infra.model.hardware import InstanceType, efa_count, interfaces
-from infra.model.held import Choice, HeldPool
+from infra.model.held import Choice, HeldPool, Image
 from infra.model.names import Names
 from infra.model.outputs import Hardware
 from infra.model.plan import GroupPlan, PoolPlan
@@ -29,6 +29,11 @@ class PoolPlanner:
     def pool(self) -> PoolConfig:
         return self.config.pools[self.name]
 
+    @property
+    def _placement_group(self) -> str | None:
+        own = self.names.placement_group(self.name)
+        return own if self.options.makes_placement_group else self.options.placement_group
+
     def plan(self, shared_zones: list[str], ledger: Ledger) -> PoolPlan:
         pool, options, prices = self.pool, self.options, self.facts.prices
         every = ranked(options, shared_zones)
@@ -42,7 +47,7 @@ class PoolPlanner:
         layout = interfaces(machine, images.uses_efa(pool, machine))
         nodes = self._size(choice)
         price = costs.node_price(pool, choice, [subnet.zone for subnet in subnets], prices)
-        own_group = self.names.placement_group(self.name) if options.makes_placement_group else None
+        user = self._ssh_user(image)
         # In a public subnet, an address is a node's only way out.
         in_public = len(layout) == 1 and all(subnet.public for subnet in subnets)
         return PoolPlan(
@@ -52,7 +57,7 @@ class PoolPlanner:
             interfaces=layout,
             subnets=subnets,
             public_ip=in_public or access_of(self.config, self.facts) == "public",
-            ssh_user=self.config.ssh.user or image.user,
+            ssh_user=user,
             nodes=nodes,
             min_nodes=pool.min_nodes,
             max_nodes=pool.maximum,
@@ -62,7 +67,7 @@ class PoolPlanner:
             accelerator=machine.accelerator,
             accelerators=machine.accelerators,
             hardware={each.name: self._hardware(each) for each in options.machines},
-            placement_group=options.placement_group or own_group,
+            placement_group=self._placement_group,
             makes_placement_group=options.makes_placement_group,
             groups=self._groups(choice),
             node_hourly_usd=price,
@@ -73,6 +78,8 @@ class PoolPlanner:
                 instance_types=pool.instance_type,
                 image_key=images.image_key(pool, options.machines),
                 image=image,
+                ssh_user=user,
+                placement_group=self._placement_group,
                 fleet_request=self._fleet_request(),
                 fleet_size=pool.nodes if pool.provision == "fleet" else 0,
             ),
@@ -108,6 +115,11 @@ class PoolPlanner:
             raise BadInput(
                 f"{where}: it has nodes in {', '.join(away)}, so it cannot move to {choice.zone}.",
                 "Scale it to 0 first, or keep to a type and zones that include where it is.",
+            )
+        if live and held and held.placement_group not in (None, self._placement_group):
+            raise BadInput(
+                f"{where}.placement: its nodes are in '{held.placement_group}', and cannot leave.",
+                "Scale it to 0 first, or undo the edit.",
             )
         if reservation and self._size(choice) - len(live) > reservation.available:
             raise BadInput(
@@ -160,6 +172,12 @@ class PoolPlanner:
         held = self.facts.held.pools.get(self.name)
         last = held.fleet_request if held else 0
         return last if last and self.facts.live.nodes_of(self.name) else last + 1
+
+    def _ssh_user(self, image: Image) -> str:
+        """A pool has one user, so nodes of a new image get that of the nodes still running."""
+        held = self.facts.held.pools.get(self.name)
+        kept = held.ssh_user if held and self.facts.live.nodes_of(self.name) else None
+        return self.config.ssh.user or kept or image.user
 
     def _hardware(self, machine: InstanceType) -> Hardware:
         return Hardware(

@@ -73,15 +73,13 @@ class Machines(Component):
             update_default_version=True,
             instance_initiated_shutdown_behavior="terminate",
             # Two hops reach containers on a bridge as well as those on the host's network.
-            metadata_options={
-                "http_endpoint": "enabled",
-                "http_tokens": "required",
-                "http_put_response_hop_limit": 2,
-            },
+            metadata_options=aws.ec2.LaunchTemplateMetadataOptionsArgs(
+                http_endpoint="enabled", http_tokens="required", http_put_response_hop_limit=2
+            ),
             block_device_mappings=[
-                {
-                    "device_name": machine.image.root_device,
-                    "ebs": aws.ec2.LaunchTemplateBlockDeviceMappingEbsArgs(
+                aws.ec2.LaunchTemplateBlockDeviceMappingArgs(
+                    device_name=machine.image.root_device,
+                    ebs=aws.ec2.LaunchTemplateBlockDeviceMappingEbsArgs(
                         volume_size=machine.disk.gb,
                         volume_type=machine.disk.type,
                         iops=machine.disk.iops,
@@ -89,10 +87,13 @@ class Machines(Component):
                         encrypted="true",
                         delete_on_termination="true",
                     ),
-                }
+                )
             ],
             network_interfaces=self._interfaces(),
-            tag_specifications=[{"resource_type": kind, "tags": self._tags} for kind in tagged],
+            tag_specifications=[
+                aws.ec2.LaunchTemplateTagSpecificationArgs(resource_type=kind, tags=self._tags)
+                for kind in tagged
+            ],
             tags=self._tags,
             opts=self.child(),
             **settings,

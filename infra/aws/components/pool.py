@@ -120,23 +120,22 @@ class Pool(Machines):
             subnet_id=self._subnet_ids()[0],
             max_price=self._max_price() if market == "spot" else None,
         )
+        specification = aws.ec2.FleetLaunchTemplateConfigLaunchTemplateSpecificationArgs(
+            launch_template_id=template.id, version=LATEST
+        )
         fleet = aws.ec2.Fleet(
             f"{name}.request-{plan.held.fleet_request}",
             type="instant",
             terminate_instances=True,
             launch_template_configs=[
                 aws.ec2.FleetLaunchTemplateConfigArgs(
-                    launch_template_specification={
-                        "launch_template_id": template.id,
-                        "version": LATEST,
-                    },
+                    launch_template_specification=specification,
                     overrides=[override],
                 )
             ],
-            target_capacity_specification={
-                "default_target_capacity_type": market,
-                "total_target_capacity": plan.nodes,
-            },
+            target_capacity_specification=aws.ec2.FleetTargetCapacitySpecificationArgs(
+                default_target_capacity_type=market, total_target_capacity=plan.nodes
+            ),
             tags=self._tags,
             opts=self.child(
                 depends_on=[*self._foundation.resources, *deadline.prerequisites],

@@ -1,0 +1,125 @@
+"""User data, and the real boot script. It edits /etc, so it runs on isolated hosts only."""
+
+import gzip
+import random
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from infra.aws import user_data
+from infra.model.errors import BadInput
+from tests import rig
+from tests.infra.model.planning import config, plan
+from tests.rig.isolated.hosts import unavailable
+
+KEY = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAABAgMEBQYHCAkKCwwNDg8QERITFBUWFxgZGhscHR4f"
+AWKWARD = 'it\'s "$(touch /injected)" `touch /injected` \\n é $HOME END'
+STATE = "/var/lib/muster"
+
+
+def render(pool=None, user="ubuntu", **keys):
+    return user_data.render(config(pool, **keys), "us-west-2", "gpu", user, KEY)
+
+
+def test_the_script_passes_shellcheck():
+    subprocess.run(["shellcheck", Path(user_data.__file__).with_name("boot.sh")], check=True)
+
+
+def test_long_user_data_is_compressed_without_a_timestamp():
+    packed = render({"boot": "echo again\n" * 5000})
+    assert len(packed) < user_data.LIMIT
+    assert packed[4:8] == bytes(4)
+    assert gzip.decompress(packed).count(b"echo again") == 5000
+
+
+def test_user_data_that_cannot_fit_is_refused():
+    pool = {"boot": random.Random(0).randbytes(16_000).hex()}
+    with pytest.raises(BadInput, match=r"pools\.gpu\.boot"):
+        user_data.check_size(config(pool), plan(pool))
+
+
+def test_the_gateway_runs_nothing_of_a_pools():
+    made = config({"boot": "echo pool-only"}, mounts={"/data": "s3://pool-only"})
+    assert b"pool-only" not in user_data.render(made, "us-west-2", None, "ubuntu", KEY)
+
+
+@pytest.fixture
+def host():
+    if reason := unavailable():
+        pytest.skip(reason)
+    with rig.IsolatedHosts(1) as hosts:
+        yield hosts[0]
+
+
+def read(host, path, user="nobody"):
+    return host.run(["runuser", "-u", user, "--", "cat", path], check=True).stdout
+
+
+@pytest.mark.slow
+def test_a_node_becomes_ready_with_every_setting_and_its_text_intact(host, tmp_path):
+    subprocess.run(["ssh-keygen", "-qt", "ed25519", "-N", "", "-f", tmp_path / "key"], check=True)
+    public = " ".join([*(tmp_path / "key.pub").read_text().split()[:2], AWKWARD])
+    script = render(
+        {"boot": f"cat >/said <<'TEXT'\n{AWKWARD}\nTEXT\n" + "true\n" * 4000},
+        user="trainer",
+        ssh={"port": 2222, "authorized_keys": public},
+        iam={"write": "s3://bucket"},
+        mounts={
+            "/my $(data)": "fs-01234567:/a b",
+            "/fsx": "fs-01234567.fsx.us-west-2.amazonaws.com@tcp:/name",
+            "/s3": "s3://bucket/prefix",
+        },
+    )
+    disks = "printf '/dev/nvme%sn1 Amazon %s\\n' 0 'Elastic Block Store' "
+    disks += " ".join(f"{n} 'EC2 NVMe Instance Storage'" for n in (1, 2, 3))
+    stand_ins = {"lsblk": disks, "blkid": '[ "$2" = /dev/nvme3n1 ]', "curl": ""}
+    boot = host.boot(script, stand_ins)
+
+    assert boot.exit_code == 0, read(host, f"{STATE}/boot.log")
+    assert read(host, f"{STATE}/ready")
+    assert not host.path(f"{STATE}/failed").exists()
+    assert read(host, "/said") == f"{AWKWARD}\n"
+    assert not host.path("/injected").exists()
+    assert "* - memlock unlimited" in read(host, "/etc/security/limits.d/zz-muster.conf")
+    assert ["systemctl", "enable", "--now", "muster-host-key.timer"] in boot.calls
+    assert ["mount", "/my $(data)"] in boot.calls
+    table = host.run(["findmnt", "--fstab", "-no", "SOURCE", "/my $(data)"]).stdout
+    assert table == "fs-01234567.efs.us-west-2.amazonaws.com:/a b\n"
+    assert "s3://bucket/prefix/ /s3 mount-s3" in read(host, "/etc/fstab")
+    [raid] = [call for call in boot.calls if call[0] == "mdadm"]
+    assert [word for word in raid if "nvme" in word] == ["/dev/nvme1n1", "/dev/nvme2n1"]
+
+    # systemctl is a stand-in, so the restart that it was asked for is done here.
+    assert ["systemctl", "restart", "ssh"] in boot.calls
+    host.kill()
+    host.start()
+    (tmp_path / "known").write_text(f"[{host.address}]:2222 {host.host_key}\n")
+    ssh = ["ssh", "-F", "none", "-i", tmp_path / "key", "-p", "2222", "-o", "BatchMode=yes"]
+    ssh += ["-o", f"UserKnownHostsFile={tmp_path / 'known'}", f"trainer@{host.address}"]
+    subprocess.run([*ssh, f"touch {STATE}/scratch/file"], check=True)
+    assert host.path("/mnt/instance-storage/muster/file").exists()
+
+
+@pytest.mark.slow
+def test_a_failed_boot_says_why(host):
+    boot = host.boot(render({"boot": ["echo no such driver", "(exit 3)", "touch /went-on"]}))
+    assert read(host, f"{STATE}/failed") == "the pool's boot commands failed with exit status 3\n"
+    assert "no such driver" in read(host, f"{STATE}/boot.log")
+    assert boot.exit_code == 3
+    assert not any(host.path(p).exists() for p in (f"{STATE}/ready", "/went-on"))
+    assert not host.path(f"{STATE}/scratch").is_symlink()
+
+
+@pytest.mark.slow
+def test_the_host_key_is_printed_before_anything_can_fail_and_again_by_the_timer(host):
+    console = host.boot(render(), {"systemctl": "exit 1"}).console
+    block = console.strip().splitlines()
+    assert block[0] == "-----BEGIN SSH HOST KEY KEYS-----"
+    assert block[1].startswith(host.host_key)
+    assert read(host, f"{STATE}/failed").startswith("setting up SSH failed")
+
+    host.boot(render(), {"systemctl": ""})
+    unit = read(host, "/etc/systemd/system/muster-host-key.service")
+    host.run(unit.partition("ExecStart=")[2].split(), check=True)
+    assert host.console.count(host.host_key) == 3
