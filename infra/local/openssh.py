@@ -106,7 +106,7 @@ def server_config(openssh: OpenSsh, folder: Path, port: int, stack_keys: Path) -
         "HostKey": _quoted(folder / "host_key"),
         "PidFile": _quoted(folder / "sshd.pid"),
         "AuthenticationMethods": "publickey",
-        "AuthorizedKeysFile": " ".join(_quoted(file).replace("%", "%%") for file in key_files),
+        "AuthorizedKeysFile": " ".join(_literal(file, openssh) for file in key_files),
         "AllowUsers": _quoted(openssh.user),
         "PermitRootLogin": "prohibit-password",
         # The stack's folder is private, but sshd would also judge those above it, such as /tmp.
@@ -131,6 +131,12 @@ def server_config(openssh: OpenSsh, folder: Path, port: int, stack_keys: Path) -
 
 def _quoted(value: object) -> str:
     return '"' + str(value).replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+
+def _literal(key_file: Path, openssh: OpenSsh) -> str:
+    """sshd expands % in the name of a key file and, from 10.0, treats it as a glob."""
+    text = str(key_file).replace("%", "%%")
+    return _quoted(re.sub(r"([][*?\\])", r"\\\1", text) if openssh.version >= (10, 0) else text)
 
 
 def session_script(openssh: OpenSsh, path: str) -> str:
