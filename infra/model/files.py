@@ -62,7 +62,7 @@ def read_yaml(path: Path) -> Any:
         if root is None:
             return None
         _check_keys(root)
-        return loader.construct_document(root)  # type: ignore[no-untyped-call]
+        return loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         tabs = "\\t" in str(error.problem)

@@ -1,4 +1,4 @@
-"""What every user-written model shares: forgiving spellings, and errors that say how to fix them."""
+"""What user-written models share: forgiving spellings, and errors that say how to fix them."""
 
 import re
 from collections.abc import Iterable, Mapping

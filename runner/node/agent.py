@@ -1,0 +1,189 @@
+"""Answers the runner's requests over one SSH channel. It keeps no state, and jobs outlive it."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from . import claims, disk, facts, snapshot, stacks, wire
+from .paths import CODE, AttemptDir, JobKeys, NodeDir
+from .task import Start
+
+_CHUNK = 1 << 20
+
+
+class Agent:
+    """Each public method is a request. One that returns a tuple ends it with raw bytes."""
+
+    def __init__(self, node: NodeDir) -> None:
+        self._node = node
+
+    def boot(self) -> dict[str, str]:
+        return facts.boot_state()
+
+    def facts(self, accelerators: bool) -> dict[str, Any]:
+        return facts.describe(accelerators)
+
+    def examine(self, peers: dict[str, list[Any]], activate: str) -> dict[str, Any]:
+        from .health import examine
+
+        return examine(self._node, peers, activate)
+
+    def listen(self) -> int:
+        from .health import listen
+
+        return listen()
+
+    def clock(self) -> float:
+        return time.time()
+
+    def check_store(self, url: str, region: str, job_id: str) -> None:
+        from .results import open_store
+
+        store, key = open_store(url, region), f"{JobKeys(job_id).root}probe-{self._node.root.name}"
+        store.put(key, b"")
+        store.delete(key)
+
+    def claim(
+        self, job_id: str, attempt: int, slots: int, total: int, ports: list[str]
+    ) -> dict[str, Any]:
+        self._recover_orphans()
+        return claims.claim(self._node.attempt(job_id, attempt), slots, total, ports)
+
+    def release(self, job_id: str, attempt: int) -> None:
+        claims.release_lease(self._node.attempt(job_id, attempt))
+
+    def claims(self) -> dict[str, Any]:
+        self._recover_orphans()
+        return claims.describe(self._node)
+
+    def drain(self, force: bool) -> list[str]:
+        self._recover_orphans()
+        return claims.drain(self._node, force)
+
+    def undrain(self) -> None:
+        claims.undrain(self._node)
+
+    def missing_blobs(self, snapshot_id: str, payload: bytes = b"") -> list[str] | None:
+        return snapshot.missing(self._node, snapshot_id, payload)
+
+    def unpack(self, path: str) -> None:
+        with self._path(path).open("rb") as pack:
+            snapshot.unpack(self._node, pack)
+        self._path(path).unlink()
+
+    def start(self, start: Start) -> None:
+        task = start["task"]
+        attempt = self._node.attempt(task["job_id"], task["attempt"])
+        _daemon("start", attempt, json.dumps(start).encode())
+
+    def follow(
+        self, job_id: str, attempt: int, offset: int | None, known: int, wait: float
+    ) -> tuple[dict[str, Any], bytes]:
+        """Waits until the log passes `offset` or the status is not the `known` one."""
+        paths = self._node.attempt(job_id, attempt)
+        if claims.is_orphan(paths):
+            _daemon("recover", paths)
+        started = time.monotonic()
+        while True:
+            # The status first: once it says `done`, the log that is read after it is whole.
+            stamp = _stamp(paths.status)
+            status = disk.read_json(paths.status) if stamp != known else None
+            data = (
+                disk.read_range(paths.log, offset, _CHUNK) if stamp and offset is not None else b""
+            )
+            waited = time.monotonic() - started
+            if data or stamp != known or waited >= wait:
+                return {"stamp": stamp, "status": status}, data
+            time.sleep(0.02 if waited < 1 else 0.1)
+
+    def tell(self, job_id: str, attempt: int, event: dict[str, Any]) -> bool:
+        """Passes an event to the attempt's supervisor. False if none is listening."""
+        try:
+            events = self._node.attempt(job_id, attempt).run.events
+            pipe = os.open(events, os.O_WRONLY | os.O_NONBLOCK)
+        except OSError:
+            return False
+        with open(pipe, "wb", buffering=0) as file:
+            file.write(json.dumps(event).encode() + b"\n")
+        return True
+
+    def stacks(self, job_id: str, attempt: int) -> dict[str, str]:
+        paths = self._node.attempt(job_id, attempt)
+        return stacks.collect(paths) if paths.run_link.exists() else {}
+
+    def read(self, path: str, offset: int, size: int) -> tuple[None, bytes]:
+        return None, disk.read_range(self._path(path), offset, size)
+
+    def write(self, path: str, offset: int, payload: bytes = b"") -> None:
+        self._path(path).parent.mkdir(parents=True, exist_ok=True)
+        with self._path(path).open("r+b" if offset else "wb") as file:
+            file.seek(offset)
+            file.write(payload)
+
+    def forget_results(self, job_id: str) -> None:
+        shutil.rmtree(self._node.results / JobKeys(job_id).root, ignore_errors=True)
+
+    def forget(self, job_id: str) -> None:
+        self.forget_results(job_id)
+        shutil.rmtree(self._node.jobs / job_id, ignore_errors=True)
+
+    def _path(self, relative: str) -> Path:
+        return self._node.root / relative
+
+    def _recover_orphans(self) -> None:
+        orphans = claims.orphans(self._node)
+        for orphan in orphans:
+            _daemon("recover", orphan)
+        patience = time.monotonic() + 10
+        while any(orphan.claim.exists() for orphan in orphans) and time.monotonic() < patience:
+            time.sleep(0.05)
+
+
+def _stamp(path: Path) -> int:
+    try:
+        stat = path.stat()
+    except FileNotFoundError:
+        return 0
+    return stat.st_mtime_ns + stat.st_ino + stat.st_size
+
+
+def _daemon(action: str, paths: AttemptDir, request: bytes = b"") -> None:
+    """Returns once the guardian holds the attempt's lock and has left this session."""
+    where = [str(paths.node.root), paths.job_id, str(paths.attempt)]
+    command = [sys.executable, "-I", "-S", str(CODE / "daemon.py"), action, *where]
+    result = subprocess.run(command, input=request, capture_output=True, start_new_session=True)
+    if result.returncode:
+        raise RuntimeError(result.stderr.decode(errors="replace").strip().rpartition("\n")[2])
+
+
+def serve(name: str) -> None:
+    agent = Agent(NodeDir.named(name))
+    requests, replies, replying = sys.stdin.buffer, sys.stdout.buffer, threading.Lock()
+
+    def answer(request: dict[str, Any], payload: bytes) -> None:
+        reply, data = {"id": request["id"]}, b""
+        try:
+            arguments = {**request["arguments"], **({"payload": payload} if payload else {})}
+            result = getattr(agent, request["name"])(**arguments)
+            reply["result"], data = result if isinstance(result, tuple) else (result, b"")
+        except Exception as error:
+            reply["error"] = str(error) or repr(error)
+            reply["missing"] = isinstance(error, FileNotFoundError)
+        with replying:
+            replies.write(wire.encode(reply, data))
+            replies.flush()
+
+    while len(sizes := requests.read(wire.SIZES.size)) == wire.SIZES.size:
+        text_size, payload_size = wire.SIZES.unpack(sizes)
+        request, payload = json.loads(requests.read(text_size)), requests.read(payload_size)
+        if len(payload) == payload_size:
+            threading.Thread(target=answer, args=(request, payload), daemon=True).start()
+    os._exit(0)  # requests that are still waiting have nobody to answer

@@ -1,0 +1,175 @@
+"""The few AWS calls that a node makes under its own role. A node may have no boto3."""
+
+from __future__ import annotations
+
+import hashlib
+import hmac
+import http.client
+import json
+import os
+import re
+import threading
+import time
+from datetime import datetime
+from urllib.parse import quote, urlencode, urlsplit
+
+_ATTEMPTS = 5
+_RETRIED = re.compile(rb"Throttl|SlowDown|RequestTimeout|ExpiredToken|InternalError")
+
+
+class AwsError(OSError):
+    def __init__(self, what: str, status: int, body: bytes) -> None:
+        said = re.findall(
+            r'(?:<Code>|<Message>|"message": ?")([^<"]*)', body.decode("latin-1"), re.I
+        )
+        super().__init__(f"{what}: HTTP {status} {': '.join(said)}")
+        self.status = status
+
+
+def _exchange(
+    url: str, method: str, headers: dict[str, str], body: bytes, timeout: float
+) -> tuple[int, http.client.HTTPMessage, bytes]:
+    parts = urlsplit(url)
+    kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+    connection = kind(parts.netloc, timeout=timeout)
+    try:
+        target = parts.path + (f"?{parts.query}" if parts.query else "")
+        connection.request(method, target, body or None, headers)
+        response = connection.getresponse()
+        return response.status, response.headers, response.read()
+    except http.client.HTTPException as error:
+        raise OSError(f"{parts.netloc}: {error!r}") from None
+    finally:
+        connection.close()
+
+
+def metadata(path: str) -> str | None:
+    """An item of instance metadata, or None if there is no such item."""
+    endpoint = os.environ.get("AWS_EC2_METADATA_SERVICE_ENDPOINT", "http://169.254.169.254")
+    base = endpoint.rstrip("/") + "/latest"
+    lifetime = {"X-aws-ec2-metadata-token-ttl-seconds": "60"}
+    token = _exchange(f"{base}/api/token", "PUT", lifetime, b"", 2)[2].decode()
+    headers = {"X-aws-ec2-metadata-token": token}
+    status, _, body = _exchange(f"{base}/meta-data/{path}", "GET", headers, b"", 2)
+    if status not in (200, 404):
+        raise AwsError(f"instance metadata {path}", status, body)
+    return body.decode() if status == 200 else None
+
+
+class _Role:
+    """Its keys are renewed five minutes before they expire, so a minute's cache is safe."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._keys: dict[str, str] = {}
+        self._read = 0.0
+
+    def keys(self) -> dict[str, str]:
+        with self._lock:
+            if not self._keys or time.monotonic() - self._read > 60:
+                name = metadata("iam/security-credentials/")
+                text = name and metadata(f"iam/security-credentials/{name.split()[0]}")
+                if not text:
+                    raise OSError("this instance has no IAM role")
+                self._keys, self._read = json.loads(text), time.monotonic()
+            return self._keys
+
+
+_role = _Role()
+
+
+def sign(
+    method: str, url: str, headers: dict[str, str], body: bytes, scope: str, keys: dict[str, str]
+) -> dict[str, str]:
+    """Signature Version 4. `scope` is `region/service`; `url` is already in canonical form."""
+    parts, now = urlsplit(url), time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+    body_hash = hashlib.sha256(body).hexdigest()
+    signed = {name.lower(): value for name, value in headers.items()}
+    signed.update(
+        {
+            "host": parts.netloc,
+            "x-amz-date": now,
+            "x-amz-content-sha256": body_hash,
+            "x-amz-security-token": keys["Token"],
+        }
+    )
+    names = sorted(signed)
+    lines = "".join(f"{name}:{signed[name]}\n" for name in names)
+    request = "\n".join([method, parts.path, parts.query, lines, ";".join(names), body_hash])
+    scope = f"{now[:8]}/{scope}/aws4_request"
+    secret = b"AWS4" + keys["SecretAccessKey"].encode()
+    text = f"AWS4-HMAC-SHA256\n{now}\n{scope}\n{hashlib.sha256(request.encode()).hexdigest()}"
+    for step in (*scope.split("/"), text):
+        secret = hmac.digest(secret, step.encode(), "sha256")
+    signed["authorization"] = (
+        f"AWS4-HMAC-SHA256 Credential={keys['AccessKeyId']}/{scope}, "
+        f"SignedHeaders={';'.join(names)}, Signature={secret.hex()}"
+    )
+    return signed
+
+
+def endpoint(service: str, region: str) -> str:
+    configured = os.environ.get(f"AWS_ENDPOINT_URL_{service.upper()}")
+    suffix = "amazonaws.com.cn" if region.startswith("cn-") else "amazonaws.com"
+    default = f"https://{'api.ecr' if service == 'ecr' else service}.{region}.{suffix}"
+    return (configured or os.environ.get("AWS_ENDPOINT_URL") or default).rstrip("/")
+
+
+def call(
+    service: str,
+    region: str,
+    method: str,
+    path: str = "/",
+    query: dict[str, str] | None = None,
+    headers: dict[str, str] | None = None,
+    body: bytes = b"",
+) -> tuple[http.client.HTTPMessage, bytes]:
+    url = endpoint(service, region) + quote(path)
+    if query:
+        url += "?" + urlencode(sorted(query.items()), quote_via=quote)
+    for attempt in range(1, _ATTEMPTS + 1):
+        try:
+            signed = sign(method, url, headers or {}, body, f"{region}/{service}", _role.keys())
+            status, reply_headers, reply = _exchange(url, method, signed, body, 60)
+            if status < 300:
+                return reply_headers, reply
+            raise AwsError(f"{service} {method} {path}", status, reply)
+        except OSError as error:
+            refused = isinstance(error, AwsError) and error.status < 500
+            if attempt == _ATTEMPTS or (refused and not _RETRIED.search(str(error).encode())):
+                raise
+        time.sleep(0.2 * 2**attempt)
+    raise AssertionError("the last attempt returns or raises")
+
+
+def _json_call(service: str, region: str, target: str, request: object) -> bytes:
+    headers = {"X-Amz-Target": target, "Content-Type": "application/x-amz-json-1.1"}
+    return call(service, region, "POST", headers=headers, body=json.dumps(request).encode())[1]
+
+
+def deadline(region: str, parameter: str) -> float | None:
+    reply = _json_call("ssm", region, "AmazonSSM.GetParameter", {"Name": parameter})
+    text = json.loads(reply)["Parameter"]["Value"]
+    return (
+        None if text == "none" else datetime.fromisoformat(text.replace("Z", "+00:00")).timestamp()
+    )
+
+
+def registry_password(region: str) -> bytes:
+    import base64
+
+    target = "AmazonEC2ContainerRegistry_V20150921.GetAuthorizationToken"
+    reply = json.loads(_json_call("ecr", region, target, {}))
+    return base64.b64decode(reply["authorizationData"][0]["authorizationToken"]).partition(b":")[2]
+
+
+def protect(region: str, group: str, instance_id: str, protected: bool) -> None:
+    form = {
+        "Action": "SetInstanceProtection",
+        "Version": "2011-01-01",
+        "AutoScalingGroupName": group,
+        "InstanceIds.member.1": instance_id,
+        "ProtectedFromScaleIn": str(protected).lower(),
+    }
+    headers = {"Content-Type": "application/x-www-form-urlencoded; charset=utf-8"}
+    call("autoscaling", region, "POST", headers=headers, body=urlencode(form).encode())

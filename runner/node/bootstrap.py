@@ -1,0 +1,32 @@
+"""Sent as `python3 -c`: asks for this package if the node lacks it, then becomes the agent."""
+
+import importlib
+import json
+import os
+import sys
+
+
+def main(version: str, node: str) -> None:
+    root = os.path.expanduser("~/.muster")
+    code = os.path.join(root, "code", version)
+    have = os.path.isdir(code)
+    # The newline ends whatever a login script printed, which the runner skips.
+    print("\nmuster-agent", "has" if have else "needs", flush=True)
+    if not have:
+        os.makedirs(root, mode=0o700, exist_ok=True)
+        staging = code + "." + os.urandom(4).hex()
+        for name, text in json.loads(sys.stdin.buffer.readline()).items():
+            path = os.path.join(staging, "muster_node", name)
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(path, "wb") as file:
+                file.write(text.encode())
+        try:
+            os.rename(staging, code)
+        except OSError:  # a node with the same home got there first
+            importlib.import_module("shutil").rmtree(staging)
+    sys.path.insert(0, code)
+    importlib.import_module("muster_node.agent").serve(node)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

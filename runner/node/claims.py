@@ -1,0 +1,152 @@
+"""Who holds a node's slots. This is the only arbiter between jobs, and against removal.
+
+A claim is a lease until its job starts. From then on only the job's own guardian removes it,
+once its processes are gone and its results are sent.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypedDict
+
+from . import disk
+from .paths import AttemptDir, NodeDir
+
+LEASE = 120.0
+# Below the range that Linux and macOS use for outgoing connections, and above Ray's workers.
+_PORTS = range(20000, 32000)
+
+
+class Claim(TypedDict):
+    version: int
+    job_id: str
+    attempt: int
+    slots: list[int]
+    ports: dict[str, int]
+    lease_until: float | None
+
+
+@contextmanager
+def _held(node: NodeDir) -> Iterator[list[Claim]]:
+    """Locks the node's claims, and yields those that still count."""
+    with disk.locked(node.claims / "lock"):
+        live = []
+        for path in sorted(node.claims.glob("*.json")):
+            held: Claim = disk.read_json(path)
+            if held["lease_until"] is not None and held["lease_until"] < time.time():
+                path.unlink()
+            else:
+                live.append(held)
+        yield live
+
+
+def claim(paths: AttemptDir, slots: int, total: int, ports: list[str]) -> dict[str, Any]:
+    """`{"claim": ...}`, or `{"busy": [job ids]}`. Asking again renews the same lease."""
+    with _held(paths.node) as live:
+        mine: Claim | None = disk.read_json(paths.claim)
+        if mine is None:
+            if (paths.node.claims / "draining").exists():
+                return {"busy": [], "draining": True}
+            taken = {slot for held in live for slot in held["slots"]}
+            free = [slot for slot in range(total) if slot not in taken]
+            if len(free) < slots:
+                return {"busy": [held["job_id"] for held in live], "draining": False}
+            mine = Claim(
+                version=1,
+                job_id=paths.job_id,
+                attempt=paths.attempt,
+                slots=free[:slots],
+                ports={},
+                lease_until=0,
+            )
+        used = {port for held in live for port in held["ports"].values()}
+        for name in ports:
+            if name not in mine["ports"]:
+                mine["ports"][name] = _free_port(used)
+                used.add(mine["ports"][name])
+        if mine["lease_until"] is not None:
+            mine["lease_until"] = time.time() + LEASE
+        disk.write_json(paths.claim, mine)
+        return {"claim": mine}
+
+
+def _free_port(used: set[int]) -> int:
+    # Random, since nodes that share a machine cannot see each other's claims.
+    for _ in range(1000):
+        port = _PORTS[int.from_bytes(os.urandom(4), "big") % len(_PORTS)]
+        with socket.socket() as probe:
+            try:
+                probe.bind(("", port))
+            except OSError:
+                continue
+        if port not in used:
+            return port
+    raise RuntimeError(f"no port is free between {_PORTS.start} and {_PORTS.stop}")
+
+
+def confirm(paths: AttemptDir) -> Claim:
+    """Turns the lease into a claim that no longer expires."""
+    with _held(paths.node):
+        mine: Claim | None = disk.read_json(paths.claim)
+        if mine is None:
+            raise RuntimeError("the lease on its slots ran out before the job started")
+        mine["lease_until"] = None
+        disk.write_json(paths.claim, mine)
+        return mine
+
+
+def release_lease(paths: AttemptDir) -> None:
+    with _held(paths.node):
+        mine: Claim | None = disk.read_json(paths.claim)
+        if mine and mine["lease_until"] is not None:
+            paths.claim.unlink()
+
+
+@contextmanager
+def releasing(paths: AttemptDir) -> Iterator[bool]:
+    """Frees the claim after the block, which learns whether it is the node's last."""
+    with _held(paths.node) as live:
+        started = [held for held in live if held["lease_until"] is None]
+        try:
+            yield all(held["job_id"] == paths.job_id for held in started)
+        finally:
+            disk.remove(paths.claim)
+
+
+def is_orphan(paths: AttemptDir) -> bool:
+    """Whether the attempt started, and then lost both its supervisor and its guardian."""
+    mine: Claim | None = disk.read_json(paths.claim)
+    if mine is None or mine["lease_until"] is not None:
+        return False
+    paths.root.mkdir(parents=True, exist_ok=True)
+    descriptor = disk.try_lock(paths.pid)
+    if descriptor is not None:
+        os.close(descriptor)
+    return descriptor is not None
+
+
+def orphans(node: NodeDir) -> list[AttemptDir]:
+    with _held(node) as live:
+        attempts = [node.attempt(held["job_id"], held["attempt"]) for held in live]
+    return [attempt for attempt in attempts if is_orphan(attempt)]
+
+
+def describe(node: NodeDir) -> dict[str, Any]:
+    with _held(node) as live:
+        return {"claims": live, "draining": (node.claims / "draining").exists()}
+
+
+def drain(node: NodeDir, force: bool) -> list[str]:
+    """The jobs on the node. If there is none, or with `force`, it takes no job from now on."""
+    with _held(node) as live:
+        if force or not live:
+            (node.claims / "draining").touch()
+        return [held["job_id"] for held in live]
+
+
+def undrain(node: NodeDir) -> None:
+    disk.remove(node.claims / "draining")

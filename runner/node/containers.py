@@ -1,0 +1,86 @@
+"""Docker and Podman command lines. One container lives for the attempt, and all runs inside it."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import shutil
+from typing import NamedTuple
+
+from .facts import output_of
+from .task import Container
+
+_ECR = re.compile(r"(\d{12}\.dkr\.ecr\.([a-z0-9-]+)\.amazonaws\.com(?:\.cn)?)/")
+
+
+def find_engine(wanted: str) -> str:
+    names = ("docker", "podman") if wanted == "auto" else (wanted,)
+    for name in names:
+        if path := shutil.which(name):
+            return path
+    raise RuntimeError(f"the job asks for a container, but the node has no {' or '.join(names)}")
+
+
+def name_for(marker: str) -> str:
+    return "muster-" + hashlib.sha256(marker.encode()).hexdigest()[:16]
+
+
+def ecr_registry(image: str) -> tuple[str, str] | None:
+    """The registry and its region, for an image in ECR."""
+    match = _ECR.match(image)
+    return (match[1], match[2]) if match else None
+
+
+class Plan(NamedTuple):
+    engine: str
+    container: Container
+    name: str
+    mounts: list[str]
+    variables: list[str]
+    """Names only: the engine takes the values from its environment, off the command line."""
+    gpus: bool
+    devices: list[str]
+    user: str
+    workdir: str
+
+    @property
+    def _is_podman(self) -> bool:
+        return "podman" in os.path.basename(self.engine)
+
+    def start(self, image: str) -> list[str]:
+        # Under Docker root would own the results, and the supervisor could not signal it.
+        user = [] if self._is_podman else ["--user", self.user, "--env", f"HOME={self.workdir}"]
+        return self._run(image, self.workdir, user)
+
+    def start_for_setup(self, folder: str) -> list[str]:
+        """As the image's own user, so that setup can install packages. `commit` keeps them."""
+        return self._run(self.container["image"], folder, [])
+
+    def run_inside(self, argv: list[str], env: dict[str, str]) -> list[str]:
+        # Given here and not at `run`, or a committed image would keep the secrets.
+        settings = [*self.variables, *(f"{name}={value}" for name, value in env.items())]
+        options = [word for setting in settings for word in ("--env", setting)]
+        return [self.engine, "exec", *options, self.name, *argv]
+
+    def _run(self, image: str, workdir: str, user: list[str]) -> list[str]:
+        options = ["--detach", "--name", self.name, *user, *self._options(workdir)]
+        return [self.engine, "run", *options, "--entrypoint", "sleep", image, "2147483647"]
+
+    def _options(self, workdir: str) -> list[str]:
+        options = ["--network", "host", "--ipc", "host", "--pid", "host", "--workdir", workdir]
+        if self.gpus:
+            options += ["--device", "nvidia.com/gpu=all"] if self._is_podman else ["--gpus", "all"]
+        if self.devices:
+            options += ["--ulimit", "memlock=-1"]
+        for flag, values in (
+            ("--device", self.devices),
+            ("--volume", [f"{path}:{path}" for path in self.mounts]),
+        ):
+            options += [word for value in values for word in (flag, value)]
+        return options + self.container["args"]
+
+
+def remove(engine: str, name: str) -> None:
+    for verb in (["kill"], ["rm", "--force"]):  # without the kill, Podman waits ten seconds
+        output_of([engine, *verb, name])

@@ -1,0 +1,157 @@
+"""The surroundings that a job's processes start in: variables, activation, and a container."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import sys
+
+from . import containers, facts, snapshot
+from .paths import CODE, AttemptDir
+from .processes import MARKER, marker_of
+from .task import Process, Start, fill
+
+# An SSH command reads no profile, so what a Deep Learning AMI offers has to be switched on.
+AUTOMATIC_ACTIVATION = """\
+for muster_bin in /opt/amazon/efa/bin /opt/amazon/openmpi/bin /opt/aws/neuron/bin; do
+  if [ -d "$muster_bin" ]; then PATH=$muster_bin:$PATH; fi
+done
+for muster_env in /opt/pytorch /opt/aws_neuronx_venv_pytorch_[0-9]_[0-9]; do
+  if [ -f "$muster_env/bin/activate" ]; then . "$muster_env/bin/activate"; break; fi
+done
+"""
+# The snippets travel as arguments, and leave before the user's text can see or shift them.
+_ACTIVATE_THEN_EXEC = """\
+muster_words=("${@:3}"); muster_automatic=$1; muster_activate=$2; set --
+eval "$muster_automatic"; eval "$muster_activate" || exit
+exec "${muster_words[@]}"
+"""
+_ACTIVATE_THEN_SETUP = """\
+muster_automatic=$1; muster_activate=$2; muster_setup=$3; set --
+eval "$muster_automatic"; { eval "$muster_activate"; } 2>/dev/null
+set -e -o pipefail; eval "$muster_setup"
+"""
+
+
+def visible_devices(
+    accelerator: str | None, slots: list[int], offered: str | None
+) -> dict[str, str]:
+    """Slots count within the devices that the node offers, which may be some of those it has."""
+    if accelerator is None:
+        return {}
+    names = offered.split(",") if offered and accelerator == "nvidia" else []
+    chosen = ",".join(names[slot] if slot < len(names) else str(slot) for slot in slots)
+    return {
+        "CUDA_VISIBLE_DEVICES" if accelerator == "nvidia" else "NEURON_RT_VISIBLE_CORES": chosen
+    }
+
+
+def devices_for(slots: list[int], node_slots: int, devices: int) -> list[int]:
+    """A pool's `slots` may share one device between slots, or give several to each."""
+    shares = (range(s * devices // node_slots, -(-(s + 1) * devices // node_slots)) for s in slots)
+    return sorted({device for share in shares for device in share})
+
+
+class Environment:
+    def __init__(self, start: Start, paths: AttemptDir, slots: list[int]) -> None:
+        self._task = task = start["task"]
+        self._paths = paths
+        self._secrets = start["secrets"]
+        self._slots = slots
+        self._marker = {MARKER: marker_of(paths)}
+        self._values = {
+            **{name: str(port) for name, port in start["ports"].items()},
+            "python": "python3" if task["container"] else sys.executable,
+            "code": str(CODE),
+            "run_dir": str(paths.run.root),
+            "output_dir": str(paths.output),
+            "scratch_dir": str(paths.scratch),
+            "interface": facts.interface_of(task["node"]["address"]) or "",
+        }
+        self._engine = ""
+
+    def write_files(self) -> None:
+        run, launch = self._paths.run, self._task["launch"]
+        for name, text in launch["files"].items():
+            (run.root / name).write_text(fill(text, self._values))
+        shutil.copyfile(CODE / "rsh.sh", run.root / "muster-rsh")
+        (run.root / "muster-rsh").chmod(0o700)
+        # Set again at the last moment, since launchers and activation rewrite variables.
+        own = {**self._devices(), **self._task["env"]}
+        ranks = {
+            "command": self._task["command"],
+            "rank_variable": launch["rank_variable"],
+            "env": {rank["rank"]: {**own, **self._filled(rank["env"])} for rank in launch["ranks"]},
+        }
+        (run.root / "ranks.json").write_text(json.dumps(ranks))
+
+    def variables(self) -> dict[str, str]:
+        """The job's own. The node's settings beat our defaults, and the job's beat both."""
+        defaults = self._filled(self._task["launch"]["defaults"])
+        defaults = {name: os.environ.get(name, value) for name, value in defaults.items()}
+        ours = self._filled(self._task["launch"]["env"])
+        return {**defaults, **self._devices(), **self._task["env"], **self._secrets, **ours}
+
+    def command(self, process: Process) -> Process:
+        """`process` as it is really started: placeholders filled, activated, in its container."""
+        argv = [fill(word, self._values) for word in process["argv"]]
+        own = {**self._filled(process["env"]), **self._marker}
+        return self._wrap(self._bash(_ACTIVATE_THEN_EXEC, *argv), own)
+
+    def shell_command(self, text: str) -> Process:
+        return self._wrap(self._bash(_ACTIVATE_THEN_EXEC, "sh", "-c", text), self._marker)
+
+    def setup_command(self, script: str) -> Process:
+        """Activation is tried first, quietly, since setup may be what makes it possible."""
+        return self._wrap(self._bash(_ACTIVATE_THEN_SETUP, script), self._marker)
+
+    def container(self) -> containers.Plan:
+        assert self._task["container"]
+        self._engine = self._engine or containers.find_engine(self._task["container"]["engine"])
+        paths = self._paths
+        mounts = [CODE, paths.node.root, paths.run.root, paths.scratch]
+        return containers.Plan(
+            engine=self._engine,
+            container=self._task["container"],
+            name=containers.name_for(marker_of(paths)),
+            mounts=[
+                str(path)
+                for path in mounts + snapshot.outside_paths(paths.node, self._task["snapshot"])
+            ],
+            variables=sorted(self.variables()),
+            gpus=self._task["accelerator"] == "nvidia",
+            devices=facts.devices("infiniband/uverbs*") + facts.devices("neuron*"),
+            user=f"{os.getuid()}:{os.getgid()}",
+            workdir=str(paths.work),
+        )
+
+    def _bash(self, script: str, *words: str) -> list[str]:
+        automatic = "" if self._task["container"] else AUTOMATIC_ACTIVATION
+        return [
+            "bash",
+            "--norc",
+            "-c",
+            script,
+            "muster",
+            automatic,
+            self._task["activate"] or "",
+            *words,
+        ]
+
+    def _wrap(self, argv: list[str], own: dict[str, str]) -> Process:
+        if self._task["container"]:
+            argv, own = self.container().run_inside(argv, own), {}
+        return Process(argv=argv, env={**os.environ, **self.variables(), **own})
+
+    def _devices(self) -> dict[str, str]:
+        task = self._task
+        chosen = devices_for(self._slots, task["node_slots"], task["accelerators"])
+        if task["gpus"] is not None:
+            return {"CUDA_VISIBLE_DEVICES": ",".join(str(task["gpus"][each]) for each in chosen)}
+        return visible_devices(task["accelerator"], chosen, os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+    def _filled(self, templates: dict[str, str]) -> dict[str, str]:
+        """A variable whose value this node cannot supply is left unset."""
+        filled = {name: fill(text, self._values) for name, text in templates.items()}
+        return {name: value for name, value in filled.items() if value}

@@ -1,0 +1,67 @@
+"""What node code asks of a store, and the store that is a folder."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, Protocol
+
+from . import disk
+
+
+class Entry(NamedTuple):
+    key: str
+    size: int
+    modified: float
+
+
+class Objects(Protocol):
+    """A reader sees an object whole or not at all."""
+
+    def get(self, key: str) -> bytes | None: ...
+    def put(self, key: str, data: bytes) -> None: ...
+    def list(self, prefix: str) -> Iterator[Entry]: ...
+    def delete(self, key: str) -> None: ...
+    def upload(self, key: str, file: BinaryIO, size: int) -> None: ...
+    def download(self, key: str, path: Path, size: int) -> None: ...
+
+
+class FolderStore:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def get(self, key: str) -> bytes | None:
+        try:
+            return self.path(key).read_bytes()
+        except FileNotFoundError:
+            return None
+
+    def put(self, key: str, data: bytes) -> None:
+        disk.write_bytes(self.path(key), data)
+
+    def list(self, prefix: str) -> Iterator[Entry]:
+        """`prefix` is a folder: empty, or ending in a slash."""
+        for folder, _, names in os.walk(self.path(prefix)):
+            for path in (Path(folder, name) for name in names if not name.startswith(disk.ASIDE)):
+                with suppress(FileNotFoundError):
+                    stat = path.stat()
+                    yield Entry(str(path.relative_to(self.root)), stat.st_size, stat.st_mtime)
+
+    def delete(self, key: str) -> None:
+        disk.remove(self.path(key))
+
+    def upload(self, key: str, file: BinaryIO, size: int) -> None:
+        with disk.aside(self.path(key)) as temporary, temporary.open("wb") as out:
+            while size > 0 and (chunk := file.read(min(size, 4 << 20))):
+                size -= out.write(chunk)
+
+    def download(self, key: str, path: Path, size: int) -> None:
+        shutil.copyfile(self.path(key), path)
+
+    def path(self, key: str) -> Path:
+        if key.startswith("/") or ".." in key.split("/"):
+            raise ValueError(f"{key!r} is not a key in the store")
+        return self.root / key

@@ -1,0 +1,119 @@
+"""The supervisor's parent. It does almost nothing, so that it is there when the supervisor is not.
+
+It holds the attempt's lock and pipes, adopts the job's orphans, and if the supervisor dies starts
+another that stops the job. If both die, the next agent to look starts a guardian that does so.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import resource
+import signal
+import sys
+import tempfile
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+from . import claims, disk, processes, relay
+from .paths import AttemptDir, NodeDir, RunDir
+from .task import Start, Status, failure, new_status
+
+
+def main(action: str, root: str, job_id: str, attempt: str) -> None:
+    paths = NodeDir(Path(root)).attempt(job_id, int(attempt))
+    paths.root.mkdir(parents=True, exist_ok=True)
+    if disk.try_lock(paths.pid) is None:
+        return
+    if action == "start" and not paths.start.exists():
+        start: Start = json.load(sys.stdin)
+        pipes = _furnish(start, paths)
+        slots = claims.confirm(paths)["slots"]
+        _detach(paths)
+        _guard(start, paths, pipes, slots, None)
+    elif action == "recover" and paths.claim.exists():
+        _detach(paths)
+        crash = "The supervisor and its guardian were killed, or the machine restarted."
+        _guard(disk.read_json(paths.start), paths, {}, [], crash)
+
+
+def _furnish(start: Start, paths: AttemptDir) -> relay.Pipes:
+    """All that can fail for want of space, while the runner is still there to be told."""
+    for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK):
+        with suppress(ValueError, OSError):
+            resource.setrlimit(limit, (resource.getrlimit(limit)[1],) * 2)
+    with paths.ballast.open("wb") as ballast:
+        if sys.platform == "linux":
+            os.posix_fallocate(ballast.fileno(), 0, relay.BALLAST)
+        else:
+            ballast.write(bytes(relay.BALLAST))
+    run = RunDir(Path(tempfile.mkdtemp(prefix="muster-", dir="/tmp")))
+    paths.run_link.symlink_to(run.root)
+    disk.try_lock(run.running)  # makes it; the lock also keeps tmp cleaners away from the file
+    for folder in (run.stacks, run.nccl, run.spawn):
+        folder.mkdir()
+    for pipe in (run.events, run.lifeline):
+        os.mkfifo(pipe)
+        os.open(pipe, os.O_RDWR)
+    run.identity.write_text(start["identity"])
+    disk.write_json(paths.start, {**start, "secrets": {}, "identity": ""})
+    disk.write_json(paths.status, new_status())
+    paths.log.touch(0o600)
+    return relay.open_pipes(run, [rank["rank"] for rank in start["task"]["launch"]["ranks"]])
+
+
+def _detach(paths: AttemptDir) -> None:
+    crashes = os.open(paths.crashes, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    if os.fork():
+        os._exit(0)
+    os.chdir("/")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(crashes, 1)
+    os.dup2(crashes, 2)
+
+
+def _guard(
+    start: Start, paths: AttemptDir, pipes: relay.Pipes, slots: list[int], crash: str | None
+) -> None:
+    processes.adopt_orphans()
+    for _ in range(2):
+        if (supervisor := os.fork()) == 0:
+            _supervise(start, paths, pipes, slots, crash)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a shutdown is the supervisor's to handle
+        while (ended := os.wait())[0] != supervisor:
+            pass
+        if not paths.claim.exists():
+            return
+        code = os.waitstatus_to_exitcode(ended[1])
+        said = paths.crashes.read_text(errors="replace")[-3000:]
+        crash = f"The supervisor was killed by signal {-code}." if code < 0 else said
+    _give_up(start, paths, crash or "")
+
+
+def _supervise(
+    start: Start, paths: AttemptDir, pipes: relay.Pipes, slots: list[int], crash: str | None
+) -> None:
+    try:
+        with suppress(OSError):
+            paths.pid.write_text(f"{os.getpid()}\n")
+        from . import shift
+
+        shift.work(start, paths, pipes, slots, crash)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        sys.stderr.flush()
+        os._exit(0)
+
+
+def _give_up(start: Start, paths: AttemptDir, crash: str) -> None:
+    from . import shift
+
+    processes.sweep(processes.marker_of(paths), os.getpid())
+    disk.remove(paths.ballast)
+    status: Status = disk.read_json(paths.status) or new_status()
+    status["failures"].append(failure(start["task"]["node"]["name"], "supervisor", crash))
+    status["phase"], status["succeeded"] = "done", False
+    status["log_size"] = paths.log.stat().st_size
+    shift.release(start["task"], paths, status)

@@ -1,0 +1,69 @@
+"""Connections between an attempt's supervisors: TLS, each side proving that it has the key."""
+
+from __future__ import annotations
+
+import asyncio
+import ssl
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import IO, Any
+
+from . import wire
+
+BROKEN = (OSError, EOFError, asyncio.TimeoutError, ValueError)
+
+
+class Link:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+
+    def send(self, message: object, payload: bytes = b"") -> None:
+        if not self._writer.is_closing():
+            self._writer.write(wire.encode(message, payload))
+
+    async def receive(self, timeout: float) -> tuple[Any, bytes]:
+        return await asyncio.wait_for(wire.receive(self._reader.readexactly), timeout)
+
+    async def send_file(self, file: IO[bytes]) -> None:
+        while chunk := file.read(1 << 20):
+            self.send(None, chunk)
+            await self._writer.drain()
+        self.send(None)
+
+    async def receive_file(self, file: IO[bytes], timeout: float) -> None:
+        while chunk := (await self.receive(timeout))[1]:
+            file.write(chunk)
+
+    def close(self) -> None:
+        self._writer.transport.abort()
+
+
+def _context(protocol: ssl._SSLMethod, identity: Path) -> ssl.SSLContext:
+    context = ssl.SSLContext(protocol)
+    context.check_hostname = False  # the certificate names the attempt, and only it is trusted
+    context.verify_mode = ssl.CERT_REQUIRED
+    context.load_cert_chain(identity)
+    context.load_verify_locations(identity)
+    return context
+
+
+async def connect(address: str, port: int, identity: Path, timeout: float) -> Link:
+    context = _context(ssl.PROTOCOL_TLS_CLIENT, identity)
+    return Link(
+        *await asyncio.wait_for(asyncio.open_connection(address, port, ssl=context), timeout)
+    )
+
+
+async def listen(
+    address: str, port: int, identity: Path, serve: Callable[[Link], Awaitable[None]]
+) -> asyncio.AbstractServer:
+    async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        link = Link(reader, writer)
+        try:
+            await serve(link)
+        except BROKEN:
+            link.close()
+
+    context = _context(ssl.PROTOCOL_TLS_SERVER, identity)
+    return await asyncio.start_server(accept, address, port, ssl=context, backlog=1024)

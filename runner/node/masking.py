@@ -1,0 +1,43 @@
+"""Hides secrets in a stream, also where one is split between two writes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+MASK = b"***"
+_SHORTEST_LINE = 8
+
+
+class Masker:
+    def __init__(self, secrets: Iterable[str]) -> None:
+        values = {secret.encode("utf-8", "surrogateescape").strip() for secret in secrets} - {b""}
+        # A key file's lines are secret one by one, however the program joins them.
+        lines = {line.strip() for value in values for line in value.splitlines()}
+        values |= {line for line in lines if len(line) >= _SHORTEST_LINE}
+        self._values = sorted(values, key=len, reverse=True)
+        self._pattern = re.compile(b"|".join(map(re.escape, self._values)))
+        self._held = b""
+
+    def feed(self, data: bytes) -> bytes:
+        """What can be shown now. An end that may be the start of a secret is held back."""
+        if not self._values:
+            return data
+        data = self._held + data
+        cut = self._undecided_from(data)
+        for match in self._pattern.finditer(data):
+            if match.start() < cut < match.end():
+                cut = match.start()
+        self._held = data[cut:]
+        return self._pattern.sub(MASK, data[:cut])
+
+    def finish(self) -> bytes:
+        held, self._held = self._held, b""
+        return self._pattern.sub(MASK, held) if held else b""
+
+    def _undecided_from(self, data: bytes) -> int:
+        for start in range(max(0, len(data) - len(self._values[0]) + 1), len(data)):
+            end = data[start:]
+            if any(len(value) > len(end) and value.startswith(end) for value in self._values):
+                return start
+        return len(data)

@@ -1,0 +1,109 @@
+"""Every file name of a job, on a node's disk and in the store."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+CODE = Path(__file__).parent
+
+
+class NodeDir:
+    """A node's own files. Nodes may share a home directory, so each has a folder by its name."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.claims = root / "claims"
+        self.blobs = root / "blobs"
+        self.snapshots = root / "snapshots"
+        self.setups = root / "setups"
+        self.results = root / "results"
+        self.jobs = root / "jobs"
+
+    @classmethod
+    def named(cls, name: str) -> NodeDir:
+        return cls(Path.home() / ".muster" / "nodes" / name)
+
+    def attempt(self, job_id: str, attempt: int) -> AttemptDir:
+        return AttemptDir(self, job_id, attempt)
+
+
+class AttemptDir:
+    def __init__(self, node: NodeDir, job_id: str, attempt: int) -> None:
+        self.node = node
+        self.job_id = job_id
+        self.attempt = attempt
+        self.job = node.jobs / job_id
+        self.work = self.job / "work"
+        self.output = self.job / "output"
+        self.root = self.job / f"attempt-{attempt}"
+        self.pid = self.root / "supervisor.pid"
+        self.start = self.root / "start.json"
+        self.status = self.root / "status.json"
+        self.log = self.root / "log"
+        self.crashes = self.root / "supervisor.log"
+        self.ballast = self.root / "ballast"
+        self.restored = self.root / "restored.json"
+        self.laid_out = self.job / "laid-out"
+        self.run_link = self.root / "run"
+        self.claim = node.claims / f"{job_id}.{attempt}.json"
+
+    @property
+    def run(self) -> RunDir:
+        return RunDir(Path(os.readlink(self.run_link)))
+
+    @property
+    def scratch(self) -> Path:
+        instance_storage = boot_dir() / "scratch"
+        if os.access(instance_storage, os.W_OK):
+            return instance_storage.resolve() / self.job_id
+        return self.job / "scratch"
+
+
+class RunDir:
+    """A private temporary folder. Its path is short and has no spaces, as MPI and Ray need."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.events = root / "events"
+        self.lifeline = root / "lifeline"
+        self.running = root / "running"
+        self.identity = root / "identity.pem"
+        self.stacks = root / "stacks"
+        self.nccl = root / "nccl"
+        self.spawn = root / "spawn"
+
+    def pipe(self, rank: int, stream: int) -> Path:
+        return self.root / f"pipe.{rank}.{stream}"
+
+
+def boot_dir() -> Path:
+    return Path(os.environ.get("MUSTER_BOOT_DIR", "/var/lib/muster"))
+
+
+class JobKeys:
+    """A job's keys in the store."""
+
+    def __init__(self, job_id: str) -> None:
+        self.root = f"jobs/{job_id}/"
+        self.record = self.root + "record.json"
+        self.outcome = self.root + "outcome.json"
+        self.cancel = self.root + "cancel"
+        self.code = self.root + "code.tar.gz"
+        self.plans = self.root + "plans/"
+        self.statuses = self.root + "status/"
+        self.logs = self.root + "logs/"
+        self.manifests = self.root + "manifests/"
+        self.objects = self.root + "objects/"
+
+    def plan(self, attempt: int) -> str:
+        return f"{self.plans}{attempt}.json"
+
+    def status(self, attempt: int, node_rank: int) -> str:
+        return f"{self.statuses}{attempt}/{node_rank}.json"
+
+    def log_page(self, attempt: int, node_rank: int, page: int) -> str:
+        return f"{self.logs}{attempt}/{node_rank}/{page:08d}"
+
+    def manifest(self, attempt: int, node_rank: int) -> str:
+        return f"{self.manifests}{attempt}.{node_rank}.json"

@@ -1,0 +1,140 @@
+"""Getting a node ready for its ranks: code, restored outputs, setup and the container."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import subprocess
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from . import containers, disk, snapshot
+from .environment import Environment
+from .paths import AttemptDir
+from .task import Process, Setup, Task
+
+Spawn = Callable[[Process, Path], "subprocess.Popen[bytes]"]
+
+
+class StepFailed(Exception):
+    def __init__(self, what: str, code: int) -> None:
+        super().__init__(f"{what} exited with status {code}")
+        self.code = code
+
+
+class Preparation:
+    def __init__(
+        self,
+        task: Task,
+        paths: AttemptDir,
+        environment: Environment,
+        spawn: Spawn,
+        note: Callable[[str], None],
+    ) -> None:
+        self._task = task
+        self._paths = paths
+        self._environment = environment
+        self._spawn = spawn
+        self._note = note
+
+    async def run(self) -> None:
+        task, paths = self._task, self._paths
+        paths.scratch.mkdir(parents=True, exist_ok=True)
+        await asyncio.to_thread(snapshot.lay_out, paths.node, task["snapshot"], paths.work)
+        paths.laid_out.touch()
+        image = task["container"]["image"] if task["container"] else ""
+        if registry := containers.ecr_registry(image) if task["aws"] else None:
+            await asyncio.to_thread(self._log_in, *registry)
+        if task["setup"]:
+            image = await self._set_up(task["setup"]) or image
+        if task["container"]:
+            await self._engine(self._environment.container().start(image))
+            await self._step("Looking for bash and python3 in the image", ["python3", "-c", ""])
+        elif task["activate"]:
+            await self._step("`activate`", ["true"])
+
+    async def _set_up(self, setup: Setup) -> str | None:
+        """Runs setup in the project's own folder, unless it has. Returns the image that it made."""
+        home = self._paths.node.setups / setup["project"]
+        home.mkdir(parents=True, exist_ok=True)
+        folder, record = home / "work", home / "done.json"
+        while (lock := disk.try_lock(home / "lock")) is None:
+            await asyncio.sleep(0.2)
+        try:
+            await asyncio.to_thread(self._refresh, home)
+            made = f"muster-setup-{setup['project']}:{setup['stamp'][:16]}"
+            image = made if self._task["container"] else None
+            if disk.read_json(record) != setup["stamp"] or (image and not self._has_image(image)):
+                disk.remove(record)
+                self._note("Running setup")
+                await self._run_setup(setup["script"], folder, image)
+                disk.write_json(record, setup["stamp"])
+            link_additions(folder, self._paths.work)
+            return image
+        finally:
+            os.close(lock)
+
+    def _refresh(self, home: Path) -> None:
+        """Brings setup's copy of the code up to date, since an editable install points at it."""
+        node, snapshot_id = self._paths.node, self._task["snapshot"]
+        before = disk.read_json(home / "code.json") or {"id": None, "paths": []}
+        if before["id"] != snapshot_id:
+            listing = snapshot.listing_of(node, snapshot_id)
+            names = [name for name in (*listing["files"], *listing["links"]) if name[0] == "."]
+            for name in set(before["paths"]) - set(names):
+                with suppress(OSError):
+                    (home / "work" / name).unlink()
+                    os.removedirs((home / "work" / name).parent)
+            snapshot.lay_out(node, snapshot_id, home / "work")
+            disk.write_json(home / "code.json", {"id": snapshot_id, "paths": names})
+
+    async def _run_setup(self, script: str, folder: Path, image: str | None) -> None:
+        plan = self._environment.container() if image else None
+        if plan:
+            await self._engine(plan.start_for_setup(str(folder)))
+        await self._wait("`setup`", self._spawn(self._environment.setup_command(script), folder))
+        if plan and image:
+            await self._engine([plan.engine, "commit", plan.name, image])
+            await asyncio.to_thread(containers.remove, plan.engine, plan.name)
+
+    def _has_image(self, image: str) -> bool:
+        argv = [self._environment.container().engine, "image", "inspect", image]
+        return subprocess.run(argv, capture_output=True).returncode == 0
+
+    def _log_in(self, registry: str, region: str) -> None:
+        from .aws import registry_password
+
+        engine = self._environment.container().engine
+        argv = [engine, "login", "--username", "AWS", "--password-stdin", registry]
+        result = subprocess.run(argv, input=registry_password(region), capture_output=True)
+        if result.returncode:
+            raise RuntimeError(f"cannot log in to {registry}: {result.stderr.decode().strip()}")
+
+    async def _engine(self, argv: list[str]) -> None:
+        # Its standard output is only an id.
+        quiet = Process(
+            argv=["sh", "-c", 'exec "$@" >/dev/null', "sh", *argv], env=dict(os.environ)
+        )
+        await self._wait(f"`{Path(argv[0]).name} {argv[1]}`", self._spawn(quiet, self._paths.work))
+
+    async def _step(self, what: str, argv: list[str]) -> None:
+        command = self._environment.command(Process(argv=argv, env={}))
+        await self._wait(what, self._spawn(command, self._paths.work))
+
+    async def _wait(self, what: str, process: subprocess.Popen[bytes]) -> None:
+        while (code := process.poll()) is None:
+            await asyncio.sleep(0.02)
+        if code:
+            raise StepFailed(what, code if code > 0 else 128 - code)
+
+
+def link_additions(source: Path, work: Path) -> None:
+    """Shows a job what setup made beside the code, such as a virtual environment or data."""
+    for entry in os.scandir(source):
+        target = work / entry.name
+        if not os.path.lexists(target):
+            if entry.name != "__pycache__":
+                target.symlink_to(entry.path)
+        elif entry.is_dir(follow_symlinks=False) and target.is_dir() and not target.is_symlink():
+            link_additions(Path(entry.path), target)

@@ -1,0 +1,128 @@
+"""Finding and ending the processes of one attempt, and of no other.
+
+On Linux the guardian adopts orphans, so every descendant is found, whatever session or
+environment it gave itself. A marker variable finds the rest: on macOS, in containers, and after
+the guardian itself was killed.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+from .facts import output_of
+from .paths import AttemptDir
+
+MARKER = "MUSTER_TREE"
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def marker_of(paths: AttemptDir) -> str:
+    return f"{paths.job_id}.{paths.attempt}.{paths.node.root.name}."
+
+
+def adopt_orphans() -> None:
+    if sys.platform == "linux":
+        with suppress(ImportError):
+            import ctypes
+
+            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def _table(marker: str) -> tuple[dict[int, int], set[int]]:
+    """Every live process's parent, and which processes carry the marker."""
+    wanted = f"{MARKER}={marker}"
+    parents, marked = {}, set()
+    if sys.platform != "linux":
+        for line in output_of(["ps", "-axEww", "-o", "pid=,ppid=,stat=,command="]).splitlines():
+            fields = line.split(None, 3)
+            if len(fields) == 4 and fields[0].isdigit() and not fields[2].startswith("Z"):
+                parents[int(fields[0])] = int(fields[1])
+                if wanted in fields[3]:
+                    marked.add(int(fields[0]))
+        return parents, marked
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError, IndexError):
+            with open(f"/proc/{name}/stat", "rb") as file:
+                stat = file.read().rpartition(b")")[2].split()
+            # A zombie with threads left still holds its memory, files and GPU.
+            if stat[0] != b"Z" or int(stat[17]) > 1:
+                parents[int(name)] = int(stat[1])
+                with open(f"/proc/{name}/environ", "rb") as file:
+                    if wanted.encode() in file.read():
+                        marked.add(int(name))
+    return parents, marked
+
+
+def family(parents: dict[int, int], roots: Iterable[int]) -> set[int]:
+    """The live ones among `roots`, and all their descendants."""
+    children: dict[int, list[int]] = {}
+    for pid, parent in parents.items():
+        children.setdefault(parent, []).append(pid)
+    found: set[int] = set()
+    pending = [root for root in roots if root in parents]
+    while pending:
+        pid = pending.pop()
+        if pid not in found:
+            found.add(pid)
+            pending += children.get(pid, [])
+    return found
+
+
+def tree(marker: str, adopter: int | None = None) -> dict[int, int]:
+    """The attempt's processes with their parents, without the caller and the guardian."""
+    parents, marked = _table(marker)
+    members = family(parents, marked | ({adopter} if adopter else set()))
+    return {pid: parents[pid] for pid in members - {adopter, os.getpid()}}
+
+
+def workers(members: dict[int, int], launchers: Iterable[int], shims: Iterable[int]) -> set[int]:
+    """The processes that do the user's work, as opposed to those that only started them."""
+    machinery = set(launchers)
+    for pid in shims:
+        while pid in members:
+            machinery.add(pid)
+            pid = members[pid]
+    return set(members) - machinery
+
+
+def send(pids: Iterable[int], signum: int) -> None:
+    for pid in pids:
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, signum)
+
+
+def sweep(marker: str, adopter: int | None) -> list[int]:
+    """Kills the tree, again and again in case it forks. Returns those that would not die."""
+    patience = time.monotonic() + 60
+    while (members := tree(marker, adopter)) and time.monotonic() < patience:
+        send(members, signal.SIGKILL)
+        time.sleep(0.02)
+    return sorted(members)
+
+
+def open_for_writing(pids: Iterable[int], folder: str) -> set[str]:
+    """The files under `folder`, relative to it, that any of `pids` may still be writing."""
+    prefix = os.path.realpath(folder) + "/"
+    found = set()
+    if sys.platform != "linux":
+        listed = ",".join(map(str, pids))
+        writable = False
+        for line in output_of(["lsof", "-nP", "-Fan", "-p", listed]).splitlines() if listed else ():
+            if line.startswith("a"):
+                writable = line[1:] in ("w", "u")
+            elif writable and line.startswith("n" + prefix):
+                found.add(line[1 + len(prefix) :])
+        return found
+    for pid in pids:
+        with suppress(OSError):
+            for entry in os.scandir(f"/proc/{pid}/fd"):
+                with suppress(OSError):
+                    target = os.readlink(entry.path)
+                    if target.startswith(prefix) and os.lstat(entry.path).st_mode & 0o200:
+                        found.add(target[len(prefix) :])
+    return found

@@ -1,0 +1,124 @@
+"""Moves the ranks' output from their pipes into the node's log. No reader can slow it down."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import selectors
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from . import logformat
+from .logformat import NO_RANK, NOTE, STDERR, STDOUT
+from .masking import Masker
+from .paths import RunDir
+
+BALLAST = 16 << 20
+"""Disk space set aside, so that a full disk still takes the last lines and the status."""
+_UNWRITTEN_LIMIT = BALLAST // 2
+_TAIL = 16_000
+_READ = 256 << 10
+_F_SETPIPE_SZ = 1031
+
+Pipes = dict[tuple[int, int], int]
+
+
+def open_pipes(run: RunDir, ranks: Iterable[int]) -> Pipes:
+    """(rank, stream) → descriptor. The guardian holds them too, so they outlive a supervisor."""
+    pipes = {}
+    for rank in (NO_RANK, *ranks):
+        for stream in (STDOUT, STDERR):
+            os.mkfifo(run.pipe(rank, stream))
+            pipes[rank, stream] = os.open(run.pipe(rank, stream), os.O_RDWR | os.O_NONBLOCK)
+            if sys.platform == "linux":
+                with suppress(OSError):
+                    fcntl.fcntl(pipes[rank, stream], _F_SETPIPE_SZ, _READ)
+    return pipes
+
+
+class Relay:
+    def __init__(self, log: Path, pipes: Pipes, secrets: Iterable[str]) -> None:
+        self._log = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._pipes = pipes
+        self._secrets = list(secrets)
+        self._maskers = {source: Masker(self._secrets) for source in pipes}
+        self._tails = dict.fromkeys(pipes, b"")
+        self._unwritten = b""
+        self._lock = threading.RLock()
+        self._closed = False
+        self.last_output = time.monotonic()
+        self.write_error: OSError | None = None
+        self.observer: Callable[[bytes], None] | None = None
+
+    def start(self) -> None:
+        threading.Thread(target=self._pump, daemon=True).start()
+
+    def note(self, text: str) -> None:
+        masker = Masker(self._secrets)
+        data = masker.feed(text.encode("utf-8", "replace") + b"\n") + masker.finish()
+        with self._lock:
+            self._write(logformat.encode(NOTE, NO_RANK, data))
+
+    def tail(self, rank: int) -> tuple[str, str]:
+        """The end of the rank's stdout and stderr, with all that it has written so far."""
+        with self._lock:
+            for stream in (STDOUT, STDERR):
+                self._drain((rank, stream))
+            out, err = self._tails[rank, STDOUT], self._tails[rank, STDERR]
+        return out.decode(errors="replace"), err.decode(errors="replace")
+
+    def close(self) -> None:
+        """Call it once the writers are gone."""
+        with self._lock:
+            self._closed = True
+            for source, masker in self._maskers.items():
+                self._drain(source)
+                self._record(source, masker.finish())
+            self._write(b"")
+
+    def _pump(self) -> None:
+        with selectors.DefaultSelector() as selector:
+            for source, descriptor in self._pipes.items():
+                selector.register(descriptor, selectors.EVENT_READ, source)
+            while not self._closed:
+                ready = selector.select(1)
+                with self._lock:
+                    room = len(self._unwritten) < _UNWRITTEN_LIMIT
+                    moved = sum(self._move(key.data) for key, _ in ready) if room else 0
+                    self._write(b"")
+                if moved < 32_000:
+                    time.sleep(0.01)  # lets small writes gather into one frame
+
+    def _drain(self, source: tuple[int, int]) -> None:
+        for _ in range(8):  # bounded, since a child of the rank may still be writing
+            if not self._move(source):
+                break
+
+    def _move(self, source: tuple[int, int]) -> int:
+        try:
+            data = os.read(self._pipes[source], _READ)
+        except BlockingIOError:
+            return 0
+        if source[0] != NO_RANK:
+            self.last_output = time.monotonic()
+        self._record(source, self._maskers[source].feed(data))
+        return len(data)
+
+    def _record(self, source: tuple[int, int], data: bytes) -> None:
+        if data:
+            self._tails[source] = (self._tails[source] + data[-_TAIL:])[-_TAIL:]
+            self._write(logformat.encode(source[1], source[0], data))
+            if self.observer:
+                self.observer(data)
+
+    def _write(self, data: bytes) -> None:
+        self._unwritten += data
+        try:
+            while self._unwritten:
+                self._unwritten = self._unwritten[os.write(self._log, self._unwritten) :]
+        except OSError as error:
+            self.write_error = error

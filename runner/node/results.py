@@ -1,0 +1,111 @@
+"""Sends a node's log, status and outputs to the store while the job runs, and when it ends."""
+
+from __future__ import annotations
+
+import json
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from . import disk, snapshot
+from .folder_store import FolderStore, Objects
+from .logformat import PAGE
+from .outputs import Outputs
+from .paths import AttemptDir, JobKeys
+from .task import Status, Task
+
+STATUS_EVERY = 30.0
+"""A status is sent again this often, so that its age shows whether its node is alive."""
+_S3_PATIENCE = 600.0
+
+
+def open_store(url: str, region: str) -> Objects:
+    if url.startswith("s3://"):
+        from .s3_store import S3Store
+
+        return S3Store(url, region)
+    return FolderStore(Path(url))
+
+
+class Results:
+    def __init__(self, task: Task, paths: AttemptDir, warn: Callable[[str], None]) -> None:
+        self._task = task
+        self._paths = paths
+        self._warn = warn
+        self._keys = JobKeys(task["job_id"])
+        region = task["aws"]["store_region"] if task["aws"] else ""
+        self._store = open_store(task["store"] or str(paths.node.results), region)
+        self._remote = not isinstance(self._store, FolderStore)
+        self.outputs = Outputs(self._store, paths, task["node_rank"])
+        self._log_sent = 0
+        self._status_sent = (b"", 0.0)
+        self._quiet = threading.Event()
+        self._threads: list[threading.Thread] = []
+
+    def repeat(self, step: Callable[[], object]) -> None:
+        """Each step has a thread, so that a long upload never holds back the log."""
+
+        def loop() -> None:
+            while not self._quiet.wait(5 if self._remote else 1):
+                try:
+                    step()
+                except OSError as error:
+                    self._warn(f"Cannot write to the store, and will keep trying: {_reason(error)}")
+
+        self._threads.append(threading.Thread(target=loop, daemon=True))
+        self._threads[-1].start()
+
+    def stop_repeating(self) -> None:
+        self._quiet.set()
+        for thread in self._threads:
+            thread.join()
+
+    def insist(self, step: Callable[[], object]) -> str | None:
+        """Why `step` could not be done, after trying for as long as an outage is worth."""
+        give_up = time.monotonic() + (_S3_PATIENCE if self._remote else 0)
+        while True:
+            try:
+                step()
+                return None
+            except OSError as error:
+                if time.monotonic() >= give_up or getattr(error, "status", 0) in (403, 404):
+                    return _reason(error)
+                time.sleep(5)
+
+    def is_cancelled(self) -> bool:
+        return self._store.get(self._keys.cancel) is not None
+
+    def send_code(self) -> None:
+        """For restarts, which may happen on new nodes and be started from another machine."""
+        import tempfile
+
+        node = self._paths.node
+        blobs = sorted(snapshot.blobs_of(node, self._task["snapshot"]))
+        with tempfile.TemporaryFile(dir=self._paths.root) as file:
+            snapshot.pack(file, [(name, node.blobs / name) for name in blobs])
+            size = file.tell()
+            file.seek(0)
+            self._store.upload(self._keys.code, file, size)
+
+    def send_log(self) -> None:
+        size = self._paths.log.stat().st_size
+        while self._task["store"] and self._log_sent < size:  # else the runner copies the log
+            page = self._log_sent // PAGE
+            data = disk.read_range(self._paths.log, page * PAGE, PAGE)
+            key = self._keys.log_page(self._paths.attempt, self._task["node_rank"], page)
+            self._store.put(key, data)
+            self._log_sent = page * PAGE + len(data)
+
+    def send_status(self, status: Status) -> None:
+        text = json.dumps(status).encode()
+        self.send_log()  # first, so that the log is whole by the time the status says `done`
+        if not self._task["store"]:
+            return
+        if text != self._status_sent[0] or time.monotonic() - self._status_sent[1] > STATUS_EVERY:
+            self._store.put(self._keys.status(self._paths.attempt, self._task["node_rank"]), text)
+            self._status_sent = (text, time.monotonic())
+
+
+def _reason(error: OSError) -> str:
+    return error.strerror or str(error)

@@ -1,0 +1,10 @@
+#!/bin/sh
+# Stands in for ssh when mpirun starts its daemons: `rsh HOST COMMAND...`. The supervisors carry
+# the command to that node, so nodes need no keys for each other, and the daemon is in the job's tree.
+set -eu
+run=${0%/*}
+while [ "${1#-}" != "$1" ]; do shift; done
+host=$1
+shift
+printf '%s' "$*" >"$run/spawn/$host"
+printf '{"event": "spawn", "host": "%s"}\n' "$host" >"$run/events"

@@ -1,0 +1,116 @@
+"""The store on S3, as a node reaches it. Large objects move in parallel parts."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from datetime import datetime
+from http.client import HTTPMessage
+from pathlib import Path
+from typing import BinaryIO
+from xml.etree import ElementTree
+
+from . import aws
+from .folder_store import Entry
+
+PART = 16 << 20
+_MOST_PARTS = 10_000
+_PARALLEL = 8
+
+
+class S3Store:
+    def __init__(self, url: str, region: str) -> None:
+        self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
+        self._prefix = prefix + "/"
+        self._region = region
+        self._in_flight = threading.Semaphore(_PARALLEL)  # bounds memory over all files at once
+
+    def get(self, key: str) -> bytes | None:
+        try:
+            return self._call("GET", key)[1]
+        except aws.AwsError as error:
+            # A role that may list only a prefix gets 403, not 404, for a key that is absent.
+            absent = error.status == 403 and not any(self.list(key))
+            if error.status == 404 or absent:
+                return None
+            raise
+
+    def put(self, key: str, data: bytes) -> None:
+        self._call("PUT", key, body=data)
+
+    def list(self, prefix: str) -> Iterator[Entry]:
+        query = {"list-type": "2", "prefix": self._prefix + prefix}
+        while True:
+            reply = aws.call("s3", self._region, "GET", f"/{self._bucket}", query)[1]
+            page = ElementTree.fromstring(reply)
+            for item in page.iterfind("{*}Contents"):
+                key, size, when = (
+                    item.findtext("{*}" + n, "") for n in ("Key", "Size", "LastModified")
+                )
+                modified = datetime.fromisoformat(when[:19] + "+00:00").timestamp()
+                yield Entry(key[len(self._prefix) :], int(size), modified)
+            query["continuation-token"] = page.findtext("{*}NextContinuationToken", "")
+            if not query["continuation-token"]:
+                return
+
+    def delete(self, key: str) -> None:
+        self._call("DELETE", key)
+
+    def upload(self, key: str, file: BinaryIO, size: int) -> None:
+        part_size = max(PART, -(-size // _MOST_PARTS))
+
+        def send(offset: int, query: dict[str, str] | None) -> str:
+            with self._in_flight:
+                data = os.pread(file.fileno(), min(part_size, size - offset), offset)
+                return str(self._call("PUT", key, query, body=data)[0]["ETag"])
+
+        if size <= part_size:
+            send(0, None)
+            return
+        reply = self._call("POST", key, {"uploads": ""})[1]
+        upload = {"uploadId": ElementTree.fromstring(reply).findtext("{*}UploadId", "")}
+        offsets = range(0, size, part_size)
+        queries = [{**upload, "partNumber": str(n + 1)} for n in range(len(offsets))]
+        try:
+            with ThreadPoolExecutor(_PARALLEL) as pool:
+                parts = "".join(
+                    f"<Part><PartNumber>{number}</PartNumber><ETag>{tag}</ETag></Part>"
+                    for number, tag in enumerate(pool.map(send, offsets, queries), 1)
+                )
+            body = f"<CompleteMultipartUpload>{parts}</CompleteMultipartUpload>".encode()
+            reply = self._call("POST", key, upload, body=body)[1]
+            if b"<Error>" in reply:  # this call can fail after it has answered 200
+                raise aws.AwsError(f"completing {key}", 500, reply)
+        except OSError:
+            with suppress(OSError):
+                self._call("DELETE", key, upload)
+            raise
+
+    def download(self, key: str, path: Path, size: int) -> None:
+        with path.open("wb") as file, ThreadPoolExecutor(_PARALLEL) as pool:
+
+            def fetch(offset: int) -> None:
+                span = {"Range": f"bytes={offset}-{min(offset + PART, size) - 1}"}
+                with self._in_flight:
+                    data = memoryview(self._call("GET", key, headers=span)[1])
+                    while data:
+                        written = os.pwrite(file.fileno(), data, offset)
+                        data, offset = data[written:], offset + written
+
+            for _ in pool.map(fetch, range(0, size, PART)):
+                pass
+
+    def _call(
+        self,
+        method: str,
+        key: str,
+        query: dict[str, str] | None = None,
+        headers: dict[str, str] | None = None,
+        body: bytes = b"",
+    ) -> tuple[HTTPMessage, bytes]:
+        path = f"/{self._bucket}/{self._prefix}{key}"
+        headers = {"Content-Type": "application/octet-stream", **(headers or {})}
+        return aws.call("s3", self._region, method, path, query, headers, body)

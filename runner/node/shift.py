@@ -1,0 +1,103 @@
+"""A supervisor's whole shift: the job, sending its results, tidying up, freeing the node."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import shutil
+from contextlib import suppress
+
+from . import claims, disk, logformat, outputs, snapshot
+from .paths import AttemptDir
+from .relay import Pipes, Relay
+from .results import Results
+from .supervisor import Supervisor
+from .task import Start, Status, Task, failure, new_status
+
+
+def work(
+    start: Start, paths: AttemptDir, pipes: Pipes, slots: list[int], crash: str | None
+) -> None:
+    """`crash` says how an earlier supervisor of this attempt ended, if there was one."""
+    task = start["task"]
+    status: Status = disk.read_json(paths.status) or new_status()
+    if crash and paths.log.exists():
+        os.truncate(paths.log, logformat.whole_size(str(paths.log)))
+    relay = Relay(paths.log, pipes, start["secrets"].values())
+    relay.start()
+    results = Results(task, paths, lambda text: supervisor.warn(text))
+    supervisor = Supervisor(start, paths, status, relay, results)
+    # Not asyncio.run, which would wait for threads that are restoring files nobody needs now.
+    loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
+    loop.run_until_complete(supervisor.run_after_crash(crash) if crash else supervisor.run(slots))
+
+    results.stop_repeating()
+    disk.remove(paths.ballast)
+    relay.close()
+    results.insist(results.send_log)
+    keep_outputs = paths.restored.exists() and _send_outputs(
+        supervisor, results, paths, task, crash
+    )
+    if left := _tidy(task, paths, keep_outputs):
+        relay.note(f"The job left {left} in {paths.work}. Only $MUSTER_OUTPUT_DIR is stored.")
+    status["phase"], status["log_size"] = "done", paths.log.stat().st_size
+    if reason := results.insist(lambda: results.send_status(status)):
+        status["warnings"].append(f"The log is not in the store ({reason}); it is in {paths.log}.")
+    release(task, paths, status)
+
+
+def _send_outputs(
+    supervisor: Supervisor, results: Results, paths: AttemptDir, task: Task, crash: str | None
+) -> bool:
+    """Whether anything is left that the store lacks."""
+    unsent: set[str] = set()
+
+    def send() -> None:
+        if crash:
+            results.outputs.take_over()
+        unsent.update(results.outputs.send(lambda: supervisor.unfinished, final=True))
+
+    if reason := results.insist(send):
+        text = f"The outputs could not be stored ({reason}). They are in {paths.output}."
+        supervisor.warn(text)
+        supervisor.status["failures"].append(failure(task["node"]["name"], "store", text))
+        return True
+    if unsent:
+        names = ", ".join(sorted(unsent)[:5]) + (", ..." if len(unsent) > 5 else "")
+        supervisor.warn(f"Possibly half-written or unreadable, so never restored: {names}")
+    return bool(unsent)
+
+
+def _tidy(task: Task, paths: AttemptDir, keep_outputs: bool) -> str:
+    """Removes what is stored or can be made again. Describes what the job made and we keep."""
+    shutil.rmtree(paths.scratch, ignore_errors=True)
+    if not keep_outputs:
+        shutil.rmtree(paths.output, ignore_errors=True)
+    with suppress(OSError):
+        snapshot.clear(paths.node, task["snapshot"], paths.work, paths.laid_out.stat().st_mtime)
+        snapshot.prune(paths.node)
+    made = []
+    for name in outputs.scan(paths.work):
+        path = paths.work / name
+        from_setup = path.is_symlink() and os.readlink(path).startswith(str(paths.node.setups))
+        if from_setup or "__pycache__" in path.parts:
+            with suppress(OSError):
+                path.unlink()
+        else:
+            made.append(name)
+    disk.prune_empty(paths.work)
+    return ", ".join(sorted(made)[:3]) + (f" and {len(made) - 3} more" if len(made) > 3 else "")
+
+
+def release(task: Task, paths: AttemptDir, status: Status) -> None:
+    """Says `done` under the claims' lock, so that whoever reads it finds the slots free."""
+    with claims.releasing(paths) as last:
+        if last and task["aws"] and (group := task["aws"]["protect_in_group"]):
+            from . import aws
+
+            with suppress(OSError):
+                aws.protect(task["aws"]["region"], group, task["aws"]["instance_id"], False)
+        with suppress(OSError):
+            shutil.rmtree(paths.run.root)
+        disk.write_json(paths.status, status)

@@ -1,0 +1,314 @@
+"""Runs one attempt of a job on one node, from preparation until no process is left."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import json
+import os
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from . import causes, disk, efa, facts, outputs, stacks
+from .coordination import Report
+from .crew import Crew
+from .environment import Environment
+from .logformat import NO_RANK
+from .paths import AttemptDir
+from .prepare import Preparation, StepFailed
+from .relay import Relay
+from .results import Results
+from .task import Cause, Failure, Start, Status, failure
+from .team import Follower, Leader
+
+# What is left of AWS's or systemd's patience once results have had time to be sent.
+_SHORT_NOTICE: dict[Cause, float] = {"spot_reclaim": 75.0, "shutdown": 45.0}
+
+
+class Supervisor:
+    def __init__(
+        self, start: Start, paths: AttemptDir, status: Status, relay: Relay, results: Results
+    ) -> None:
+        self._start, self._task = start, start["task"]
+        self._name = self._task["node"]["name"]
+        self._paths, self._relay, self._results = paths, relay, results
+        self.status = status
+        self.crew = Crew(self._task, paths)
+        self.unfinished: set[str] = set()
+        """Output files that a process may have died in the middle of."""
+        self._own: list[Failure] = list(status["failures"])
+        self._open_files: set[str] = set()
+        self._saved = ""
+        self._events = b""
+        self._daemon_started = False
+        self._leave_at: float | None = None
+        self._oom_kills = facts.oom_kills()
+
+    async def run(self, slots: list[int]) -> None:
+        await self._connect()
+        self._environment = Environment(self._start, self._paths, slots)
+        self._watch()
+        preparing = asyncio.ensure_future(self._prepare())
+        await self._until(lambda: self._team.directive["go"] or self._stop_cause() is not None)
+        if self._stop_cause() is None:
+            self._launch()
+            await self._until(lambda: self._ranks_succeeded() or self._stop_cause() is not None)
+        preparing.cancel()
+        self.status["succeeded"] = self.status["phase"] == "running" and self._ranks_succeeded()
+        if not self.status["succeeded"]:
+            await self._stop()
+        self.status["phase"] = "finished"
+        await self._until(lambda: self._team.directive["sweep"] or self._is_leaving())
+        self.crew.terminate_leftovers()
+        await self._until(self.crew.has_stopped)
+        await self._end()
+
+    async def run_after_crash(self, how: str) -> None:
+        """In place of a supervisor that died: ends its processes, and tells the other nodes."""
+        self.unfinished = self.crew.being_written() | outputs.just_written(self._paths.output)
+        if not self.status["succeeded"]:
+            self._own.append(failure(self._name, "supervisor", how))
+        self.status["failures"] = self._own
+        await asyncio.to_thread(self.crew.sweep)
+        self.status["phase"] = "ended"
+        with suppress(OSError):  # after a reboot there is nothing left to join with
+            await self._connect()
+            await self._end()
+
+    async def _connect(self) -> None:
+        self._loop, self._woken = asyncio.get_running_loop(), asyncio.Event()
+        kind = Follower if self._task["node_rank"] else Leader
+        self._team = kind(self._start, self._paths, self._woken.set)
+        self._event_pipe = os.open(self._paths.run.events, os.O_RDWR | os.O_NONBLOCK)
+        self._loop.add_reader(self._event_pipe, self._read_events)
+        await self._team.join()
+
+    async def _end(self) -> None:
+        if survivors := await asyncio.to_thread(self.crew.sweep):
+            self.warn(f"Processes {survivors} did not die when killed; a driver may be stuck.")
+        disk.remove(self._paths.ballast)
+        self.status["phase"] = "ended"
+        await self._until(lambda: self._team.directive["over"] or self._is_leaving())
+        await asyncio.sleep(0.01)  # lets the last message leave
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        """Keeps in touch with the other nodes, and the status on disk, while it waits."""
+        began = time.monotonic()
+        while True:
+            self._woken.clear()
+            self._check_launchers()
+            silence = time.monotonic() - self._relay.last_output
+            self._team.exchange(
+                Report(phase=self.status["phase"], failures=self._own, silent_for=silence)
+            )
+            if self._team.daemon_command and not self._daemon_started and not self.crew.stopping:
+                self._daemon_started = True
+                self.crew.start(self._environment.shell_command(self._team.daemon_command))
+            self._save_status()
+            if condition():
+                return
+            eager = self.crew.all_succeeded() or time.monotonic() - began < 1
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._woken.wait(), 0.02 if eager else 0.2)
+
+    def _save_status(self) -> None:
+        self.status["failures"] = list(self._team.failures)
+        text = json.dumps(self.status)
+        try:
+            if self._relay.write_error:
+                raise self._relay.write_error
+            if text != self._saved:
+                disk.write_bytes(self._paths.status, text.encode())
+                self._saved = text
+        except OSError as error:
+            self._relay.write_error = None
+            self._alarm("disk_full", f"Cannot write in {self._paths.root}: {error.strerror}.")
+
+    async def _prepare(self) -> None:
+        cause: Cause = "setup"
+        try:
+            self._environment.write_files()
+            await self._team.get_code()
+            cause = "store"
+            if self._task["aws"] and self._task["aws"]["protect_in_group"]:
+                await asyncio.to_thread(self._protect, self._task["aws"]["protect_in_group"])
+            if self._task["keep_code"]:
+                await asyncio.to_thread(self._results.send_code)
+            if restored := await asyncio.to_thread(self._results.outputs.restore):
+                self._relay.note(f"Restored {restored} output file{'s' * (restored != 1)}")
+            cause = "setup"
+            spawn, note = self.crew.spawn, self._relay.note
+            await Preparation(self._task, self._paths, self._environment, spawn, note).run()
+            self.status["phase"] = "ready"
+        except StepFailed as step:
+            found = causes.diagnose(self._name, None, step.code, self._relay.tail(NO_RANK), False)
+            text = f"{found['excerpt']}\n{step}".strip()
+            self._fail(
+                failure(
+                    self._name,
+                    "disk_full" if found["cause"] == "disk_full" else cause,
+                    text,
+                    step.code,
+                )
+            )
+        except (OSError, RuntimeError, ValueError) as error:
+            full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+            self._alarm("disk_full" if full else cause, str(error))
+        self._woken.set()
+
+    def _protect(self, group: str) -> None:
+        from . import aws
+
+        assert self._task["aws"]
+        aws.protect(self._task["aws"]["region"], group, self._task["aws"]["instance_id"], True)
+
+    def _watch(self) -> None:
+        def from_thread(cause: Cause, text: str) -> None:
+            self._loop.call_soon_threadsafe(self._alarm, cause, text)
+
+        def report_to_store() -> None:
+            self._results.send_status(self.status)
+            if self._results.is_cancelled() and not self._loop.is_closed():
+                from_thread("cancelled", "")
+
+        limits = self._task["limits"]
+        self._results.repeat(report_to_store)
+        self._loop.add_signal_handler(signal.SIGTERM, self._alarm, "shutdown", "")
+        if limits["timeout"] is not None:
+            self._loop.call_later(limits["timeout"], self._alarm, "timeout", "")
+        if self._task["aws"]:
+            from . import lookout
+
+            lookout.watch(self._task["aws"], limits["deadline_grace"], from_thread)
+
+    def _launch(self) -> None:
+        self.status["phase"] = "running"
+        self._relay.last_output = time.monotonic()
+        self._results.repeat(lambda: self._results.outputs.send(self._being_written))
+        self._sampler = asyncio.ensure_future(self._keep_sampling())
+        for kind in ("services", "launchers"):
+            for process in self._task["launch"][kind]:
+                self.crew.start(self._environment.command(process), service=kind == "services")
+
+    def _being_written(self) -> set[str]:
+        return self.crew.being_written() | self._open_files | self.unfinished
+
+    async def _keep_sampling(self) -> None:
+        """Notes which outputs are open, as that cannot be asked once a process is dead."""
+        nccl = efa.NcclFiles(self._paths.run.nccl)
+        if self._task["efa_interfaces"]:
+            self._relay.observer = self._check_nccl
+        while self.status["phase"] == "running":
+            await asyncio.sleep(outputs.SETTLE)
+            with suppress(OSError):
+                if os.listdir(self._paths.output):
+                    self._open_files = await asyncio.to_thread(self.crew.being_written)
+            if lines := nccl.new_lines():
+                self._check_nccl(lines)
+                for line in lines.decode(errors="replace").splitlines():
+                    if "NCCL WARN" in line:
+                        self._relay.note(line)
+
+    def _check_nccl(self, log: bytes) -> None:
+        if b"NCCL" in log:
+            for complaint in efa.complaints(log, self._task["efa_interfaces"]):
+                self.warn(complaint)
+
+    def warn(self, text: str) -> None:
+        if text not in self.status["warnings"]:
+            self.status["warnings"].append(text)
+            self._relay.note(f"warning: {text}")
+
+    def _ranks_succeeded(self) -> bool:
+        return (
+            self.crew.all_succeeded()
+            and self.crew.launchers_are_over()
+            and not self.crew.broken_launcher()
+        )
+
+    def _stop_cause(self) -> Cause | None:
+        certain = (each["cause"] for each in self._own if causes.doubt(each) == 0)
+        return self._team.directive["stop"] or next(certain, None)
+
+    def _is_leaving(self) -> bool:
+        """A node that is about to go cannot wait for one that does not answer."""
+        return self._leave_at is not None and time.monotonic() > self._leave_at
+
+    async def _stop(self) -> None:
+        cause, limits = self._stop_cause(), self._task["limits"]
+        if cause == "hang":
+            self.status["stacks"] = await asyncio.to_thread(stacks.collect, self._paths)
+        grace = limits["grace"]
+        if cause == "deadline":
+            grace = limits["deadline_grace"] / 2  # the other half is for sending results
+        self._open_files = await asyncio.to_thread(self.crew.being_written)
+        self.crew.terminate(min(grace, _SHORT_NOTICE.get(cause, grace) if cause else grace))
+        await self._until(self.crew.has_stopped)
+
+    def _alarm(self, cause: Cause, text: str) -> None:
+        if cause in _SHORT_NOTICE and self._leave_at is None:
+            self._leave_at = time.monotonic() + _SHORT_NOTICE[cause]
+            if self.crew.stopping:
+                self.crew.terminate(_SHORT_NOTICE[cause])
+        if all(each["cause"] != cause for each in self._own):
+            self._fail(failure(self._name, cause, text))
+
+    def _fail(self, found: Failure) -> None:
+        found["after_stop"] = self.crew.stopping
+        self._own.append(found)
+        self._woken.set()
+
+    def _check_launchers(self) -> None:
+        if self.crew.stopping or self.status["phase"] not in ("running", "finished"):
+            return
+        code, vanished = self.crew.broken_launcher(), self.crew.vanished_rank()
+        if code is None and vanished is None:
+            return
+        self._read_events()  # a rank's own word comes first
+        if vanished is not None and not self.crew.has_exited(vanished):
+            self._on_exit(vanished, -signal.SIGKILL)
+        if code is not None and all(each["cause"] != "launcher" for each in self._own):
+            found = causes.diagnose(self._name, None, code, self._relay.tail(NO_RANK), False)
+            self._fail(Failure(**{**found, "cause": "launcher"}))
+
+    def _read_events(self) -> None:
+        with suppress(BlockingIOError):
+            self._events += os.read(self._event_pipe, 1 << 16)
+        *lines, self._events = self._events.split(b"\n")
+        for line in lines:
+            self._on_event(json.loads(line))
+        self._woken.set()
+
+    def _on_event(self, event: dict[str, Any]) -> None:
+        kind = event["event"]
+        if kind == "started":
+            self.crew.rank_started(event["rank"], event["pid"])
+        elif kind == "exited":
+            self._on_exit(event["rank"], event["code"])
+        elif kind == "stop":
+            self._alarm(event["cause"], event["text"])
+        elif kind == "lost":
+            name = self._task["nodes"][event["node_rank"]]
+            self._team.lose(event["node_rank"], failure(name, event["cause"], event["text"]))
+        elif kind == "spawn" and isinstance(self._team, Leader):
+            command = (self._paths.run.spawn / event["host"]).read_text()
+            self._team.start_daemon(self._task["launch"]["mpi_hosts"].index(event["host"]), command)
+
+    def _on_exit(self, rank: int, code: int) -> None:
+        self.crew.rank_exited(rank, code)
+        if code:
+            oom = facts.oom_kills() > self._oom_kills
+            found = causes.diagnose(self._name, rank, code, self._relay.tail(rank), oom)
+            if code < 0 or code in (137, 139) or found["cause"] == "disk_full":
+                self._distrust_recent_files(sudden=code != -signal.SIGTERM)
+            self._fail(found)
+
+    def _distrust_recent_files(self, sudden: bool) -> None:
+        """We looked just before our own TERM, but any other death comes between two looks."""
+        recent = (
+            outputs.just_written(self._paths.output) if sudden or not self.crew.stopping else set()
+        )
+        self.unfinished |= (self._open_files | recent) - self.crew.being_written()

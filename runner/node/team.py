@@ -1,0 +1,212 @@
+"""A supervisor's tie to the rest of its job: the first node leads, and the others follow it."""
+
+from __future__ import annotations
+
+import asyncio
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from . import coordination, snapshot
+from .coordination import Directive, Report
+from .paths import AttemptDir
+from .task import Failure, Start, failure
+
+if TYPE_CHECKING:
+    from .link import Link
+
+
+class Team:
+    def __init__(self, start: Start, paths: AttemptDir, wake: Callable[[], None]) -> None:
+        self._task = start["task"]
+        self._port = start["ports"]["heartbeat_port"]
+        self._paths = paths
+        self._wake = wake
+        self._lost_after = self._task["limits"]["lost_after"]
+        self._beat = min(2.0, self._lost_after / 6)
+        self._last_beat = 0.0
+        self._lost: set[int] = set()
+        self.failures: list[Failure] = []
+        """Those to record in this node's status."""
+        self.directive = coordination.no_directive()
+        self.daemon_command: str | None = None
+        """What mpirun wants started on this node."""
+
+    async def join(self) -> None:
+        raise NotImplementedError
+
+    async def get_code(self) -> None:
+        raise NotImplementedError
+
+    def exchange(self, report: Report) -> None:
+        """Shares this node's state, and brings `directive` and `failures` up to date."""
+        raise NotImplementedError
+
+    def lose(self, node_rank: int, found: Failure) -> None:
+        if node_rank not in self._lost and node_rank != self._task["node_rank"]:
+            self._lost.add(node_rank)
+            self._add([found])
+
+    def _add(self, failures: list[Failure]) -> None:
+        self.failures += [each for each in failures if each not in self.failures]
+
+    def _lose_if_silent(self, node_rank: int, heard: float, port_hint: bool) -> None:
+        if time.monotonic() - heard > self._lost_after:
+            me, other = self._task["node"]["name"], self._task["nodes"][node_rank]
+            text = f"{me} heard nothing from {other} for {self._lost_after:g} s."
+            if port_hint:
+                where = f"{self._task['chief_address']} port {self._port}"
+                text += f" They never made contact: check that the nodes can reach {where}."
+            self.lose(node_rank, failure(other, "node_lost", text))
+
+    def _beat_is_due(self) -> bool:
+        due = time.monotonic() - self._last_beat >= self._beat
+        if due:
+            self._last_beat = time.monotonic()
+        return due
+
+
+class Leader(Team):
+    def __init__(self, start: Start, paths: AttemptDir, wake: Callable[[], None]) -> None:
+        super().__init__(start, paths, wake)
+        count = len(self._task["nodes"])
+        self._reports: list[Report | None] = [None] * count
+        self._heard = [time.monotonic()] * count
+        self._links: dict[int, Link] = {}
+        self._daemons: dict[int, str] = {}
+        self._first_failure: float | None = None
+
+    async def join(self) -> None:
+        if len(self._reports) > 1:
+            from .link import listen
+
+            identity = self._paths.run.identity
+            self._server = await listen(
+                self._task["chief_address"], self._port, identity, self._serve
+            )
+
+    async def get_code(self) -> None:
+        """The runner has sent it here already."""
+
+    def start_daemon(self, node_rank: int, command: str) -> None:
+        self._daemons[node_rank] = command
+        self.daemon_command = self._daemons.get(0)
+        self._direct(node_rank)
+
+    def exchange(self, report: Report) -> None:
+        self._note(0, report)
+        for rank, theirs in enumerate(self._reports):
+            if not (theirs and theirs["phase"] == "ended"):
+                self._lose_if_silent(rank, self._heard[rank], port_hint=theirs is None)
+        hang_timeout = self._task["limits"]["hang_timeout"]
+        # A node that is out of touch may well be writing.
+        in_touch = time.monotonic() - min(self._heard) < 3 * self._beat
+        if not self.failures and in_touch and coordination.is_hung(self._reports, hang_timeout):
+            text = f"No rank wrote anything for {hang_timeout:g} s."
+            self._add([failure(self._task["node"]["name"], "hang", text)])
+        if self.failures and self._first_failure is None:
+            self._first_failure = time.monotonic()
+        directive = coordination.decide(
+            self.directive,
+            [r["phase"] if r else None for i, r in enumerate(self._reports) if i not in self._lost],
+            self.failures,
+            time.monotonic() - (self._first_failure or time.monotonic()),
+        )
+        if directive != self.directive or self._beat_is_due():
+            self.directive = directive
+            for rank in self._links:
+                self._direct(rank)
+
+    def _note(self, node_rank: int, report: Report) -> None:
+        self._reports[node_rank], self._heard[node_rank] = report, time.monotonic()
+        self._add(report["failures"])
+
+    def _direct(self, node_rank: int) -> None:
+        if node_rank in self._links:
+            self._links[node_rank].send([self.directive, self._daemons.get(node_rank)])
+
+    async def _serve(self, link: Link) -> None:
+        hello, _ = await link.receive(self._lost_after)
+        if "blobs" in hello:
+            blobs = [(name, self._paths.node.blobs / name) for name in hello["blobs"]]
+            with tempfile.TemporaryFile(dir=self._paths.root) as file:
+                await asyncio.to_thread(snapshot.pack, file, blobs)
+                file.seek(0)
+                await link.send_file(file)
+            return
+        rank = hello["node_rank"]
+        self._links[rank] = link
+        self._direct(rank)
+        while True:
+            self._note(rank, (await link.receive(self._lost_after))[0])
+            self._wake()
+
+
+class Follower(Team):
+    def __init__(self, start: Start, paths: AttemptDir, wake: Callable[[], None]) -> None:
+        super().__init__(start, paths, wake)
+        self._link: Link | None = None
+        self._heard = self._joined = time.monotonic()
+        self._sent: object = None
+
+    async def join(self) -> None:
+        self._listener = asyncio.ensure_future(self._stay_in_touch())
+
+    async def get_code(self) -> None:
+        """From the first node, so that the laptop uploads once for the whole cluster."""
+        from .link import BROKEN
+
+        node, snapshot_id = self._paths.node, self._task["snapshot"]
+        while (wanted := await asyncio.to_thread(snapshot.missing, node, snapshot_id)) != []:
+            with tempfile.TemporaryFile(dir=self._paths.root) as file:
+                try:
+                    link = await self._connect()
+                    link.send({"blobs": wanted or [snapshot_id]})
+                    await link.receive_file(file, 600)
+                    link.close()
+                except BROKEN as error:
+                    if getattr(error, "strerror", None) == "No space left on device":
+                        raise
+                    await asyncio.sleep(0.05)
+                    continue
+                file.seek(0)
+                await asyncio.to_thread(snapshot.unpack, node, file)
+
+    def exchange(self, report: Report) -> None:
+        self._add(report["failures"])
+        news = (report["phase"], len(report["failures"]))
+        if self._link and (news != self._sent or self._beat_is_due()):
+            self._sent = news
+            self._link.send(report)
+        if report["phase"] != "ended":
+            self._lose_if_silent(0, self._heard, port_hint=self._heard == self._joined)
+        elif time.monotonic() - self._heard > (self._lost_after if self._link else 3 * self._beat):
+            self._lost.add(0)  # it may simply have finished first
+        if 0 in self._lost:
+            stop = self.directive["stop"] or "node_lost"
+            over = report["phase"] in ("finished", "ended")
+            self.directive = Directive(go=False, stop=stop, sweep=over, over=over)
+
+    async def _connect(self) -> Link:
+        from .link import connect
+
+        address, identity = self._task["chief_address"], self._paths.run.identity
+        return await connect(address, self._port, identity, max(3 * self._beat, 3))
+
+    async def _stay_in_touch(self) -> None:
+        from .link import BROKEN
+
+        while 0 not in self._lost:
+            with suppress(*BROKEN):
+                self._link, self._sent = await self._connect(), None
+                self._link.send({"node_rank": self._task["node_rank"]})
+                while 0 not in self._lost:
+                    message, _ = await self._link.receive(max(3 * self._beat, 3))
+                    (self.directive, self.daemon_command), self._heard = message, time.monotonic()
+                    self._wake()
+            if self._link:
+                self._link.close()
+                self._link = None
+            await asyncio.sleep(0.05 if time.monotonic() - self._joined < 5 else 0.5)
