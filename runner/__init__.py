@@ -1,0 +1,45 @@
+"""Muster's runner: find a cluster's nodes, and run commands and jobs across them.
+
+with Cluster.from_stack("dev") as cluster:
+    outcome = cluster.launch(Job(run=["train.py"])).wait()
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from infra.model.errors import BadInput as BadInput
+    from infra.model.errors import ClusterError as ClusterError
+    from infra.model.errors import MusterError as MusterError
+    from runner.cluster.api import AsyncCluster as AsyncCluster
+    from runner.cluster.api import Cluster as Cluster
+    from runner.cluster.node import Node as Node
+    from runner.job import Job as Job
+    from runner.jobs.handle import AsyncJobHandle as AsyncJobHandle
+    from runner.jobs.handle import JobHandle as JobHandle
+    from runner.jobs.records import JobInfo as JobInfo
+    from runner.jobs.records import Outcome as Outcome
+    from runner.output import LabelledOutput as LabelledOutput
+    from runner.progress import Progress as Progress
+    from runner.remote.command import Result as Result
+
+# Loaded on first use, so that `--help` does not pay for asyncssh or pydantic.
+_EXPORTS = {
+    "infra.model.errors": ("BadInput", "ClusterError", "MusterError"),
+    "runner.cluster.api": ("AsyncCluster", "Cluster"),
+    "runner.cluster.node": ("Node",),
+    "runner.job": ("Job",),
+    "runner.jobs.handle": ("AsyncJobHandle", "JobHandle"),
+    "runner.jobs.records": ("JobInfo", "Outcome"),
+    "runner.output": ("LabelledOutput",),
+    "runner.progress": ("Progress",),
+    "runner.remote.command": ("Result",),
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

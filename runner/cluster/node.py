@@ -1,6 +1,6 @@
 """A node: what the rest of the runner knows of a machine, whichever source found it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
 
@@ -19,7 +19,13 @@ class Node:
     """None until the machine has been asked."""
     accelerator: Literal["nvidia", "neuron"] | None = None
     accelerators: int = 0
+    gpus: tuple[int, ...] | None = None
+    """The only GPUs that jobs may use, where the user listed them. Empty means none."""
     efa_interfaces: int = 0
+    switches: tuple[str, ...] = ()
+    """The network switches above it, from the top down, where they are known."""
+    activate: str | None = None
+    """Bash that its owner wants run before every command."""
     ssh_host: str = ""
     """Where we reach it: an address, or a name in the user's SSH config."""
     ssh_port: int | None = None
@@ -39,6 +45,9 @@ class Node:
     @property
     def hostname(self) -> str:
         return self.alias or self.address
+
+    def with_slots(self, slots: int | None) -> "Node":
+        return replace(self, slots=slots)
 
     def __str__(self) -> str:
         return self.name

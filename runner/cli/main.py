@@ -1,0 +1,47 @@
+"""The entry point: gathers the commands, and turns errors into one message and an exit status."""
+
+import os
+import signal
+import sys
+
+import click
+
+from infra.model.errors import MusterError
+from runner.cli import describing, everyday, jobs, launch, lifecycle, nodes
+from runner.cli.common import Terminated
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+def muster() -> None:
+    """Run commands and jobs across a short-lived cluster."""
+
+
+for module in (launch, jobs, nodes, lifecycle, everyday, describing):
+    for command in vars(module).values():
+        if isinstance(command, click.Command):
+            muster.add_command(command)
+
+
+def _terminate(*_: object) -> None:
+    raise Terminated
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, _terminate)
+    # A shell starts a background command with SIGINT ignored, and scripts still send it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        status = muster.main(standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        status = error.exit_code
+    except click.Abort:
+        status = 130
+    except MusterError as error:
+        click.echo(f"error: {error}", err=True)
+        status = error.exit_code
+    except OSError as error:
+        where = f"{os.fsdecode(error.filename)}: " if error.filename else ""
+        click.echo(f"error: {where}{error.strerror or error}", err=True)
+        status = 125
+    sys.exit(status or 0)

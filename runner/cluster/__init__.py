@@ -1,0 +1,1 @@
+"""Nodes, where they come from, and the `Cluster` that holds them."""

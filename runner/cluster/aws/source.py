@@ -1,0 +1,146 @@
+"""An AWS stack's nodes: whichever instances carry its tag right now."""
+
+import asyncio
+import time
+from collections.abc import Collection
+from datetime import datetime
+
+from infra.model.errors import ClusterError
+from infra.model.outputs import TAG_CLUSTER, TAG_POOL, ClusterOutput
+from runner.cluster.aws import trust
+from runner.cluster.aws.account import Account, ask
+from runner.cluster.aws.instances import (
+    GATEWAY,
+    Instance,
+    gateway_of,
+    node_name,
+    nodes_of,
+    sample_node,
+    tags_of,
+)
+from runner.cluster.node import Node
+from runner.cluster.source import Login, NotYet, StackSource
+from runner.node.task import Aws, Cause
+from runner.store.ssm_vault import SsmVault
+
+_ENDED = ("shutting-down", "terminated", "stopping", "stopped")
+
+
+class AwsSource(StackSource):
+    boots = True
+
+    def __init__(self, output: ClusterOutput, private_key: str) -> None:
+        super().__init__(output, private_key)
+        assert output.aws
+        self.aws = output.aws
+        self.account = Account(self.aws.region, self.aws.profile, self.aws.account)
+        self.store = self.account.store(output.store)
+        self.vault = SsmVault(self.account.client("ssm"), output.creation_id)
+        self._host_keys: dict[str, tuple[str, ...]] = {}
+        self._described: tuple[float, list[Instance]] = (float("-inf"), [])
+        self._describing = asyncio.Lock()
+
+    def sample(self, pool: str) -> Node:
+        return sample_node(self.output, pool)
+
+    async def instances(self, no_older_than: float = 0) -> list[Instance]:
+        """Those that ended in the last hour too. Callers that arrive together share one call."""
+        asked = time.monotonic()
+        async with self._describing:
+            if self._described[0] < asked - no_older_than:
+                self._described = (time.monotonic(), await ask(self._describe))
+            return self._described[1]
+
+    def _describe(self) -> list[Instance]:
+        paginator = self.account.client("ec2").get_paginator("describe_instances")
+        ours = [{"Name": f"tag:{TAG_CLUSTER}", "Values": [self.identity]}]
+        pages = paginator.paginate(Filters=ours, PaginationConfig={"PageSize": 1000})
+        return list(pages.search("Reservations[].Instances[]"))
+
+    async def nodes(self) -> list[Node]:
+        return [
+            node
+            for node in nodes_of(self.output, await self.instances())
+            if node.state != "leaving"
+        ]
+
+    async def login(self, node: Node) -> Login:
+        instances = await self.instances(no_older_than=3)
+        gateway = gateway_of(self.output, instances) if self.aws.access == "gateway" else None
+        known = (
+            [gateway]
+            if node.pool == GATEWAY and node.name == GATEWAY
+            else nodes_of(self.output, instances)
+        )
+        now = next((each for each in known if each and each.name == node.name), None)
+        if now is None or now.state == "leaving":
+            raise ClusterError(f"{node.name} ({node.instance_id}) has been terminated.")
+        if now.state == "pending" or not now.ssh_host:
+            raise NotYet(
+                "EC2 is starting it" if now.state == "pending" else "it has no address for SSH"
+            )
+        if self.aws.access == "gateway" and gateway is None:
+            raise NotYet("the stack's gateway is missing")
+        via = gateway if now is not gateway else None
+        return Login(
+            now.ssh_host,
+            now.ssh_port,
+            now.ssh_user,
+            self.private_key,
+            host_keys=await self._keys_of(now),
+            proxy_command=None if via else self.output.proxy_command,
+            gateway=via,
+        )
+
+    async def _keys_of(self, node: Node) -> tuple[str, ...]:
+        assert node.instance_id
+        if not self._host_keys.get(node.instance_id):
+            ec2 = self.account.client("ec2")
+            self._host_keys[node.instance_id] = await ask(
+                trust.host_keys, ec2, self.store, node.instance_id
+            )
+        if not self._host_keys[node.instance_id]:
+            raise NotYet("its host key is not on its console yet")
+        return self._host_keys[node.instance_id]
+
+    async def gone(self, names: Collection[str], identity: str) -> dict[str, tuple[Cause, str]]:
+        described = await self.instances(no_older_than=2) if identity == self.identity else []
+        by_name = {
+            node_name(tags_of(each).get(TAG_POOL, ""), each["InstanceId"]): each
+            for each in described
+        }
+        found: dict[str, tuple[Cause, str]] = {}
+        for name in names:
+            if name not in by_name:
+                found[name] = ("node_lost", f"EC2 no longer lists {name}.")
+            elif (state := by_name[name]["State"]["Name"]) in _ENDED:
+                reason = by_name[name].get("StateReason", {})
+                cause: Cause = "spot_reclaim" if "Spot" in reason.get("Code", "") else "node_lost"
+                found[name] = (
+                    cause,
+                    f"EC2 says that it is {state}. {reason.get('Message', '')}".strip(),
+                )
+        return found
+
+    async def why_unreachable(self, node: Node, timed_out: bool) -> str:
+        console = await ask(trust.console_of, self.account.client("ec2"), node.instance_id or "")
+        tail = "\n".join(f"  {line}" for line in console.strip().splitlines()[-15:])
+        fix = f"If your address has changed, run `allow {self.flags}`.\n" if timed_out else ""
+        return fix + (f"The end of its boot log:\n{tail}" if tail else "Its boot log is empty.")
+
+    async def aws_for(self, node: Node) -> Aws:
+        return Aws(
+            region=self.aws.region,
+            store_region=await asyncio.to_thread(self.store.prepare),
+            instance_id=node.instance_id or "",
+            deadline_parameter=self.aws.deadline_parameter,
+            spot=node.spot,
+            protect_in_group=node.group if self.output.pools[node.pool].aws_scales_in else None,
+        )
+
+    async def deadline(self) -> datetime | None:
+        reply = await ask(
+            self.account.client("ssm").get_parameter, Name=self.aws.deadline_parameter
+        )
+        text = reply["Parameter"]["Value"]
+        return None if text == "none" else datetime.fromisoformat(text)

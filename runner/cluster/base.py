@@ -1,0 +1,113 @@
+"""What every part of `AsyncCluster` stands on, and the basics: nodes, hostfiles and commands."""
+
+import asyncio
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar
+
+from infra.model.errors import BadInput, ClusterError
+from infra.model.job import JobSettings
+from runner.cluster.machines import Machines
+from runner.cluster.node import Node
+from runner.cluster.source import NotYet, Source
+from runner.concurrency import Blocking, blocking, together
+from runner.launchers.hostfiles import renderer
+from runner.output import Output
+from runner.progress import Progress
+from runner.remote import command as remote
+from runner.remote.command import Result
+
+
+class AsyncBase:
+    def __init__(self, source: Source, progress: Progress | None = None) -> None:
+        self._source = source
+        self._progress = progress or Progress()
+        self._machines = Machines(source, self._progress)
+
+    @property
+    def flags(self) -> str:
+        """What names this cluster on the command line."""
+        return self._source.flags
+
+    async def close(self) -> None:
+        await self._machines.close()
+
+    async def nodes(self) -> list[Node]:
+        """The live nodes, each once, in a stable order with the chief first."""
+        return await self._source.nodes()
+
+    async def chief(self) -> Node:
+        return (await self._machines.select(None))[0]
+
+    async def wait_ready(self, on: str | Iterable[str] | None = None) -> list[Node]:
+        """Waits until the nodes have booted, and names the one that cannot."""
+        return await self._machines.ready(await self._machines.select(on))
+
+    async def hostfile(self, format: str = "openmpi", on: str | Iterable[str] | None = None) -> str:
+        """`openmpi`, `mpich`, `deepspeed`, `plain` or `json`. Connects only to count slots."""
+        render, nodes = renderer(format), await self._machines.select(on)
+        unknown = [node for node in nodes if node.slots is None and format.lower() != "plain"]
+        counted = {node.name: node.slots for node in await self._machines.ready(unknown)}
+        return render([node.with_slots(counted.get(node.name, node.slots)) for node in nodes])
+
+    async def run(
+        self,
+        command: str | Sequence[str],
+        *,
+        on: str | Iterable[str] | None = None,
+        env: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        output: Output | None = None,
+    ) -> list[Result]:
+        """Runs a short command on every node at once, and returns a result for each.
+
+        A string is bash, and a list is passed word for word. With `output`, what the command
+        writes goes there as it comes, and is not kept in the results.
+        """
+        words = command if isinstance(command, str) else list(command)
+        checked = JobSettings.parse({"run": words, "env": dict(env or {})}, "The command")
+        if not checked.run:
+            raise BadInput("There is no command to run.", "Give one, as in `exec -- nvidia-smi`.")
+        run, machines = checked.run, self._machines
+
+        async def on_node(node: Node) -> Result:
+            script = remote.script_for(run, checked.env, node.activate)
+            try:
+                await machines.reach(node, lambda: machines.connections.get(node))
+                return await remote.run(machines.connections, node, script, output, timeout)
+            except ClusterError as error:
+                reason = f"{node.name}: {error}." if isinstance(error, NotYet) else str(error)
+                return Result(node, error.exit_code, error=reason)
+
+        try:
+            return await together(map(on_node, await machines.select(on)))
+        finally:
+            self._progress.waiting(None)
+            if output:
+                await asyncio.to_thread(output.flush, True)
+
+
+class Base(Blocking[Any]):
+    _async_class: ClassVar[type[AsyncBase]]
+
+    def close(self) -> None:
+        if not self._loop.closed:
+            try:
+                self._loop.run(self._inner.close())
+            finally:
+                self._loop.close()
+
+    @property
+    def flags(self) -> str:
+        return str(self._inner.flags)
+
+    @property
+    def nodes(self) -> list[Node]:
+        return self._loop.run(AsyncBase.nodes(self._inner))
+
+    @property
+    def chief(self) -> Node:
+        return self._loop.run(AsyncBase.chief(self._inner))
+
+    wait_ready = blocking(AsyncBase.wait_ready)
+    hostfile = blocking(AsyncBase.hostfile)
+    run = blocking(AsyncBase.run)

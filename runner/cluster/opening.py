@@ -1,0 +1,29 @@
+"""From a stack's name to the source of its nodes."""
+
+import os
+
+from infra.model.outputs import read_cluster_output
+from runner.cluster.archive import ArchiveSource
+from runner.cluster.source import Source
+from runner.stack.pulumi_cli import Project, StackIsNotUp
+
+
+def open_stack(
+    stack: str | None, project_dir: str | os.PathLike[str] | None = None, results_only: bool = False
+) -> Source:
+    """With `results_only`, a stack that has been destroyed still opens, for its jobs."""
+    project = Project(project_dir)
+    try:
+        outputs = project.outputs(stack)
+    except StackIsNotUp as error:
+        if not results_only:
+            raise
+        return ArchiveSource.of_stack(project, stack or project.selected_stack(), error)
+    output = read_cluster_output(outputs["cluster"], stack or "")
+    if output.backend == "local":
+        from runner.cluster.local import LocalSource
+
+        return LocalSource(output, outputs["ssh_private_key"])
+    from runner.cluster.aws.source import AwsSource
+
+    return AwsSource(output, outputs["ssh_private_key"])

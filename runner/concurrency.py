@@ -1,0 +1,83 @@
+"""Running coroutines side by side, and from code that is not async."""
+
+import asyncio
+import functools
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from concurrent.futures import Future
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+
+T = TypeVar("T")
+Inner = TypeVar("Inner")
+P = ParamSpec("P")
+
+
+async def together(work: Iterable[Awaitable[T]]) -> list[T]:
+    """Like `gather`, but the first error also cancels the rest, and waits for them to end."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    except BaseException:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        raise
+
+
+class LoopThread:
+    """An event loop of our own, so that blocking calls also work inside a notebook's loop."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="muster", daemon=True)
+        self._thread.start()
+
+    @property
+    def closed(self) -> bool:
+        return self._loop.is_closed()
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """An interrupt cancels the work, and waits for it to undo what it had begun."""
+        if self.closed:
+            work.close()
+            raise RuntimeError("this Cluster is closed")
+        started: Future[asyncio.Task[T]] = Future()
+        ended = threading.Event()
+
+        def begin() -> None:
+            task = self._loop.create_task(work)
+            task.add_done_callback(lambda _: ended.set())
+            started.set_result(task)
+
+        self._loop.call_soon_threadsafe(begin)
+        try:
+            ended.wait()
+        except BaseException:
+            self._loop.call_soon_threadsafe(started.result().cancel)
+            ended.wait()
+            raise
+        return started.result().result()
+
+    def close(self) -> None:
+        if not self.closed:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+
+class Blocking(Generic[Inner]):
+    """The base of a class whose methods are those of an async one, made blocking."""
+
+    def __init__(self, inner: Inner, loop: LoopThread | None = None) -> None:
+        self._inner = inner
+        self._loop = loop or LoopThread()
+
+
+def blocking(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Blocking[Any], P], T]:
+    @functools.wraps(method)
+    def call(self: Blocking[Any], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._loop.run(method(self._inner, *args, **kwargs))
+
+    return call

@@ -1,0 +1,1 @@
+"""Starting, following, stopping, restarting and diagnosing jobs."""

@@ -1,0 +1,113 @@
+"""The runner's end of the channel to a node's agent (`runner/node/agent.py`)."""
+
+import asyncio
+import hashlib
+import itertools
+import json
+import shlex
+from contextlib import suppress
+from functools import cache
+from typing import Any, Self
+
+from infra.model.errors import ClusterError
+from runner.cluster.node import Node
+from runner.node import wire
+from runner.node.paths import CODE
+from runner.remote.connections import BROKEN, Connections, Session, Unreachable
+
+
+class NodeError(ClusterError):
+    """The node was reached, and could not do what it was asked."""
+
+    def __init__(self, node: str, reason: str, missing: bool = False) -> None:
+        super().__init__(f"On {node}: {reason}")
+        self.reason = reason
+        self.missing = missing
+
+
+@cache
+def package() -> tuple[str, bytes]:
+    """The node code's version, and its files as one line of JSON."""
+    paths = sorted(path for pattern in ("*.py", "*.sh") for path in CODE.rglob(pattern))
+    line = json.dumps(
+        {str(path.relative_to(CODE)): path.read_text("utf-8") for path in paths}
+    ).encode()
+    return hashlib.sha256(line).hexdigest()[:16], line + b"\n"
+
+
+class Agent:
+    def __init__(self, node: Node, session: Session) -> None:
+        self._name = node.name
+        self._session = session
+        self._ids = itertools.count()
+        self._waiting: dict[int, asyncio.Future[tuple[Any, bytes]]] = {}
+        self._reader = asyncio.create_task(self._read())
+
+    @classmethod
+    async def start(cls, connections: Connections, node: Node) -> Self:
+        version, files = package()
+        # In hex it survives any login shell's quoting, and -S keeps the node's packages out.
+        source = (CODE / "bootstrap.py").read_bytes().hex()
+        loader = f'exec(bytes.fromhex("{source}"))'
+        words = ["python3", "-I", "-S", "-c", loader, version, node.name]
+        session = await connections.start(node, "exec " + shlex.join(words))
+        try:
+            while not (line := await session.stdout.readline()).startswith(b"muster-agent "):
+                if not line:
+                    said = (await session.stderr.read()).decode(errors="replace").strip()
+                    if not said:
+                        raise EOFError
+                    raise ClusterError(
+                        f"Cannot start Muster's agent on {node.name}: {said.splitlines()[-1]}",
+                        "It needs `python3` (3.9 or later) on PATH, and a writable home.",
+                    )
+            if b"needs" in line:
+                session.stdin.write(files)
+        except BaseException as error:
+            session.close()
+            if isinstance(error, BROKEN):
+                raise Unreachable("the connection was lost") from None
+            raise
+        return cls(node, session)
+
+    @property
+    def alive(self) -> bool:
+        return not self._reader.done()
+
+    async def call(self, name: str, payload: bytes = b"", **arguments: Any) -> Any:
+        return (await self.fetch(name, payload, **arguments))[0]
+
+    async def fetch(self, name: str, payload: bytes = b"", **arguments: Any) -> tuple[Any, bytes]:
+        """The result, and the bytes that came with it."""
+        number = next(self._ids)
+        self._waiting[number] = asyncio.get_running_loop().create_future()
+        try:
+            if not self.alive:
+                raise EOFError
+            request = {"id": number, "name": name, "arguments": arguments}
+            self._session.stdin.write(wire.encode(request, payload))
+            reply, data = await self._waiting[number]
+        except BROKEN:
+            raise Unreachable("the connection was lost") from None
+        finally:
+            del self._waiting[number]
+        if "error" in reply:
+            raise NodeError(self._name, reply["error"], reply["missing"])
+        return reply["result"], data
+
+    async def close(self) -> None:
+        self._reader.cancel()
+        await asyncio.wait([self._reader])
+
+    async def _read(self) -> None:
+        try:
+            with suppress(*BROKEN):
+                while True:
+                    reply = await wire.receive(self._session.stdout.readexactly)
+                    if (waiter := self._waiting.get(reply[0]["id"])) and not waiter.done():
+                        waiter.set_result(reply)
+        finally:
+            self._session.close()
+            for waiter in self._waiting.values():
+                if not waiter.done():
+                    waiter.set_exception(EOFError())

@@ -1,0 +1,126 @@
+"""Running the Pulumi CLI, and turning its refusals into messages that say what to do."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from infra.model.errors import BadInput, ClusterError, MusterError, suggest
+from infra.model.files import read_yaml
+
+
+class StackIsNotUp(BadInput):
+    """There is no such stack, or it has no machines. Its jobs' results may still exist."""
+
+
+class Project:
+    """The Pulumi project that holds `start`, which is the current directory by default."""
+
+    def __init__(self, start: str | os.PathLike[str] | None = None) -> None:
+        here = Path(start or ".").absolute()
+        files = (
+            folder / name
+            for folder in (here, *here.parents)
+            for name in ("Pulumi.yaml", "Pulumi.yml")
+        )
+        file = next((file for file in files if file.is_file()), None)
+        if file is None:
+            raise BadInput(
+                f"There is no Pulumi.yaml in {here} or above it.",
+                "Run this in a Muster project, or name your own machines with --hosts FILE.",
+            )
+        self.file = file
+        self.root = file.parent
+
+    @property
+    def name(self) -> str:
+        return str(read_yaml(self.file)["name"])
+
+    def stack_file(self, stack: str) -> Path:
+        return self.root / f"Pulumi.{short_name(stack)}{self.file.suffix}"
+
+    def command(self, *words: str) -> tuple[list[str], dict[str, str]]:
+        """The command line and environment that run Pulumi with `words`, never prompting."""
+        fallbacks = [str(self.root / ".tools" / "bin"), str(Path.home() / ".pulumi" / "bin")]
+        path = os.pathsep.join([os.environ.get("PATH", os.defpath), *fallbacks])
+        program = shutil.which("pulumi", path=path)
+        if program is None:
+            raise BadInput(
+                "The Pulumi CLI is not on PATH.",
+                "Install it (`make demo` does, or see pulumi.com/docs/install), or use --hosts.",
+            )
+        env = {"PULUMI_SKIP_UPDATE_CHECK": "true", **os.environ, "PATH": path}
+        return [program, "--non-interactive", "--color=never", *words], env
+
+    def run(self, *words: str, stack: str | None = None) -> str:
+        """Pulumi's standard output."""
+        argv, env = self.command(*words, *([f"--stack={stack}"] if stack else []))
+        result = subprocess.run(
+            argv, env=env, cwd=self.root, stdin=subprocess.DEVNULL, capture_output=True, text=True
+        )
+        if result.returncode:
+            raise self.explain(result.stderr, stack)
+        return result.stdout
+
+    def selected_stack(self) -> str:
+        return self.run("stack", "--show-name").strip()
+
+    def outputs(self, stack: str | None) -> dict[str, Any]:
+        outputs = json.loads(self.run("stack", "output", "--json", "--show-secrets", stack=stack))
+        if "cluster" not in outputs:
+            name = stack or self.selected_stack()
+            raise StackIsNotUp(f"Stack '{name}' is not up.", f"Run `pulumi up --stack {name}`.")
+        return dict(outputs)
+
+    def explain(self, stderr: str, stack: str | None) -> MusterError:
+        said = stderr.strip().removeprefix("error: ")
+        if stack and re.search(r"no stack named|stack .* not found", said):
+            if self.stack_file(stack).exists():
+                fix = f"Run `pulumi stack init {stack}`, then `pulumi up`."
+            else:
+                files = self.root.glob(f"Pulumi.*{self.file.suffix}")
+                fix = suggest(stack, (file.stem.removeprefix("Pulumi.") for file in files))
+            return StackIsNotUp(f"There is no stack '{stack}'.", fix)
+        for pattern, message, fix in _KNOWN:
+            if re.search(pattern, said):
+                return BadInput(
+                    message.format(stack=f"stack '{stack}'" if stack else "the stack"), fix
+                )
+        return ClusterError(f"Pulumi failed: {said}")
+
+
+_KNOWN = (
+    (
+        "incorrect passphrase|message authentication failed",
+        "The passphrase does not open {stack}.",
+        "Set PULUMI_CONFIG_PASSPHRASE to the one that it was made with.",
+    ),
+    (
+        "passphrase must be set",
+        "A passphrase is needed to read {stack}.",
+        "Set PULUMI_CONFIG_PASSPHRASE or PULUMI_CONFIG_PASSPHRASE_FILE.",
+    ),
+    (
+        "no stack selected|no current stack",
+        "No cluster is named, and Pulumi has no stack selected.",
+        "Give --stack NAME or --hosts FILE.",
+    ),
+    (
+        "PULUMI_ACCESS_TOKEN must be set",
+        "Pulumi is not logged in, so it cannot find {stack}.",
+        "Run `pulumi login` (`--local` needs no account), or set PULUMI_BACKEND_URL.",
+    ),
+    (
+        "stack names? (are limited|may only|cannot)|a stack name (may|cannot)",
+        "That is not a valid name for {stack}.",
+        "Use at most 100 letters, digits, hyphens, underscores and dots.",
+    ),
+)
+
+
+def short_name(stack: str) -> str:
+    """Without the `organization/project/` that may stand before it."""
+    return stack.rpartition("/")[2]

@@ -1,0 +1,1 @@
+"""Where job records, logs and outputs live, beyond the life of any stack."""

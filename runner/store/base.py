@@ -1,0 +1,35 @@
+"""What the runner asks of a store. Calls block, and raise `StoreError` when the store fails."""
+
+from typing import Protocol
+
+from infra.model.errors import ClusterError
+from runner.node.folder_store import Objects
+
+
+class StoreError(ClusterError):
+    pass
+
+
+class Store(Objects, Protocol):
+    url: str
+
+    def prepare(self) -> str:
+        """Makes the store if it is ours to make. Returns its AWS region, if it has one."""
+
+    def create(self, key: str, data: bytes) -> bool:
+        """The conditional put: of all who try one key, exactly one gets True."""
+
+    def folders(self, prefix: str) -> list[str]:
+        """The names one level below `prefix`."""
+
+    def copy(self, key: str, source: "Store", source_key: str) -> None: ...
+
+    def delete_all(self, prefix: str) -> None: ...
+
+
+class Vault(Protocol):
+    """Holds a job's secrets for as long as the job may still start or restart."""
+
+    def keep(self, job_id: str, secrets: dict[str, str]) -> None: ...
+    def read(self, job_id: str) -> dict[str, str]: ...
+    def forget(self, job_id: str) -> None: ...

@@ -1,0 +1,75 @@
+"""The store and the vault of `local` stacks and `--hosts`: private folders."""
+
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from infra.model.places import muster_home
+from runner.node import disk
+from runner.node.folder_store import FolderStore
+from runner.store.base import Store, StoreError
+
+
+class Folder(FolderStore):
+    def __init__(self, root: Path) -> None:
+        super().__init__(root)
+        self.url = str(root)
+
+    def prepare(self) -> str:
+        try:
+            self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise StoreError(
+                f"Cannot make the store {self.root}: {error.strerror}.",
+                "Set MUSTER_HOME to a folder that you can write.",
+            ) from None
+        return ""
+
+    def create(self, key: str, data: bytes) -> bool:
+        path = self.path(key)
+        draft = path.with_name(disk.ASIDE + os.urandom(8).hex())
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_bytes(data)
+            os.link(draft, path)  # unlike a rename, it fails if the name is taken
+        except FileExistsError:
+            return False
+        finally:
+            disk.remove(draft)
+        return True
+
+    def folders(self, prefix: str) -> list[str]:
+        with suppress(FileNotFoundError):
+            return sorted(entry.name for entry in os.scandir(self.path(prefix)) if entry.is_dir())
+        return []
+
+    def copy(self, key: str, source: Store, source_key: str) -> None:
+        with disk.aside(self.path(key)) as temporary:
+            if isinstance(source, Folder):
+                with suppress(OSError):
+                    return os.link(source.path(source_key), temporary)  # objects never change
+            source.download(source_key, temporary, 0)
+
+    def delete_all(self, prefix: str) -> None:
+        with suppress(FileNotFoundError):
+            shutil.rmtree(self.path(prefix))
+
+
+class FileVault:
+    def __init__(self) -> None:
+        self._folder = muster_home() / "secrets"
+
+    def keep(self, job_id: str, secrets: dict[str, str]) -> None:
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        disk.write_json(self._path(job_id), {"version": 1, "secrets": secrets})
+        self._path(job_id).chmod(0o600)
+
+    def read(self, job_id: str) -> dict[str, str]:
+        return dict((disk.read_json(self._path(job_id)) or {}).get("secrets", {}))
+
+    def forget(self, job_id: str) -> None:
+        disk.remove(self._path(job_id))
+
+    def _path(self, job_id: str) -> Path:
+        return self._folder / f"{job_id}.json"

@@ -1,0 +1,184 @@
+"""The store on S3, as the runner reaches it."""
+
+import builtins
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from botocore.exceptions import BotoCoreError, ClientError
+
+from runner.node.folder_store import Entry
+from runner.store.base import Store, StoreError
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+
+
+def error_code(error: ClientError) -> str:
+    return error.response.get("Error", {}).get("Code", "")
+
+
+class S3:
+    def __init__(self, url: str, client: "S3Client", owner: str | None = None) -> None:
+        """With `owner`, the bucket is Muster's own: made on first use, and in that account only."""
+        self.url = url.rstrip("/")
+        self._bucket, _, prefix = self.url.removeprefix("s3://").partition("/")
+        self._prefix = f"{prefix}/" if prefix else ""
+        self._client = client
+        self._owner = owner
+        # Anyone can take a bucket's name first, so every request says whose it must be.
+        self._owned: dict[str, Any] = {"ExpectedBucketOwner": owner} if owner else {}
+        self._at: dict[str, Any] = {"Bucket": self._bucket, **self._owned}
+        self._region = ""
+
+    def prepare(self) -> str:
+        with self._explained():
+            if not self._region:
+                try:
+                    found = self._client.head_bucket(**self._at).get("BucketRegion")
+                except ClientError as error:
+                    if error_code(error) not in ("404", "NoSuchBucket") or not self._owner:
+                        raise
+                    found = self._make_bucket()
+                self._region = found or self._client.meta.region_name
+        return self._region
+
+    def _make_bucket(self) -> str:
+        region: Any = self._client.meta.region_name
+        where: Any = {"CreateBucketConfiguration": {"LocationConstraint": region}}
+        try:
+            self._client.create_bucket(
+                Bucket=self._bucket, **({} if region == "us-east-1" else where)
+            )
+        except ClientError as error:
+            if error_code(error) not in ("BucketAlreadyOwnedByYou", "OperationAborted"):
+                raise
+            self._client.get_waiter("bucket_exists").wait(**self._at)
+            return str(region)
+        blocks: Any = (
+            "BlockPublicAcls",
+            "IgnorePublicAcls",
+            "BlockPublicPolicy",
+            "RestrictPublicBuckets",
+        )
+        settings: dict[str, Any] = {
+            "put_public_access_block": {
+                "PublicAccessBlockConfiguration": dict.fromkeys(blocks, True)
+            },
+            "put_bucket_encryption": {
+                "ServerSideEncryptionConfiguration": {
+                    "Rules": [{"ApplyServerSideEncryptionByDefault": {"SSEAlgorithm": "AES256"}}]
+                }
+            },
+            # The parts of an upload whose node died are invisible, and would bill for ever.
+            "put_bucket_lifecycle_configuration": {
+                "LifecycleConfiguration": {
+                    "Rules": [
+                        {
+                            "ID": "abandoned-uploads",
+                            "Status": "Enabled",
+                            "Filter": {"Prefix": ""},
+                            "AbortIncompleteMultipartUpload": {"DaysAfterInitiation": 2},
+                        }
+                    ]
+                }
+            },
+        }
+        for call, arguments in settings.items():
+            getattr(self._client, call)(**self._at, **arguments)
+        return str(region)
+
+    def get(self, key: str) -> bytes | None:
+        with self._explained(ignoring=("NoSuchKey", "NoSuchBucket")):
+            return self._client.get_object(**self._at, Key=self._prefix + key)["Body"].read()
+        return None
+
+    def put(self, key: str, data: bytes) -> None:
+        with self._explained():
+            self._client.put_object(**self._at, Key=self._prefix + key, Body=data)
+
+    def create(self, key: str, data: bytes) -> bool:
+        with self._explained(ignoring=("PreconditionFailed",)):
+            for _ in range(20):
+                with self._explained(ignoring=("ConditionalRequestConflict",), translate=False):
+                    self._client.put_object(
+                        **self._at, Key=self._prefix + key, Body=data, IfNoneMatch="*"
+                    )
+                    return True
+                time.sleep(0.2)  # another writer is in the middle of it, and may yet fail
+        # A retry after a lost reply is refused by our own first try.
+        return self.get(key) == data
+
+    def list(self, prefix: str) -> Iterator[Entry]:
+        for page in self._pages(prefix):
+            for item in page.get("Contents", []):
+                key = item["Key"].removeprefix(self._prefix)
+                yield Entry(key, item["Size"], item["LastModified"].timestamp())
+
+    def folders(self, prefix: str) -> builtins.list[str]:
+        pages = self._pages(prefix, Delimiter="/")
+        found = (item["Prefix"] for page in pages for item in page.get("CommonPrefixes", []))
+        return sorted(name.removeprefix(self._prefix + prefix).rstrip("/") for name in found)
+
+    def delete(self, key: str) -> None:
+        with self._explained():
+            self._client.delete_object(**self._at, Key=self._prefix + key)
+
+    def delete_all(self, prefix: str) -> None:
+        for page in self._pages(prefix):
+            if objects := [{"Key": item["Key"]} for item in page.get("Contents", [])]:
+                batch: Any = {"Objects": objects, "Quiet": True}
+                with self._explained():
+                    refused = self._client.delete_objects(**self._at, Delete=batch).get("Errors")
+                if refused:
+                    raise StoreError(f"Cannot delete {refused[0]['Key']}: {refused[0]['Message']}")
+
+    def upload(self, key: str, file: BinaryIO, size: int) -> None:
+        with self._explained():
+            self._client.upload_fileobj(file, self._bucket, self._prefix + key, dict(self._owned))
+
+    def download(self, key: str, path: Path, size: int) -> None:
+        with self._explained():
+            self._client.download_file(
+                self._bucket, self._prefix + key, str(path), dict(self._owned)
+            )
+
+    def copy(self, key: str, source: Store, source_key: str) -> None:
+        if isinstance(source, S3):
+            origin: Any = {"Bucket": source._bucket, "Key": source._prefix + source_key}
+            with self._explained():
+                self._client.copy(
+                    origin,
+                    self._bucket,
+                    self._prefix + key,
+                    dict(self._owned),
+                    SourceClient=source._client,
+                )
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            source.download(source_key, Path(folder, "object"), 0)
+            with Path(folder, "object").open("rb") as file:
+                self.upload(key, file, 0)
+
+    def _pages(self, prefix: str, **options: Any) -> Iterator[Any]:
+        with self._explained(ignoring=("NoSuchBucket",)):
+            paginator = self._client.get_paginator("list_objects_v2")
+            yield from paginator.paginate(**self._at, Prefix=self._prefix + prefix, **options)
+
+    @contextmanager
+    def _explained(self, ignoring: tuple[str, ...] = (), translate: bool = True) -> Iterator[None]:
+        try:
+            yield
+        except (BotoCoreError, ClientError) as error:
+            if isinstance(error, ClientError) and error_code(error) in ignoring:
+                return
+            if not translate:
+                raise
+            owner = f", that account {self._owner} owns the bucket" if self._owner else ""
+            raise StoreError(
+                f"Cannot use the store {self.url}: {error}",
+                f"Check your network and AWS credentials{owner}, and that you may use the bucket.",
+            ) from None
