@@ -4,7 +4,7 @@ Each `pulumi up` reads them from SSM, and writes what it applied back as ordinar
 
 To try other capacity, run `pulumi up` with `steering_env({pool: choice})` in its environment,
 taking `choice` from the plan's `pools[pool].choices`. That moves the pool and sets it to its
-`nodes`, and leaves pools that are not named alone. Give back a group's nodes first: a pool with
+`nodes`, and leaves pools that are not named alone. Give back the pool's nodes first: a pool with
 nodes refuses to change zone. A fleet with no nodes is requested again by any `pulumi up`. The
 last choice applied is the recorded one, so there is nothing more to do for the winner.
 """

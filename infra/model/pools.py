@@ -111,7 +111,12 @@ class PoolPlanner:
                     f"{where}.nodes: a fleet is fixed in size, and this one has {held.fleet_size}.",
                     "Put `nodes` back, or rename the pool to replace all of its nodes.",
                 )
-        elif away := sorted({node.zone for node in live if choice.zone not in (None, node.zone)}):
+            if live and held and held.fleet_request and held.choice.market != choice.market:
+                raise BadInput(
+                    f"{where}.market: its fleet is {held.choice.market}, and cannot change.",
+                    "Undo the edit, or rename the pool to replace all of its nodes.",
+                )
+        if away := sorted({node.zone for node in live if choice.zone not in (None, node.zone)}):
             raise BadInput(
                 f"{where}: it has nodes in {', '.join(away)}, so it cannot move to {choice.zone}.",
                 "Scale it to 0 first, or keep to a type and zones that include where it is.",

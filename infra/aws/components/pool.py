@@ -13,6 +13,15 @@ from infra.aws.state import fleet_errors
 from infra.model.held import Purchase
 from infra.model.plan import GroupPlan
 
+# An instant fleet cannot be modified, and the provider reads some of these back differently, so
+# a difference would replace running nodes. A new request is a resource with a new name instead.
+_FLEET_REQUEST = [
+    "launchTemplateConfigs",
+    "onDemandOptions",
+    "spotOptions",
+    "targetCapacitySpecification",
+]
+
 
 class Pool(Machines):
     def __init__(
@@ -139,9 +148,7 @@ class Pool(Machines):
             tags=self._tags,
             opts=self.child(
                 depends_on=[*self._foundation.resources, *deadline.prerequisites],
-                # An instant fleet cannot be modified, though the provider would try.
-                replace_on_changes=["launchTemplateConfigs", "targetCapacitySpecification"],
-                delete_before_replace=True,
+                ignore_changes=_FLEET_REQUEST,
                 custom_timeouts=pulumi.CustomTimeouts(delete="40m"),
             ),
             **options,

@@ -160,6 +160,12 @@ class TestGatewayFleetAndSpot:
         cloud, project, _ = sim
         pools = {
             "big": {"instance_type": "p5.48xlarge", "provision": "fleet"},
+            "spare": {
+                "instance_type": "g5.xlarge",
+                "provision": "fleet",
+                "market": "spot",
+                "nodes": 2,
+            },
             "cheap": {"instance_type": "c7g.large", "market": "spot-first", "max_price": 0.5},
             "block": {
                 "instance_type": "p4d.24xlarge",
@@ -168,7 +174,9 @@ class TestGatewayFleetAndSpot:
         }
         project.configure("dev", {"pools": pools, "zones": ["us-west-2a"]})
         cloud.set_capacity(0, instance_type="p5.48xlarge")
+        cloud.set_capacity(1, instance_type="g5.xlarge")
         assert "InsufficientInstanceCapacity" in project.up("dev").stdout
+        assert ids(cloud, {TAG_POOL: "spare"}) == set()
         cloud.reset()
         project.up("dev")
         nodes = cloud.nodes({TAG_CLUSTER: cluster_of(project).creation_id})
@@ -190,8 +198,8 @@ class TestGatewayFleetAndSpot:
         assert cloud.leftovers() == []
 
 
-def test_a_classic_group_leaves_an_existing_vpc_as_it_was(sim):
-    cloud, project, _ = sim
+def test_a_classic_group_comes_up_on_a_second_try_and_leaves_an_existing_vpc_as_it_was(sim):
+    cloud, project, account = sim
     network = existing_vpc(cloud)
     cloud.set_baseline()
     target = f"arn:aws:elasticloadbalancing:us-west-2:{cloud.account}:targetgroup/web/0123abcd"
@@ -199,7 +207,12 @@ def test_a_classic_group_leaves_an_existing_vpc_as_it_was(sim):
     pool |= {"scale_on_cpu": 60, "target_group_arns": [target], "health_check": "EC2"}
     given = {"subnet_ids": network.public, "security_group_ids": [network.group]}
     project.configure("dev", {"pools": {"web": pool}, "network": given})
+    cloud.fail("ec2:CreateLaunchTemplate", "UnauthorizedOperation")
+    refusal(project.up("dev", check=False))
+    cloud.reset()
+    interrupted = state.creation_ids(account, "muster", "dev")
     project.up("dev")
+    assert interrupted == [cluster_of(project).creation_id]
 
     scaling, ec2 = cloud.client("autoscaling"), cloud.client("ec2")
     [group] = scaling.describe_auto_scaling_groups()["AutoScalingGroups"]
@@ -221,7 +234,7 @@ def test_bad_input_is_one_message(sim):
     project.configure("dev")
     no_keys = {"AWS_ACCESS_KEY_ID": None, "AWS_SECRET_ACCESS_KEY": None}
     text = refusal(project.pulumi("preview", "--stack", "dev", env=no_keys, check=False))
-    assert text.count("No AWS credentials were found.") == 1
+    assert text.partition("Diagnostics:")[2].count("No AWS credentials were found.") == 1
 
     path = ["--secret", "--path", "muster:job_defaults.env.TOKEN", "hunter2"]
     project.pulumi("config", "set", "--stack", "dev", *path)

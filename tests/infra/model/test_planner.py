@@ -242,6 +242,8 @@ class TestTheNextRun:
         assert requests == [1, 2]
         with pytest.raises(BadInput, match="fixed in size"):
             plan(fleet | {"nodes": 3}, known=applied(plan(fleet)))
+        with pytest.raises(BadInput, match="cannot change"):
+            plan(fleet | {"market": "spot"}, known=applied(plan(fleet)))
 
     @pytest.mark.parametrize(
         ("pool", "keys"),
