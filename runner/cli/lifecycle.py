@@ -1,1 +1,3 @@
 """Commands."""
+
+from runner.cli.status import status as status

@@ -4,16 +4,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from infra.aws.state import tags_of as tags_of
 from infra.model.outputs import TAG_POOL, TAG_ROLE, ClusterOutput
 from runner.cluster.node import Node, NodeState
 
 Instance = Mapping[str, Any]
 GATEWAY = "gateway"
 _STATES: dict[str, NodeState] = {"pending": "pending", "running": "running"}
-
-
-def tags_of(instance: Instance) -> dict[str, str]:
-    return {tag["Key"]: tag["Value"] for tag in instance.get("Tags", [])}
 
 
 def node_name(pool: str, instance_id: str) -> str:
@@ -54,9 +51,8 @@ def nodes_of(output: ClusterOutput, instances: Iterable[Instance]) -> list[Node]
         if tags.get(TAG_ROLE) == "node" and (pool := tags.get(TAG_POOL, "")) in output.pools:
             node = _located(sample_node(output, pool, instance["InstanceType"]), instance, output)
             settings = output.pools[pool]
-            current = (
-                node.image_id == settings.image_id and node.instance_type in settings.instance_types
-            )
+            types = [settings.instance_type] if settings.instance_type else settings.instance_types
+            current = node.image_id == settings.image_id and node.instance_type in types
             name = node_name(pool, instance["InstanceId"])
             nodes.append(replace(node, name=name, outdated=not current))
     return sorted(nodes, key=lambda n: (n.pool != output.head, n.pool, n.launched, n.instance_id))

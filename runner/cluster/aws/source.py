@@ -2,13 +2,16 @@
 
 import asyncio
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from datetime import datetime
 
+from infra.aws import state
 from infra.model.errors import ClusterError
+from infra.model.held import NO_DEADLINE, parse_deadline
 from infra.model.outputs import TAG_CLUSTER, TAG_POOL, ClusterOutput
 from runner.cluster.aws import trust
 from runner.cluster.aws.account import Account, ask
+from runner.cluster.aws.capacity import Capacity
 from runner.cluster.aws.instances import (
     GATEWAY,
     Instance,
@@ -21,6 +24,8 @@ from runner.cluster.aws.instances import (
 from runner.cluster.node import Node
 from runner.cluster.source import Login, NotYet, StackSource
 from runner.node.task import Aws, Cause
+from runner.progress import Progress
+from runner.remote.connections import Unreachable
 from runner.store.ssm_vault import SsmVault
 
 _ENDED = ("shutting-down", "terminated", "stopping", "stopped")
@@ -36,6 +41,9 @@ class AwsSource(StackSource):
         self.account = Account(self.aws.region, self.aws.profile, self.aws.account)
         self.store = self.account.store(output.store)
         self.vault = SsmVault(self.account.client("ssm"), output.creation_id)
+        self.capacity = Capacity(self)
+        self.ended: set[str] = set()
+        """Instances that we ended, which EC2 goes on calling `running` for a while."""
         self._host_keys: dict[str, tuple[str, ...]] = {}
         self._described: tuple[float, list[Instance]] = (float("-inf"), [])
         self._describing = asyncio.Lock()
@@ -61,8 +69,27 @@ class AwsSource(StackSource):
         return [
             node
             for node in nodes_of(self.output, await self.instances())
-            if node.state != "leaving"
+            if node.state != "leaving" and node.instance_id not in self.ended
         ]
+
+    async def sizes(self) -> dict[str, int]:
+        return await self.capacity.sizes()
+
+    async def acquire(
+        self, pool: str, count: int, progress: Progress, without: Collection[str] = ()
+    ) -> list[Node]:
+        return await self.capacity.acquire(pool, count, progress, without)
+
+    async def remove(self, nodes: Sequence[Node], *, replace: bool = False) -> list[Node]:
+        return await self.capacity.remove(nodes, replace)
+
+    async def fleet_reason(self, pool: str) -> str | None:
+        """Why the pool's fleet got no nodes, if it got none."""
+        fleet_id = self.output.pools[pool].fleet_id or ""
+        try:
+            return " ".join(await ask(state.fleet_errors, self.account, fleet_id)) or None
+        except ClusterError:  # AWS forgets a fleet some hours after its last instance
+            return None
 
     async def login(self, node: Node) -> Login:
         instances = await self.instances(no_older_than=3)
@@ -80,7 +107,7 @@ class AwsSource(StackSource):
                 "EC2 is starting it" if now.state == "pending" else "it has no address for SSH"
             )
         if self.aws.access == "gateway" and gateway is None:
-            raise NotYet("the stack's gateway is missing")
+            raise Unreachable("the stack's gateway is missing")
         via = gateway if now is not gateway else None
         return Login(
             now.ssh_host,
@@ -113,12 +140,12 @@ class AwsSource(StackSource):
         for name in names:
             if name not in by_name:
                 found[name] = ("node_lost", f"EC2 no longer lists {name}.")
-            elif (state := by_name[name]["State"]["Name"]) in _ENDED:
+            elif (status := by_name[name]["State"]["Name"]) in _ENDED:
                 reason = by_name[name].get("StateReason", {})
                 cause: Cause = "spot_reclaim" if "Spot" in reason.get("Code", "") else "node_lost"
                 found[name] = (
                     cause,
-                    f"EC2 says that it is {state}. {reason.get('Message', '')}".strip(),
+                    f"EC2 says that it is {status}. {reason.get('Message', '')}".strip(),
                 )
         return found
 
@@ -139,8 +166,5 @@ class AwsSource(StackSource):
         )
 
     async def deadline(self) -> datetime | None:
-        reply = await ask(
-            self.account.client("ssm").get_parameter, Name=self.aws.deadline_parameter
-        )
-        text = reply["Parameter"]["Value"]
-        return None if text == "none" else datetime.fromisoformat(text)
+        text = await ask(state.read_parameter, self.account, self.aws.deadline_parameter)
+        return parse_deadline(text or NO_DEADLINE)

@@ -1,0 +1,86 @@
+"""`status`."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import click
+
+from infra.model.durations import format_duration
+from runner.cli import common
+
+if TYPE_CHECKING:
+    from runner import Cluster, Node
+    from runner.stack.status import Status
+
+
+@click.command()
+@common.json_option
+@common.with_cluster()
+def status(cluster: "Cluster", as_json: bool) -> None:
+    """Show the nodes, the pools, the time left and the cost. Needs no SSH."""
+    show_status(cluster.status(), as_json)
+
+
+def show_status(found: "Status", as_json: bool) -> None:
+    if as_json:
+        common.print_json(found)
+        return
+    if machines := found.nodes + ([found.gateway] if found.gateway else []):
+        rows = [_node_row(node) for node in machines]
+        _table(("NODE", "POOL", "ADDRESS", "STATE", "TYPE", "ZONE", "INSTANCE", "NOTE"), rows)
+        click.echo()
+    pools = [
+        (
+            name,
+            f"{pool.running}/{pool.size}",
+            pool.min_nodes,
+            pool.max_nodes,
+            pool.instance_type,
+            pool.market,
+            ",".join(pool.zones) or None,
+        )
+        for name, pool in found.pools.items()
+    ]
+    _table(("POOL", "NODES", "MIN", "MAX", "TYPE", "MARKET", "ZONES"), pools)
+    if found.backend == "aws":
+        click.echo("\n" + "\n".join(remarks(found)))
+
+
+def _table(headings: tuple[str, ...], rows: Sequence[Sequence[object]]) -> None:
+    """Without the columns that no row fills."""
+    used = [i for i in range(len(headings)) if any(row[i] is not None for row in rows)]
+    common.print_table([headings[i] for i in used], [[row[i] for i in used] for row in rows])
+
+
+def _node_row(node: "Node") -> tuple[object, ...]:
+    notes = ", ".join(["spot"] * node.spot + ["outdated"] * node.outdated) or None
+    where = (node.instance_type, node.zone, node.instance_id)
+    return (node.name, node.pool, node.address or None, node.state, *where, notes)
+
+
+def remarks(found: "Status") -> list[str]:
+    from infra.model.costs import dollars
+    from infra.model.held import format_deadline
+
+    lines, flags = [], f"--stack {found.stack}"
+    for name, pool in found.pools.items():
+        if pool.reason:
+            lines.append(f"Pool '{name}' is short: {pool.reason}")
+        if pool.outdated:
+            lines.append(
+                f"Pool '{name}' has {pool.outdated} outdated, on an earlier image or type. "
+                "Scaling down removes those first."
+            )
+    so_far = "an unknown sum" if found.cost_usd is None else f"about ${found.cost_usd:,.2f}"
+    lines.append(f"Machines cost {dollars(found.hourly_usd)} now, and {so_far} so far.")
+    when, billing = format_deadline(found.deadline), ", ".join(map(str, found.bills_after_deadline))
+    if found.expired:
+        lines.append(f"It expired at {when}. Run `down {flags}`, then `up {flags}` for a new one.")
+        lines.append(f"Still billing: {billing}.")
+    elif found.deadline:
+        left = format_duration(found.seconds_left or 0)
+        lines.append(f"Every machine goes in {left}, at {when}. `extend` postpones that.")
+        lines.append(f"Still billing after that: {billing}.")
+    else:
+        lines.append(f"There is no deadline: the machines bill until `down {flags}`.")
+    return lines

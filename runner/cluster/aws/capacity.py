@@ -1,0 +1,279 @@
+"""A pool's size on AWS: growing it, shrinking it, and giving back what a failed growth got."""
+
+import asyncio
+import time
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
+
+from infra.model.errors import BadInput, ClusterError, MusterError
+from infra.model.held import format_deadline
+from runner.cluster.aws import filling, groups
+from runner.cluster.aws.account import ask, change
+from runner.cluster.aws.filling import Group
+from runner.cluster.aws.wishes import Board, Wish
+from runner.cluster.machines import Machines
+from runner.cluster.node import Node
+from runner.progress import Progress, counted, named
+from runner.stack.draining import drain
+
+if TYPE_CHECKING:
+    from runner.cluster.aws.source import AwsSource
+
+PATIENCE = 600.0
+"""Seconds to wait for nodes that AWS neither launches nor refuses."""
+
+
+def poll_interval(waited: float) -> float:
+    return min(1 + waited / 20, 5)
+
+
+class Capacity:
+    def __init__(self, source: "AwsSource") -> None:
+        self._source = source
+        self._account = source.account
+        self._pools = source.output.pools
+
+    async def sizes(self) -> dict[str, int]:
+        live = await ask(groups.describe, self._account, self._source.identity)
+        return {
+            name: pool.nodes
+            if pool.fleet_id
+            else filling.total([live[each.name] for each in pool.groups if each.name in live])
+            for name, pool in self._pools.items()
+        }
+
+    async def groups(self, pool: str) -> list[Group]:
+        """In the order in which to fill them."""
+        live = await ask(groups.describe, self._account, self._source.identity, pool)
+        names = [group.name for group in self._pools[pool].groups]
+        if not live.keys() >= set(names):
+            await self.check_deadline()
+            raise ClusterError(
+                f"The scaling group of pool '{pool}' has been deleted.", self._start_again
+            )
+        return [live[name] for name in names]
+
+    async def check_deadline(self) -> None:
+        deadline = await self._source.deadline()
+        if deadline and deadline <= datetime.now(UTC):
+            raise BadInput(
+                f"The deadline of {self._source.name} passed at {format_deadline(deadline)}, "
+                "when AWS removed its machines.",
+                self._start_again,
+            )
+
+    @property
+    def _start_again(self) -> str:
+        flags = self._source.flags
+        return f"Run `down {flags}`, then `up {flags}`. Logs and outputs stay in the store."
+
+    async def acquire(
+        self,
+        pool: str,
+        count: int,
+        progress: Progress,
+        without: Collection[str] = (),
+        wait: float | None = None,
+    ) -> list[Node]:
+        """As `Source.acquire`. With `wait` it outlasts AWS's refusals for that many seconds."""
+        await self.check_deadline()
+        if self._pools[pool].fleet_id:
+            await self._check_fleet(pool, count, without)
+            return []
+        found, usable, size = await self._look(pool, count, without)
+        if len(usable) >= count:
+            return []
+        kept = [member for group in found for member in group.members]
+        wish = Wish(size, filling.total(found), kept)
+        board = Board(self._source.store, self._source.identity, pool, wish)
+        try:
+            await change(board.join)
+            nodes = await self._fill(pool, count, without, board, progress, wait)
+            await change(board.grant)
+        except BaseException:
+            await self._withdraw(pool, board, progress)
+            raise
+        finally:
+            progress.waiting(None)
+        # Nodes that were on their way before we asked are not ours to hand back.
+        new = [node for node in nodes if node.instance_id not in kept]
+        return new[max(0, len(new) - max(0, board.wish.size - wish.base)) :]
+
+    async def _look(
+        self, pool: str, count: int, without: Collection[str]
+    ) -> tuple[list[Group], list[Node], int]:
+        """The groups, the nodes that count, and the size at which there would be enough."""
+        found = await self.groups(pool)
+        members = {member for group in found for member in group.members}
+        nodes = [node for node in await self._source.nodes() if node.instance_id in members]
+        usable = [node for node in nodes if node.name not in without]
+        size, most = count + len(nodes) - len(usable), self._pools[pool].max_nodes
+        if size > most:
+            raise BadInput(
+                f"Pool '{pool}' would need {size} nodes, and its max_nodes is {most}.",
+                f"Raise `max_nodes` and run `up {self._source.flags}`, or ask for fewer.",
+            )
+        return found, usable, size
+
+    async def _fill(
+        self,
+        pool: str,
+        count: int,
+        without: Collection[str],
+        board: Board,
+        progress: Progress,
+        wait: float | None,
+    ) -> list[Node]:
+        started, refused, shown = time.monotonic(), set[str](), ""
+        old = await self.activity_ids(pool)
+        while True:
+            found, usable, size = await self._look(pool, count, without)
+            if len(usable) >= count:
+                return usable
+            await change(board.renew, size)
+            fresh: list[str] = []
+            for group in (each for each in found if each.unfilled):
+                history = await ask(groups.activities, self._account, group.name)
+                fresh = filling.failures(history, old)
+                # What stopped the group last is news too, if we asked it for nothing more.
+                known = fresh or filling.failures(history[:1]) * (size <= board.wish.base)
+                if known and known[0] != shown:
+                    progress.note(f"Pool '{pool}': {(shown := known[0])}")
+                if group is not found[-1]:
+                    refused |= {group.name} if filling.is_refused(known) else set()
+                    fresh = []
+            await self._set(found, filling.raised(found, max(size, board.wish.base), refused))
+            waited = time.monotonic() - started
+            hopeless = wait is None and len(fresh) >= filling.FAILURES_TOLERATED
+            if hopeless or waited > (PATIENCE if wait is None else max(wait, 1)):
+                raise self._short(pool, len(usable), count, shown)
+            progress.waiting(f"Pool '{pool}' has {len(usable)} of {count} nodes")
+            await asyncio.sleep(poll_interval(waited))
+
+    async def activity_ids(self, pool: str) -> set[str]:
+        """What has happened so far, by id, since our clock need not agree with AWS's."""
+        return {
+            activity.id
+            for group in self._pools[pool].groups
+            for activity in await ask(groups.activities, self._account, group.name)
+        }
+
+    def _short(self, pool: str, have: int, count: int, reason: str) -> ClusterError:
+        flags = self._source.flags
+        fix = (
+            "Ask for a higher quota in the Service Quotas console, or use fewer nodes."
+            if filling.is_quota(reason)
+            else f"`scale {flags} --wait 1h {pool}={count}` keeps asking. "
+            f"`up {flags}` tries other zones, types and markets for a pool that is short or empty."
+        )
+        return ClusterError(
+            f"Pool '{pool}' got {have} of {counted(count, 'node')}. "
+            f"{reason or 'AWS has given no reason.'}",
+            fix,
+        )
+
+    async def _set(self, found: Sequence[Group], sizes: dict[str, int]) -> None:
+        """Lowers before it raises, so that the pool never asks for more than its maximum."""
+        for group in sorted(found, key=lambda each: sizes.get(each.name, 0) > each.desired):
+            if (size := sizes.get(group.name)) is None:
+                continue
+            if size > group.desired:
+                await change(groups.resize, self._account, group.name, size)
+            else:
+                # Where AWS scales in, jobs hold the protection, and it is not ours to clear.
+                protect = not any(
+                    pool.aws_scales_in and group.name in (each.name for each in pool.groups)
+                    for pool in self._pools.values()
+                )
+                identity = self._source.identity
+                await change(groups.drop_unfilled, self._account, identity, group, size, protect)
+
+    async def trim(self, pool: str, size: int) -> None:
+        """Stops asking for nodes beyond `size` that AWS has not granted. It ends none."""
+        found = await self.groups(pool)
+        await self._set(found, filling.trimmed(found, size))
+
+    async def _withdraw(self, pool: str, board: Board, progress: Progress) -> None:
+        size = board.wish.base
+        with suppress(MusterError):
+            size = await change(board.withdraw)
+        try:
+            await self.give_back(pool, size, board.wish.kept, progress)
+        except MusterError as error:
+            progress.warn(
+                f"Pool '{pool}' could not go back to {size} nodes: {error.message} "
+                f"Check what bills with `status {self._source.flags}`."
+            )
+
+    async def give_back(
+        self, pool: str, size: int, kept: Collection[str], progress: Progress
+    ) -> None:
+        """Goes down to `size` by ending instances that are not in `kept` and run no job."""
+        spared, ended = set(kept), 0
+        while True:
+            await self.trim(pool, size)
+            found = await self.groups(pool)
+            nodes = {node.instance_id: node for node in await self._source.nodes()}
+            age = {instance_id: rank for rank, instance_id in enumerate(nodes)}
+            new = [member for group in found for member in group.members if member not in spared]
+            new.sort(key=lambda member: age.get(member, len(age)), reverse=True)
+            if not (leaving := new[: max(0, filling.total(found) - size)]):
+                break
+            spared.update(leaving)
+            busy = await self._busy([nodes[each] for each in leaving if each in nodes], progress)
+            for instance_id in (each for each in leaving if each not in busy):
+                ended += await self._end(instance_id, shrink=True)
+        if ended:
+            progress.note(f"Gave back {counted(ended, 'node')} of pool '{pool}'.")
+
+    async def _busy(self, nodes: Sequence[Node], progress: Progress) -> set[str | None]:
+        """Drains new nodes. One that cannot be reached yet has taken no job."""
+        machines = Machines(self._source, progress)
+        try:
+            busy = (await drain(machines, nodes)).busy
+        finally:
+            await machines.close()
+        if busy:
+            progress.note(f"Keeping {named(list(busy))}, where a job has started.")
+        return {node.instance_id for node in nodes if node.name in busy}
+
+    async def remove(self, nodes: Sequence[Node], replace: bool) -> list[Node]:
+        removed = []
+        for pool in dict.fromkeys(node.pool for node in nodes):
+            if self._pools[pool].fleet_id:
+                continue
+            live = await ask(groups.describe, self._account, self._source.identity, pool)
+            group_of = {member: group for group in live.values() for member in group.members}
+            spare = filling.total(list(live.values())) - self._pools[pool].min_nodes
+            # Members that outlived a scale-in, being protected, no longer count in the size.
+            over = {name: len(group.members) - group.desired for name, group in live.items()}
+            for node in (each for each in nodes if each.pool == pool):
+                group = group_of.get(node.instance_id or "")
+                if group is None:
+                    removed += [node] if replace else []  # AWS has ended it, and kept the size
+                    continue
+                shrink = not replace and over[group.name] <= 0
+                if (spare > 0 or not shrink) and await self._end(node.instance_id or "", shrink):
+                    removed.append(node)
+                    spare -= shrink
+                    over[group.name] -= 1
+        return removed
+
+    async def _end(self, instance_id: str, shrink: bool) -> bool:
+        if ended := await change(groups.terminate, self._account, instance_id, shrink):
+            self._source.ended.add(instance_id)
+        return ended
+
+    async def _check_fleet(self, pool: str, count: int, without: Collection[str]) -> None:
+        nodes = await self._source.nodes()
+        have = sum(node.pool == pool and node.name not in without for node in nodes)
+        if have < count:
+            reason = await self._source.fleet_reason(pool)
+            raise ClusterError(
+                f"Pool '{pool}' has {have} of {counted(count, 'node')}, and a fleet can neither "
+                f"grow nor replace one. {reason or ''}".strip(),
+                f"`up {self._source.flags}` asks for the whole fleet again. "
+                "A pool with `provision: asg` can be resized.",
+            )

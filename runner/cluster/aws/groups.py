@@ -1,0 +1,153 @@
+"""Auto Scaling's calls. They block, and raise boto3's errors."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from botocore.exceptions import ClientError
+
+from infra.aws.account import Account, error_code, filters
+from infra.model.outputs import TAG_CLUSTER, TAG_POOL
+from runner.cluster.aws.filling import Activity, Group
+
+_BUSY = ("ScalingActivityInProgress", "ResourceContention")
+_PROTECTED_PER_CALL = 50
+
+
+def describe(account: Account, creation_id: str, pool: str | None = None) -> dict[str, Group]:
+    """A cluster's groups by name, without those that are being deleted."""
+    tags = {f"tag:{TAG_CLUSTER}": creation_id} | ({f"tag:{TAG_POOL}": pool} if pool else {})
+    found = account.pages(
+        "autoscaling", "describe_auto_scaling_groups", "AutoScalingGroups", Filters=filters(tags)
+    )
+    return {each["AutoScalingGroupName"]: _group(each) for each in found if not each.get("Status")}
+
+
+def _group(described: Mapping[str, Any]) -> Group:
+    members = [
+        each
+        for each in described["Instances"]
+        if each["LifecycleState"].startswith(("Pending", "InService"))
+    ]
+    return Group(
+        name=described["AutoScalingGroupName"],
+        desired=described["DesiredCapacity"],
+        minimum=described["MinSize"],
+        members=tuple(each["InstanceId"] for each in members),
+        exposed=tuple(
+            each["InstanceId"]
+            for each in members
+            if each["LifecycleState"] == "InService" and not each["ProtectedFromScaleIn"]
+        ),
+    )
+
+
+def activities(account: Account, group: str, most: int = 100) -> list[Activity]:
+    """Newest first. AWS keeps six weeks of them, also for a group that is gone."""
+    paginator = account.client("autoscaling").get_paginator("describe_scaling_activities")
+    pages = paginator.paginate(
+        AutoScalingGroupName=group,
+        IncludeDeletedGroups=True,
+        PaginationConfig={"MaxItems": most, "PageSize": 100},
+    )
+    try:
+        found = list(pages.search("Activities"))
+    except ClientError as error:
+        if error_code(error) != "ValidationError":  # it never existed
+            raise
+        return []
+    return [_activity(each) for each in sorted(found, key=lambda a: a["StartTime"], reverse=True)]
+
+
+def _activity(described: Mapping[str, Any]) -> Activity:
+    description = described.get("Description", "")
+    failed = described["StatusCode"] in ("Failed", "Cancelled") and "Launching" in description
+    reason = described.get("StatusMessage", description)
+    return Activity(
+        described["ActivityId"],
+        described["StartTime"],
+        description,
+        reason.removesuffix(" Launching EC2 instance failed.") if failed else None,
+    )
+
+
+def _call(account: Account, operation: str, **request: Any) -> None:
+    for pause in (1, 2, 4, 8, 15, 30, None):
+        try:
+            getattr(account.client("autoscaling"), operation)(**request)
+            return
+        except ClientError as error:
+            if pause is None or not error_code(error).startswith(_BUSY):
+                raise
+            time.sleep(pause)
+
+
+def resize(account: Account, group: str, size: int) -> None:
+    _call(account, "set_desired_capacity", AutoScalingGroupName=group, DesiredCapacity=size)
+
+
+def set_minimum(account: Account, group: str, minimum: int) -> None:
+    _call(account, "update_auto_scaling_group", AutoScalingGroupName=group, MinSize=minimum)
+
+
+def terminate(account: Account, instance_id: str, shrink: bool) -> bool:
+    """False if AWS refuses: it has left its group, or the group is at its minimum."""
+    try:
+        _call(
+            account,
+            "terminate_instance_in_auto_scaling_group",
+            InstanceId=instance_id,
+            ShouldDecrementDesiredCapacity=shrink,
+        )
+    except ClientError as error:
+        if error_code(error) != "ValidationError":
+            raise
+        return False
+    return True
+
+
+@contextmanager
+def protecting(account: Account, group: str, instance_ids: Sequence[str]) -> Iterator[None]:
+    def protect(protected: bool) -> None:
+        for start in range(0, len(instance_ids), _PROTECTED_PER_CALL):
+            batch = instance_ids[start : start + _PROTECTED_PER_CALL]
+            if not _protect(account, group, batch, protected):
+                for instance_id in batch:  # one that has just left fails them all
+                    _protect(account, group, [instance_id], protected)
+
+    try:
+        protect(True)
+        yield
+    finally:
+        with suppress(ClientError):
+            protect(False)
+
+
+def _protect(account: Account, group: str, instance_ids: Sequence[str], protected: bool) -> bool:
+    request = {"InstanceIds": list(instance_ids), "ProtectedFromScaleIn": protected}
+    try:
+        _call(account, "set_instance_protection", AutoScalingGroupName=group, **request)
+    except ClientError as error:
+        if error_code(error) != "ValidationError":
+            raise
+        return False
+    return True
+
+
+def drop_unfilled(
+    account: Account, creation_id: str, group: Group, size: int, protect: bool
+) -> None:
+    """Lowers a group's size to no less than its members.
+
+    A launch that lands meanwhile makes AWS end an instance of its own choosing, so with `protect`
+    the present members are out of its reach until the group has settled.
+    """
+    kept = group.exposed if protect else ()
+    with protecting(account, group.name, kept):
+        resize(account, group.name, size)
+        for _ in range(60 if kept else 0):
+            time.sleep(1)
+            now = describe(account, creation_id).get(group.name)
+            if now is None or len(now.members) <= now.desired:
+                break

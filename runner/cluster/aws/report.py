@@ -1,0 +1,140 @@
+"""An AWS stack's status: why a pool is short, what it has cost, and what outlasts its deadline."""
+
+import asyncio
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Any
+
+from infra.aws import limits, schedules
+from infra.aws.account import AWS_ERRORS, error_code
+from infra.aws.state import ALIVE
+from infra.model.facts import Prices
+from infra.model.names import Names
+from infra.model.subnets import GATEWAY_TYPE
+from runner.cluster.aws import filling, groups, inventory, spending
+from runner.cluster.aws.account import ask
+from runner.cluster.aws.filling import Activity
+from runner.cluster.aws.instances import gateway_of, nodes_of, tags_of
+from runner.cluster.aws.inventory import Resource
+from runner.cluster.aws.source import AwsSource
+from runner.cluster.aws.spending import Kind
+from runner.concurrency import together
+from runner.progress import Progress
+from runner.stack.status import Status, basic_status
+
+_HISTORY = 3000
+_BILLED = ("auto-scaling-group", "instance", "nat-gateway", "elastic-ip", "volume")
+
+
+async def report(source: AwsSource, progress: Progress) -> Status:
+    kinds = _group_kinds(source)
+    instances, sizes, deadline, read = await asyncio.gather(
+        source.instances(),
+        source.sizes(),
+        source.deadline(),
+        together(ask(groups.activities, source.account, name, _HISTORY) for name in kinds),
+    )
+    now, histories = datetime.now(UTC), dict(zip(kinds, read, strict=True))
+    expired = deadline is not None and deadline <= now
+    runs = spending.runs(
+        instances, [(kinds[name], histories[name]) for name in kinds], min(now, deadline or now)
+    )
+    prices = await _prices(source, {run.kind for run in runs.values()}, progress)
+    listed = [each for each in instances if each["State"]["Name"] != "terminated"]
+    status = basic_status(source, nodes_of(source.output, listed), sizes)
+    pools, cost = {}, spending.spent(runs, prices, now)
+    for name, pool in status.pools.items():
+        settings = source.output.pools[name]
+        short = pool.running < pool.size and not expired
+        reason = await _why_short(source, name, histories) if short else None
+        pools[name] = replace(pool, size=0 if expired else pool.size, reason=reason)
+        remembered = any(tags_of(i).get("aws:ec2:fleet-id") == settings.fleet_id for i in instances)
+        if settings.fleet_id and not remembered and not reason:
+            cost = None  # a fleet keeps no history of instances that EC2 has forgotten
+    return replace(
+        status,
+        pools=pools,
+        gateway=gateway_of(source.output, listed),
+        deadline=deadline,
+        seconds_left=max(0, int((deadline - now).total_seconds())) if deadline else None,
+        expired=expired,
+        hourly_usd=spending.hourly(runs, prices),
+        cost_usd=cost,
+        bills_after_deadline=await _outlasting(source, expired) if deadline else [],
+    )
+
+
+def _group_kinds(source: AwsSource) -> dict[str, Kind]:
+    kinds = {
+        group.name: Kind(
+            pool.instance_type or pool.instance_types[0],
+            group.market,
+            min(pool.zones, default=None),
+        )
+        for pool in source.output.pools.values()
+        for group in pool.groups
+    }
+    if source.aws.access == "gateway":
+        kinds[Names(source.identity).gateway] = Kind(GATEWAY_TYPE, "on-demand")
+    return kinds
+
+
+async def _why_short(
+    source: AwsSource, pool: str, histories: dict[str, list[Activity]]
+) -> str | None:
+    settings = source.output.pools[pool]
+    if settings.fleet_id:
+        return await source.fleet_reason(pool)
+    live = await ask(groups.describe, source.account, source.identity, pool)
+    unfilled = [name for name, group in live.items() if group.unfilled]
+    reasons = [reason for name in unfilled for reason in filling.failures(histories[name][:1])]
+    return " ".join(dict.fromkeys(reasons)) or None
+
+
+async def _prices(source: AwsSource, kinds: Collection[Kind], progress: Progress) -> Prices:
+    async def read(market: str, look_up: Callable[..., Any]) -> dict[str, Any]:
+        async def one(name: str) -> Any:
+            try:
+                price = await asyncio.to_thread(look_up, source.account, name)
+                reason = "AWS lists none"
+            except AWS_ERRORS as error:
+                price, reason = None, error_code(error)
+            if not price:
+                progress.warn(f"The {market} price of {name} could not be read ({reason}).")
+            return price
+
+        names = sorted({kind.instance_type for kind in kinds if kind.market == market})
+        found = zip(names, await together(map(one, names)), strict=True)
+        return {name: price for name, price in found if price}
+
+    on_demand, spot = await together(
+        [read("on-demand", limits.on_demand_price), read("spot", limits.spot_prices)]
+    )
+    return Prices(on_demand=on_demand, spot=spot)
+
+
+async def _outlasting(source: AwsSource, expired: bool) -> list[Resource]:
+    """Once expired, whatever still bills. Until then, whatever no schedule would remove."""
+    store = Resource("store", source.store.url)
+    if expired:
+        return [*await ask(inventory.find, source.account, source.identity, _BILLED), store]
+    found, targets = await asyncio.gather(
+        ask(inventory.find, source.account, source.identity, ("nat-gateway", "elastic-ip")),
+        ask(_scheduled_requests, source),
+    )
+    for each in await source.instances(no_older_than=60):
+        tags = tags_of(each)
+        owner = tags.get("aws:autoscaling:groupName") or tags.get("aws:ec2:fleet-id")
+        if each["State"]["Name"] in ALIVE and f'"{owner}"' not in targets:
+            found.append(Resource("instance", each["InstanceId"]))
+    return [*(each for each in found if f'"{each.id}"' not in targets), store]
+
+
+def _scheduled_requests(source: AwsSource) -> str:
+    account, group = source.account, {"GroupName": source.aws.schedule_group}
+    return " ".join(
+        account.client("scheduler").get_schedule(Name=each["Name"], **group)["Target"]["Input"]
+        for each in account.pages("scheduler", "list_schedules", "Schedules", **group)
+        if each["Name"].startswith(schedules.DEADLINE_PREFIX) and each["State"] == "ENABLED"
+    )

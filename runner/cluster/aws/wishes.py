@@ -1,0 +1,86 @@
+"""Who is waiting for a pool to grow, so that one who gives up leaves the others their nodes.
+
+Each caller keeps one small object in the store. Only the store's clock is compared with itself.
+"""
+
+import json
+import secrets
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Literal
+
+from runner.store.base import Store
+
+_RENEWED_EVERY = 20
+_ABANDONED_AFTER = 120
+_FORGOTTEN_AFTER = 86400
+
+
+@dataclass(frozen=True)
+class Wish:
+    size: int
+    base: int
+    """The size to go back to."""
+    kept: Sequence[str]
+    """The instances that the pool had then."""
+    state: Literal["waiting", "granted", "withdrawn"] = "waiting"
+
+
+def joined(mine: Wish, others: Iterable[Wish]) -> Wish:
+    """A size that another waiter has raised is not the one to go back to."""
+    first = min([mine, *(w for w in others if w.state == "waiting")], key=lambda w: w.base)
+    return replace(mine, base=first.base, kept=first.kept)
+
+
+def floor(mine: Wish, others: Iterable[Wish]) -> int:
+    return max([mine.base, *(wish.size for wish in others if wish.state != "withdrawn")])
+
+
+class Board:
+    """One caller's view of a pool's wishes. Calls block."""
+
+    def __init__(self, store: Store, creation_id: str, pool: str, wish: Wish) -> None:
+        self.wish = wish
+        self._store = store
+        self._folder = f"growing/{creation_id}/{pool}/"
+        self._key = f"{self._folder}{secrets.token_hex(8)}.json"
+        self._posted = float("-inf")
+        self._over_before_ours: set[str] = set()
+
+    def join(self) -> None:
+        self._store.prepare()
+        self._post(self.wish)
+        others = self._others()
+        self._over_before_ours = {key for key, wish in others.items() if wish.state != "waiting"}
+        if (shared := joined(self.wish, others.values())) != self.wish:
+            self._post(shared)
+
+    def renew(self, size: int) -> None:
+        if size != self.wish.size or time.monotonic() - self._posted > _RENEWED_EVERY:
+            self._post(replace(self.wish, size=size))
+
+    def grant(self) -> None:
+        self._post(replace(self.wish, state="granted"))
+
+    def withdraw(self) -> int:
+        """The size that must stay. Of two who withdraw at once, one sees that both have."""
+        self._post(replace(self.wish, state="withdrawn"))
+        others = self._others()
+        return floor(self.wish, (others[key] for key in others.keys() - self._over_before_ours))
+
+    def _post(self, wish: Wish) -> None:
+        self.wish, self._posted = wish, time.monotonic()
+        self._store.put(self._key, json.dumps({"version": 1, "wish": asdict(wish)}).encode())
+
+    def _others(self) -> dict[str, Wish]:
+        written = {key: modified for key, _, modified in self._store.list(self._folder)}
+        now, found = written.pop(self._key, 0), {}
+        for key, modified in written.items():
+            if now - modified > _FORGOTTEN_AFTER:
+                self._store.delete(key)
+            elif (data := json.loads(self._store.get(key) or b"{}")).get("version") == 1:
+                wish = Wish(**data["wish"])
+                if wish.state != "waiting" or now - modified < _ABANDONED_AFTER:
+                    found[key] = wish
+        return found

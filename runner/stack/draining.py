@@ -1,0 +1,105 @@
+"""Asking nodes to take no more jobs, which whatever removes a node must do first."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from infra.model.errors import MusterError
+from runner.cluster.machines import Machines
+from runner.cluster.node import Node
+from runner.cluster.source import NotYet
+from runner.concurrency import together
+from runner.progress import counted, named
+from runner.remote.connections import Unreachable
+
+ANSWER_WITHIN = 30.0
+FLUSHED_WITHIN = 300.0
+
+
+@dataclass
+class Drained:
+    idle: list[Node] = field(default_factory=list)
+    busy: dict[str, list[str]] = field(default_factory=dict)
+    """Node → its jobs."""
+    silent: dict[str, str] = field(default_factory=dict)
+    """Node → why it could not be asked. It may be running a job."""
+
+    @property
+    def jobs(self) -> list[str]:
+        return sorted({job for jobs in self.busy.values() for job in jobs})
+
+
+async def _ask(machines: Machines, node: Node, name: str, **arguments: Any) -> Any:
+    """One try: a node that is about to go is not worth waiting for."""
+    try:
+        async with asyncio.timeout(ANSWER_WITHIN):
+            return await (await machines.agent(node)).call(name, **arguments)
+    except TimeoutError:
+        raise Unreachable("it did not answer in time", timed_out=True) from None
+
+
+async def drain(machines: Machines, nodes: Sequence[Node], force: bool = False) -> Drained:
+    """Marks the nodes that have no job, and with `force` the others too."""
+    drained = Drained()
+
+    async def one(node: Node) -> None:
+        try:
+            jobs = await _ask(machines, node, "drain", force=force)
+        except MusterError as error:
+            if isinstance(error, Unreachable) or not isinstance(error, NotYet):
+                drained.silent[node.name] = error.message
+                return
+            jobs = []  # nobody has been able to log in to it yet
+        if jobs:
+            drained.busy[node.name] = jobs
+        else:
+            drained.idle.append(node)
+
+    try:
+        await together(map(one, nodes))
+    except BaseException:
+        await undrain(machines, nodes)
+        raise
+    return drained
+
+
+async def undrain(machines: Machines, nodes: Sequence[Node]) -> None:
+    async def one(node: Node) -> None:
+        with suppress(MusterError):
+            await _ask(machines, node, "undrain")
+
+    await together(map(one, nodes))
+
+
+async def stop_jobs(machines: Machines, nodes: Sequence[Node], why: str) -> None:
+    """Stops every job on nodes that were drained by force, and waits for their results to leave."""
+    event = {"event": "stop", "cause": "shutdown", "text": why}
+    give_up = time.monotonic() + FLUSHED_WITHIN
+
+    async def emptied(node: Node) -> bool:
+        told = set()
+        with suppress(MusterError):
+            while claims := (await _ask(machines, node, "claims"))["claims"]:
+                if time.monotonic() > give_up:
+                    return False
+                for claim in claims:
+                    job_id, attempt = key = claim["job_id"], claim["attempt"]
+                    job = {"job_id": job_id, "attempt": attempt}
+                    if claim["lease_until"] is not None:
+                        await _ask(machines, node, "release", **job)
+                    elif key not in told and await _ask(machines, node, "tell", **job, event=event):
+                        told.add(key)
+                await asyncio.sleep(0.25)
+            return True
+        return False
+
+    machines.progress.waiting(f"Stopping the jobs on {counted(len(nodes), 'node')}")
+    try:
+        done = await together(map(emptied, nodes))
+    finally:
+        machines.progress.waiting(None)
+    if late := [node.name for node, empty in zip(nodes, done, strict=True) if not empty]:
+        machines.progress.warn(f"The last results of {named(late)} may not be in the store.")
