@@ -1,5 +1,8 @@
 """Turns pieces of many ranks' output into whole lines, each labelled with where it came from."""
 
+import os
+import re
+import select
 import sys
 import threading
 import time
@@ -13,6 +16,8 @@ from runner.node.logformat import NO_RANK, STDOUT, Frame
 _LONGEST_HELD = 1 << 20
 _HELD_FOR = 1.0
 _COLOURS = (36, 32, 33, 35, 34, 96, 92, 93, 95, 94)
+_LINE_END = re.compile(rb"\r*\n")
+_REDRAW = re.compile(rb"\r(?=[^\r\n])")
 
 _Source = tuple[str, int, int]
 
@@ -32,13 +37,27 @@ class _Screen:
     def __init__(self, file: BinaryIO) -> None:
         self.file = file
         self.open_line: _Source | None = None
+        self.gone = False
 
     def put(self, data: bytes) -> None:
-        with suppress(OSError):  # a reader that went away must not end the job
-            view = memoryview(data)
-            while view:
-                view = view[self.file.write(view) :]
-            self.file.flush()
+        view = memoryview(data)
+        try:
+            while not self.gone:
+                try:
+                    view = view[self.file.write(view) or 0 :]
+                    if not view:
+                        return self.file.flush()
+                except BlockingIOError as error:  # another program may make our pipe non-blocking
+                    view = view[error.characters_written :]
+                    select.select([], [self.file], [])
+        except OSError as error:  # a reader that went away must not end the job
+            self.gone = isinstance(error, BrokenPipeError)
+
+
+def _same_place(one: BinaryIO, other: BinaryIO) -> bool:
+    with suppress(AttributeError, OSError, ValueError):
+        return os.path.sameopenfile(one.fileno(), other.fileno())
+    return one is other
 
 
 class _TextAsBytes:
@@ -70,14 +89,19 @@ class LabelledOutput:
         ranks: Collection[int] | None = None,
         colour: bool = False,
     ) -> None:
-        self._out = _Screen(stdout or _standard("stdout"))
-        self._err = (
-            self._out if stdout and stderr is stdout else _Screen(stderr or _standard("stderr"))
-        )
+        stdout, stderr = stdout or _standard("stdout"), stderr or _standard("stderr")
+        self._out = _Screen(stdout)
+        self._err = self._out if _same_place(stdout, stderr) else _Screen(stderr)
         self._ranks = ranks
         self._colour = colour
         self._held: dict[_Source, tuple[bytes, float]] = {}
+        self._cut_short: set[_Source] = set()
         self._lock = threading.Lock()
+
+    @property
+    def reader_gone(self) -> bool:
+        """Whether standard output is a pipe that nobody reads any more."""
+        return self._out.gone
 
     def write(self, node: str, frames: Iterable[Frame]) -> None:
         with self._lock:
@@ -88,24 +112,30 @@ class LabelledOutput:
     def flush(self, final: bool) -> None:
         with self._lock:
             for source, (data, since) in list(self._held.items()):
-                # Only a progress bar is shown unfinished: another rank would cut a line in two.
-                if final or (data[:1] == b"\r" and time.monotonic() - since >= _HELD_FOR):
+                if final:
                     del self._held[source]
                     self._show(source, data)
-            for screen in (self._out, self._err):
-                if final and screen.open_line:
-                    screen.put(b"\n")
-                    screen.open_line = None
+                # Only a progress bar is shown unfinished: another rank would cut a line in two.
+                elif data[:1] == b"\r" and time.monotonic() - since >= _HELD_FOR:
+                    self._show_up_to(source, data, len(data.rstrip(b"\r")), since)
+            if final:
+                self._cut_short.clear()
+                for screen in (self._out, self._err):
+                    if screen.open_line:
+                        screen.put(b"\n")
+                        screen.open_line = None
 
     def _take(self, source: _Source, data: bytes) -> None:
-        held, since = self._held.pop(source, (b"", time.monotonic()))
+        held, since = self._held.get(source, (b"", time.monotonic()))
         data = held + data
-        # A carriage return stays with what follows it, which may be a newline.
-        cut = (
-            len(data)
-            if len(data) > _LONGEST_HELD
-            else max(data.rfind(b"\n") + 1, data.rfind(b"\r"))
-        )
+        cut = data.rfind(b"\n") + 1
+        # Carriage returns stay with what follows them, which may be a newline.
+        redrawn, _, _ = data[cut:].rstrip(b"\r").rpartition(b"\r")
+        cut += len(redrawn.rstrip(b"\r"))
+        self._show_up_to(source, data, len(data) if len(data) - cut > _LONGEST_HELD else cut, since)
+
+    def _show_up_to(self, source: _Source, data: bytes, cut: int, since: float) -> None:
+        self._held.pop(source, None)
         if cut:
             self._show(source, data[:cut])
         if cut < len(data):
@@ -113,16 +143,24 @@ class LabelledOutput:
 
     def _show(self, source: _Source, data: bytes) -> None:
         screen = self._out if source[2] == STDOUT else self._err
+        if source in self._cut_short:
+            self._cut_short.remove(source)
+            if ending := _LINE_END.match(data):  # its line has been ended for it
+                data = data[ending.end() :]
+            if not data:
+                return
         label = self._label(source)
         whole = data.endswith(b"\n")
-        text = (data[:-1] if whole else data).replace(b"\n", b"\n" + label)
+        text = data.replace(b"\n", b"\n" + label)
+        if whole:
+            text = text[: -len(label)]
         if b"\r" in text:
-            text = (text + b"\n" * whole).replace(b"\r", b"\r" + label)
-            text = text.replace(b"\r" + label + b"\n", b"\r\n")
-        elif whole:
-            text += b"\n"
+            text = _REDRAW.sub(lambda match: match[0] + label, text)
         if screen.open_line != source:
-            text = (b"\n" if screen.open_line else b"") + label + text
+            text = label + text
+            if screen.open_line:
+                self._cut_short.add(screen.open_line)
+                text = b"\n" + text
         screen.open_line = None if whole else source
         screen.put(text)
 

@@ -7,7 +7,11 @@ from runner.node.logformat import NO_RANK, STDERR, STDOUT, Frame
 from runner.output import LabelledOutput
 
 _MOST_BYTES = 64 << 10
-_MOST_SECONDS = 3.0
+_MOST_SECONDS = 5.0
+
+
+class ReaderGone(Exception):
+    """As under `| head`. The command should end, as it would on this machine."""
 
 
 class FoldedOutput:
@@ -33,17 +37,21 @@ class FoldedOutput:
                 )
                 if len(self._held[node, frame.stream]) > _MOST_BYTES:
                     self._release()
+        if self._lines.reader_gone:
+            raise ReaderGone
 
     def flush(self, final: bool) -> None:
         self._lines.flush(final)
 
     def finish(self, nodes: Sequence[str]) -> None:
+        """Shows what is held, in the order of `nodes`, which an interrupt leaves empty."""
         with self._lock:
             self._timer.cancel()
             held, self._held = self._held or {}, None
+        order = nodes or sorted({node for node, _ in held})
         for stream in (STDOUT, STDERR):
             alike: dict[bytes, list[str]] = {}
-            for node in nodes:
+            for node in order:
                 if (node, stream) in held:
                     alike.setdefault(held[node, stream], []).append(node)
             for data, names in alike.items():

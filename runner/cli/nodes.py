@@ -1,5 +1,7 @@
 """`hostfile` and `exec`."""
 
+import os
+import signal
 import sys
 from typing import TYPE_CHECKING
 
@@ -44,15 +46,22 @@ def exec_(
     as_json: bool,
 ) -> int:
     """Run a short command on every node. One word is bash; several are passed as they are."""
-    from runner.cli.folding import FoldedOutput
+    from runner.cli.folding import FoldedOutput, ReaderGone
 
     output = None if as_json else FoldedOutput(fold=not stream, colour=common.has_colour())
     words = command[0] if len(command) == 1 else command
-    results = cluster.run(
-        words, on=on, env=common.assignments("--env", env), timeout=timeout, output=output
-    )
+    variables = common.assignments("--env", env)
+    results = []
+    try:
+        results = cluster.run(words, on=on, env=variables, timeout=timeout, output=output)
+    except ReaderGone:
+        # Python would otherwise complain at exit of what it cannot flush.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    finally:
+        if output:
+            output.finish([result.node.name for result in results])
     if output:
-        output.finish([result.node.name for result in results])
         _print_failures(results)
     else:
         fields = ("exit_code", "stdout", "stderr", "error")
@@ -66,10 +75,7 @@ def _print_failures(results: "list[Result]") -> None:
     by_code: dict[int, list[str]] = {}
     for result in results:
         if result.error:
-            named = result.node.name in result.error
-            print(
-                f"error: {'' if named else f'{result.node.name}: '}{result.error}", file=sys.stderr
-            )
+            print(f"error: {result.error}", file=sys.stderr)
         else:
             by_code.setdefault(result.exit_code, []).append(result.node.name)
     if any(result.exit_code for result in results):

@@ -1,11 +1,11 @@
 """What every part of `AsyncCluster` stands on, and the basics: nodes, hostfiles and commands."""
 
 import asyncio
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, ClassVar
 
-from infra.model.errors import BadInput, ClusterError
-from infra.model.job import JobSettings
+from infra.model.errors import ClusterError, MusterError
 from runner.cluster.machines import Machines
 from runner.cluster.node import Node
 from runner.cluster.source import NotYet, Source
@@ -22,6 +22,7 @@ class AsyncBase:
         self._source = source
         self._progress = progress or Progress()
         self._machines = Machines(source, self._progress)
+        self._closing = AsyncExitStack()
 
     @property
     def flags(self) -> str:
@@ -29,6 +30,7 @@ class AsyncBase:
         return self._source.flags
 
     async def close(self) -> None:
+        await self._closing.aclose()
         await self._machines.close()
 
     async def nodes(self) -> list[Node]:
@@ -63,27 +65,52 @@ class AsyncBase:
         A string is bash, and a list is passed word for word. With `output`, what the command
         writes goes there as it comes, and is not kept in the results.
         """
-        words = command if isinstance(command, str) else list(command)
-        checked = JobSettings.parse({"run": words, "env": dict(env or {})}, "The command")
-        if not checked.run:
-            raise BadInput("There is no command to run.", "Give one, as in `exec -- nvidia-smi`.")
-        run, machines = checked.run, self._machines
+        variables = dict(env or {})
+        remote.check(command, variables, timeout)
 
         async def on_node(node: Node) -> Result:
-            script = remote.script_for(run, checked.env, node.activate)
+            script = remote.script_for(command, variables, node.activate)
             try:
-                await machines.reach(node, lambda: machines.connections.get(node))
-                return await remote.run(machines.connections, node, script, output, timeout)
+                await self._connect(node)
+                return await remote.run(self._machines.connections, node, script, output, timeout)
             except ClusterError as error:
-                reason = f"{node.name}: {error}." if isinstance(error, NotYet) else str(error)
-                return Result(node, error.exit_code, error=reason)
+                return Result(node, error.exit_code, error=about(node, error))
 
+        nodes = await self._machines.select(on)
+        async with flushing(output):
+            return await together(map(on_node, nodes))
+
+    async def _connect(self, node: Node) -> None:
+        """Waits for a node that is booting."""
         try:
-            return await together(map(on_node, await machines.select(on)))
+            await self._machines.reach(node, lambda: self._machines.connections.get(node))
         finally:
             self._progress.waiting(None)
-            if output:
-                await asyncio.to_thread(output.flush, True)
+
+
+def about(node: Node, error: MusterError) -> str:
+    """The error's text, which names the node."""
+    if isinstance(error, NotYet):
+        return f"{node.name}: {error}."
+    return str(error) if node.name in error.message else f"{node.name}: {error}"
+
+
+@asynccontextmanager
+async def flushing(output: Output | None) -> AsyncIterator[None]:
+    async def tick(output: Output) -> None:
+        while True:
+            await asyncio.sleep(1)
+            await asyncio.to_thread(output.flush, False)
+
+    if output is None:
+        yield
+        return
+    ticking = asyncio.create_task(tick(output))
+    try:
+        yield
+    finally:
+        ticking.cancel()
+        await asyncio.to_thread(output.flush, True)
 
 
 class Base(Blocking[Any]):

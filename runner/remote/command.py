@@ -1,30 +1,31 @@
 """One short command on one node, over a plain SSH channel. It ends if we stop listening."""
 
 import asyncio
-import shlex
-from collections.abc import Mapping, Sequence
+import os
+import re
+from collections.abc import Awaitable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import TypeVar
 
+import asyncssh
+
+from infra.model.errors import BadInput, ClusterError
 from runner.cluster.node import Node
 from runner.concurrency import together
 from runner.node.environment import AUTOMATIC_ACTIVATION
 from runner.node.logformat import NO_RANK, STDERR, STDOUT, Frame
 from runner.output import Output
-from runner.remote.connections import BROKEN, Connections, Unreachable
+from runner.remote.connections import BROKEN, Connections, Session, Unreachable
+
+T = TypeVar("T")
 
 # The command arrives on standard input, off the command line and past any login shell's quoting.
-# Without a terminal sshd leaves a command running when the channel closes, so a watcher waits
-# for the end of that input, and then ends the session's process group.
-_RECEIVER = 'exec bash --norc -c \'IFS= read -r -d "" script && eval "$script"\''
-_WATCHED = """\
-exec 3<&0 4>&2 </dev/null 2>/dev/null
-{{ trap '' TERM; read -r _ <&3; kill -TERM 0; sleep 3; kill -KILL 0; }} >/dev/null 4>&- &
-watcher=$!
-( exec 2>&4 3<&- 4>&-
-{body}
-)
-status=$?; kill -KILL "$watcher"; wait "$watcher"; exit "$status"
-"""
+_RECEIVER = 'exec bash --norc -c \'IFS= read -r -d "" muster_script && eval "$muster_script"\''
+_STOPPED_WITHIN = 10.0
+_CHUNK = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -45,13 +46,60 @@ class Result:
         return self.stderr_bytes.decode(errors="replace")
 
 
+def check(command: str | Sequence[str], env: Mapping[str, str], timeout: float | None) -> None:
+    words = [command] if isinstance(command, str) else list(command)
+    if not all(isinstance(text, str) for text in (*words, *env, *env.values())):
+        raise BadInput("A command's words and variables should be text.", "Pass them as strings.")
+    if not words or not words[0].strip():
+        raise BadInput("There is no command to run.", "Give one, as in `exec -- nvidia-smi`.")
+    if any("\0" in text for text in (*words, *env.values())):
+        raise BadInput("A command or variable cannot hold a NUL byte.", "Put the data in a file.")
+    for name in env:
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            shown = name.partition("=")[0]
+            raise BadInput(f"'{shown}' is not a variable's name.", "Use letters, digits and _.")
+    if timeout is not None and not timeout > 0:
+        raise BadInput("The timeout should be longer than 0s.", "Leave it out for no limit.")
+
+
 def script_for(command: str | Sequence[str], env: Mapping[str, str], activate: str | None) -> bytes:
     """A string is bash; a list is passed word for word."""
-    exports = "".join(f"export {shlex.quote(f'{name}={value}')}\n" for name, value in env.items())
-    words = ["eval", command] if isinstance(command, str) else ["exec", "--", *command]
-    own = f"eval {shlex.quote(activate)} || exit\n" if activate else ""
-    text = _WATCHED.format(body=AUTOMATIC_ACTIVATION + own + exports + shlex.join(words))
-    return text.encode("utf-8", "surrogateescape") + b"\0"
+    lines = [f"eval {_quoted(activate)} || exit"] if activate else []
+    lines += [f"export {_quoted(f'{name}={value}')} || exit" for name, value in env.items()]
+    if isinstance(command, str):
+        lines.append(f"eval -- {_quoted(command)}")
+    else:
+        lines.append("exec -- " + " ".join(map(_quoted, command)))
+    return (AUTOMATIC_ACTIVATION + "\n".join(lines)).encode()
+
+
+def _quoted(text: str) -> str:
+    """In ASCII, so that the node's locale cannot change a byte."""
+    escaped = re.sub(rb"[^ -~]|['\\]", lambda m: b"\\%03o" % m[0][0], os.fsencode(text))
+    return f"$'{escaped.decode()}'"
+
+
+@cache
+def _wrapper() -> bytes:
+    """Without comments, since bash reads it a byte at a time."""
+    lines = Path(__file__).with_name("watched.sh").read_bytes().splitlines()
+    return b"\n".join(line.strip() for line in lines if not line.strip().startswith(b"#"))
+
+
+async def skip_greeting(
+    reader: asyncssh.SSHReader[bytes], token: str
+) -> tuple[bytes | None, bytes]:
+    """Reads past what login scripts print, up to the line that ends with `token`.
+
+    Returns what followed that line (None if it never came), and the end of what came before.
+    """
+    seen = b""
+    while data := await reader.read(_CHUNK):
+        before, found, after = (seen + data).partition(f"{token}\n".encode())
+        seen = before[-4096:]
+        if found:
+            return after, seen
+    return None, seen
 
 
 async def run(
@@ -62,27 +110,70 @@ async def run(
     timeout: float | None,
 ) -> Result:
     """With `output`, the command's output goes there as it comes, and is not kept."""
+    token = os.urandom(12).hex()
     kept = {STDOUT: bytearray(), STDERR: bytearray()}
+    instead: dict[int, bytes] = {}
+
+    async def pump(session: Session, stream: int) -> None:
+        reader = session.stdout if stream == STDOUT else session.stderr
+        data, greeting = await _or_lost(skip_greeting(reader, token))
+        if data is None:
+            instead[stream] = greeting
+            return
+        while data or (data := await _or_lost(reader.read(_CHUNK))):
+            if output:
+                await asyncio.to_thread(output.write, node.name, [Frame(stream, NO_RANK, data)])
+            else:
+                kept[stream] += data
+            data = b""
+
     async with connections.session(node, _RECEIVER) as session:
-
-        async def pump(stream: int) -> None:
-            reader = session.stdout if stream == STDOUT else session.stderr
-            while data := await reader.read(1 << 20):
-                if output:
-                    await asyncio.to_thread(output.write, node.name, [Frame(stream, NO_RANK, data)])
-                else:
-                    kept[stream] += data
-
-        error = None
+        head = b"muster_token=%s\nmuster_command() {\n%s\n}\n" % (token.encode(), script)
+        with suppress(OSError):  # a login that ends at once is explained below
+            session.stdin.write(head + _wrapper() + b"\0")
+        ending = asyncio.ensure_future(
+            together([pump(session, STDOUT), pump(session, STDERR), session.wait_closed()])
+        )
         try:
-            async with asyncio.timeout(timeout) as limit:
-                session.stdin.write(script)
-                await together([pump(STDOUT), pump(STDERR), session.wait_closed()])
-            if (code := session.returncode) is None:
-                raise EOFError
-        except BROKEN:
-            if not limit.expired():
-                raise Unreachable("the connection was lost while the command ran") from None
-            code, error = 124, f"it had not finished after {timeout:g} s"
-    exit_code = code if code >= 0 else 128 - code
-    return Result(node, exit_code, bytes(kept[STDOUT]), bytes(kept[STDERR]), error)
+            in_time, _ = await asyncio.wait([ending], timeout=timeout)
+        finally:
+            await _stop(session, ending)
+    stdout, stderr = bytes(kept[STDOUT]), bytes(kept[STDERR])
+    if not in_time:
+        return Result(
+            node, 124, stdout, stderr, f"{node.name} had not finished after {timeout:g} s."
+        )
+    ending.result()
+    if (code := session.returncode) is None:
+        raise _lost()
+    if STDOUT in instead:
+        said = b" ".join(instead.values()).decode(errors="replace").strip().rpartition("\n")[2]
+        raise ClusterError(
+            f"{node.name} did not start the command: {said or f'its login shell exited {code}'}",
+            "It needs `bash` on PATH, and a login that runs commands.",
+        )
+    return Result(node, code if code >= 0 else 128 - code, stdout, stderr)
+
+
+async def _stop(session: Session, ending: "asyncio.Future[list[None]]") -> None:
+    """Waits for the node's watcher to end the command, so that none of it outlives the call."""
+    if ending.done():
+        return
+    ending.add_done_callback(lambda done: done.cancelled() or done.exception())
+    try:
+        with suppress(*BROKEN):
+            session.stdin.write_eof()
+        await asyncio.wait([ending], timeout=_STOPPED_WITHIN)
+    finally:
+        ending.cancel()
+
+
+async def _or_lost(reading: Awaitable[T]) -> T:
+    try:
+        return await reading
+    except BROKEN:
+        raise _lost() from None
+
+
+def _lost() -> Unreachable:
+    return Unreachable("the connection was lost while the command ran")
