@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import json
+import os
 import platform
 import resource
 import shutil
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 from . import facts
@@ -15,51 +18,76 @@ from .environment import AUTOMATIC_ACTIVATION
 from .paths import NodeDir
 
 _PACKAGE_VERSIONS = """
-import importlib.metadata as m, json, platform
-names = ("torch", "jax", "tensorflow", "deepspeed", "ray", "mpi4py")
-found = {d.name.lower(): d.version for d in m.distributions() if (d.name or "").lower() in names}
-print(json.dumps({"python": platform.python_version(), **found}))
+import contextlib, importlib.metadata as m, json, platform
+found = {"python": platform.python_version()}
+for name in ("torch", "jax", "tensorflow", "deepspeed", "ray", "mpi4py"):
+    with contextlib.suppress(m.PackageNotFoundError):
+        found[name] = m.version(name)
+print(json.dumps(found))
 """
-_listeners: list[socket.socket] = []
+_PROGRAMS = {
+    "activated": ["echo", "yes"],
+    "packages": ["python3", "-c", _PACKAGE_VERSIONS],
+    "driver": ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"],
+    "gpus": ["nvidia-smi", "-L"],
+    "mpi": ["mpirun", "--version"],
+    "fabric": ["fi_info", "-p", "efa"],
+}
+_ACTIVATED = AUTOMATIC_ACTIVATION + '{ eval "$1"; } >&2 || exit; shift; exec "$@"'
+_LISTENS_FOR = 120
 
 
 def listen() -> int:
-    """A port that accepts connections, and says nothing, for as long as this agent lives."""
-    _listeners.append(socket.create_server(("", 0), backlog=1024))
-    return int(_listeners[-1].getsockname()[1])
+    """A port that accepts connections and closes them, until nobody has come for a while."""
+    address = "127.0.0.1" if "MUSTER_LOCAL_NODE" in os.environ else ""
+    listener = socket.create_server((address, 0), backlog=128)
+    listener.settimeout(_LISTENS_FOR)
+
+    def accept() -> None:
+        with listener, suppress(OSError):
+            while True:
+                listener.accept()[0].close()
+
+    threading.Thread(target=accept, daemon=True).start()
+    return int(listener.getsockname()[1])
 
 
 def examine(node: NodeDir, peers: dict[str, list[Any]], activate: str) -> dict[str, Any]:
-    def activated(*argv: str) -> str:
-        script = f'{AUTOMATIC_ACTIVATION}\n{{ eval "$1"; }} >&2; shift; exec "$@"'
-        return facts.output_of(["bash", "--norc", "-c", script, "muster", activate, *argv]).strip()
+    def output_of(argv: list[str]) -> str:
+        shell = ["bash", "--norc", "-c", _ACTIVATED, "muster", activate]
+        return facts.output_of([*shell, *argv], timeout=30).strip()
 
-    def reach(name: str) -> str | None:
+    def reach(peer: list[Any]) -> str | None:
         try:
-            socket.create_connection((peers[name][0], peers[name][1]), timeout=4).close()
+            socket.create_connection((peer[0], peer[1]), timeout=4).close()
         except OSError as error:
             return error.strerror or "timed out"
         return None
 
     with ThreadPoolExecutor(32) as pool:
-        unreachable = {name: why for name, why in zip(peers, pool.map(reach, peers)) if why}
+        outputs, reached = pool.map(output_of, _PROGRAMS.values()), pool.map(reach, peers.values())
+        said = dict(zip(_PROGRAMS, outputs))
+        unreachable = {name: why for name, why in zip(peers, reached) if why}
     node.root.mkdir(parents=True, exist_ok=True)
     space = shutil.disk_usage(node.root)
-    memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
-    driver = activated("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
+    memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]  # jobs raise theirs to this
+    gpus = sum(line.startswith("GPU ") for line in said["gpus"].splitlines())
     versions = {
-        **json.loads(activated("python3", "-c", _PACKAGE_VERSIONS) or "{}"),
         "kernel": platform.release(),
-        "NVIDIA driver": driver.partition("\n")[0],
-        "MPI": activated("mpirun", "--version").partition("\n")[0],
+        "NVIDIA driver": said["driver"].partition("\n")[0] if gpus else "",
+        "MPI": " ".join(" ".join(said["mpi"].splitlines()[:2]).split()),
     }
+    with suppress(ValueError, TypeError):
+        versions.update(json.loads(said["packages"].rpartition("\n")[2]))
     return {
+        "activates": bool(said["activated"]),
         "unreachable": unreachable,
         "disk_free": space.free,
         "disk_total": space.total,
-        "gpus": facts.gpus(),
+        "gpus": gpus,
+        "neuron_devices": len(facts.devices("neuron[0-9]*")),
         "efa_devices": len(facts.devices("infiniband/uverbs*")),
-        "efa_provider": "provider: efa" in activated("fi_info", "-p", "efa"),
+        "efa_provider": "provider: efa" in said["fabric"],
         "memlock": None if memlock == resource.RLIM_INFINITY else memlock,
         "versions": {name: version for name, version in versions.items() if version},
     }

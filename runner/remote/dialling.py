@@ -24,7 +24,6 @@ BROKEN = (asyncssh.Error, OSError, EOFError)
 _DROPPED = (asyncssh.ConnectionLost, ConnectionResetError, BrokenPipeError)
 _OPTIONS: dict[str, Any] = {
     "config": None,
-    "connect_timeout": 20,
     "keepalive_interval": 5,
     "keepalive_count_max": 4,
     "request_pty": False,
@@ -78,6 +77,7 @@ async def dial(name: str, route: Route, tunnel: Connection | None) -> Connection
     proxy = None
     try:
         options = _OPTIONS | keys.trusted(route) | keys.offered(route)
+        options["connect_timeout"] = route.connect_timeout
         if tunnel:
             options["tunnel"] = tunnel
         elif route.proxy_command:

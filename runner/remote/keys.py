@@ -46,7 +46,8 @@ def offered(route: Route) -> dict[str, Any]:
     options = {"client_keys": pairs, "agent_path": None if agent == "none" else agent}
     if not route.identities_only:
         return options
-    named = _identities([*route.key_files, *route.certificates])
+    files = [file + ending for file in route.key_files for ending in ("", ".pub", "-cert.pub")]
+    named = [key for f in (*files, *route.certificates) if (key := _identity(f, _version(f)))]
     return options | ({"agent_identities": named} if named else {"agent_path": None})
 
 
@@ -98,13 +99,13 @@ def _pairs(file: str, certificates: tuple[str, ...], _stamp: object) -> Sequence
     return []
 
 
-def _identities(files: Sequence[str]) -> list[bytes]:
-    found = []
-    for path in (file + ending for file in files for ending in ("", ".pub", "-cert.pub")):
-        for read in (asyncssh.read_public_key, asyncssh.read_certificate):
-            with suppress(*_UNUSABLE):
-                found.append(read(path).public_data)
-    return found
+@lru_cache(maxsize=256)
+def _identity(file: str, _stamp: object) -> bytes | None:
+    """What the agent knows a key by. A private key's file has it even under a passphrase."""
+    for read in (asyncssh.read_public_key, asyncssh.read_certificate):
+        with suppress(*_UNUSABLE):
+            return read(file).public_data
+    return None
 
 
 def _version(file: str) -> object:

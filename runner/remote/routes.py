@@ -16,6 +16,7 @@ from pathlib import Path
 from infra.model.errors import BadInput
 from runner.cluster.source import Login
 
+_CONNECT_TIMEOUT = 20
 _MOST_JUMPS = 8
 _LOOKUPS_AT_ONCE = 8
 _STRICT = "-o StrictHostKeyChecking=yes -o NoHostAuthenticationForLocalhost=no"
@@ -43,6 +44,7 @@ class Route:
     proxy_command: str | None = None
     """For `sh`, with its tokens filled in."""
     jump: "Route | None" = None
+    connect_timeout: int = _CONNECT_TIMEOUT
     config: tuple[Path, ...] = ()
 
 
@@ -57,7 +59,10 @@ class Routes:
             user = login.user or getpass.getuser()
             proxy = _strict(proxy_for(login)) if login.proxy_command else None
             return Route(
-                *(login.host, login.host, login.port or 22, user),
+                name=login.host,
+                host=login.host,
+                port=login.port or 22,
+                user=user,
                 private_key=login.private_key,
                 host_keys=login.host_keys,
                 proxy_command=proxy,
@@ -153,6 +158,7 @@ def route_from(
         agent=None if agent == "SSH_AUTH_SOCK" else agent,
         proxy_command=_strict(_expand(proxy, tokens)) if proxy else None,
         jump=jump,
+        connect_timeout=int(_one(settings, "connecttimeout") or 0) or _CONNECT_TIMEOUT,
         config=config,
     )
 

@@ -1,0 +1,1 @@
+"""`doctor`: measure every node, and judge the measurements."""

@@ -1,0 +1,183 @@
+"""Judges readings. Each check gives its faults, or one line that says what it found sound."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from statistics import median
+
+from runner.doctor.report import Clock, Finding, Reading, Status
+from runner.progress import counted, named, sized
+
+CLOCKS_AGREE_WITHIN = 1.0
+OUR_CLOCK_WITHIN = 60.0
+DISK_FULL_BELOW = 1 << 30
+DISK_LOW_BELOW = 10 << 30
+
+Readings = Sequence[Reading]
+
+
+def judge(readings: Readings, absent: Iterable[Finding] = ()) -> list[Finding]:
+    """`absent` says why the other nodes gave no reading."""
+    findings = _merged(absent)
+    if not readings:
+        return findings
+    findings.append(_sound("ssh", readings, f"{counted(len(readings), 'node')} answered."))
+    for check in _CHECKS:
+        found = _merged(check(readings))
+        findings += [each for each in found if each.status != "ok"] or found
+    return findings
+
+
+def clock_from(samples: Iterable[tuple[float, float, float]]) -> Clock:
+    """From (sent, the node's time, received). The quickest round trip leaves the least doubt."""
+    sent, theirs, received = min(samples, key=lambda sample: sample[2] - sample[0])
+    return Clock(theirs - (sent + received) / 2, (received - sent) / 2)
+
+
+def network(readings: Readings) -> Iterator[Finding]:
+    for each in readings:
+        if each.unreachable:
+            reasons = "; ".join(sorted(set(each.unreachable.values())))
+            fix = "Open all TCP ports between the nodes, in their firewalls or security groups."
+            message = f"Cannot connect to {named(sorted(each.unreachable))} ({reasons})."
+            yield _fault("network", each, message, fix)
+    if tried := sum(each.peers for each in readings):
+        yield _sound("network", readings, f"{counted(tried, 'connection')} made between nodes.")
+
+
+def clocks(readings: Readings) -> Iterator[Finding]:
+    """Against the middle node, since this machine's own clock may be the wrong one."""
+    middle = median(each.clock.offset for each in readings)
+    # Between two nodes there is no majority, and our clock settles it.
+    usual = min(
+        (each.clock for each in readings),
+        key=lambda clock: (round(abs(clock.offset - middle), 3), abs(clock.offset)),
+    )
+    fix = "Turn on time synchronisation there (chrony or systemd-timesyncd)."
+    for each in readings:
+        gap = each.clock.offset - usual.offset
+        if abs(gap) - each.clock.within - usual.within > CLOCKS_AGREE_WITHIN:
+            yield _fault("clocks", each, f"Its clock is {_ahead(gap)} the others.", fix)
+    if abs(usual.offset) - usual.within > OUR_CLOCK_WITHIN:
+        message = f"The nodes' clocks are {_ahead(usual.offset)} this machine's."
+        fix = "Set whichever is wrong. AWS refuses requests from a clock that is minutes out."
+        yield Finding("clocks", "warning", _names(readings), message, fix)
+    yield _sound("clocks", readings, f"None is more than {CLOCKS_AGREE_WITHIN:g} s out.")
+
+
+def disk(readings: Readings) -> Iterator[Finding]:
+    for each in readings:
+        if each.disk_free < DISK_LOW_BELOW:
+            message = f"{sized(each.disk_free)} of {sized(each.disk_total)} is free for jobs."
+            fix = "Free some space (`rm JOB` removes an old job), or raise the pool's `disk.gb`."
+            status: Status = "problem" if each.disk_free < DISK_FULL_BELOW else "warning"
+            yield _fault("disk", each, message, fix, status)
+    yield _sound("disk", readings, f"At least {sized(min(r.disk_free for r in readings))} is free.")
+
+
+def gpus(readings: Readings) -> Iterator[Finding]:
+    fix = "Read `nvidia-smi` and `dmesg` there. Install the driver, reboot, or replace the node."
+    most: Counter[str] = Counter()
+    for each in readings:
+        most[each.node.pool] = max(most[each.node.pool], each.gpus)
+    for each in readings:
+        node, found = each.node, counted(each.gpus, "GPU")
+        expected = node.accelerators if node.accelerator == "nvidia" else 0
+        expected = max([expected, *(index + 1 for index in node.gpus or ())])
+        if each.gpus < expected:
+            yield _fault("gpus", each, f"Found {found}, and expected {expected}.", fix)
+        elif not expected and node.gpus is None and each.gpus < most[node.pool]:
+            message = f"Found {found}, where another node has {most[node.pool]}."
+            yield _fault("gpus", each, message, f"If that is not meant: {fix}", "warning")
+        if node.accelerator == "neuron" and not each.neuron_devices:
+            yield _fault("gpus", each, "Found no Neuron device.", "Use `image: dlami-neuron`.")
+    total = sum(each.gpus for each in readings)
+    yield _sound("gpus", readings, f"Found {counted(total, 'GPU')}, and none is missing.")
+
+
+def efa(readings: Readings) -> Iterator[Finding]:
+    fix = "Use a Deep Learning AMI, or run AWS's EFA installer in the pool's `boot`."
+    with_efa = [each for each in readings if each.node.efa_interfaces]
+    for each in with_efa:
+        if each.efa_devices < (expected := each.node.efa_interfaces):
+            message = f"Found {counted(each.efa_devices, 'EFA device')}, and expected {expected}."
+            yield _fault("efa", each, message, fix)
+        elif not each.efa_provider:
+            message = "`fi_info -p efa` finds no provider, so NCCL would use sockets."
+            yield _fault("efa", each, message, fix)
+    done = "Every interface has its device, and libfabric finds EFA."
+    yield _sound("efa", readings, done if with_efa else "No node is meant to have EFA.")
+
+
+def memlock(readings: Readings) -> Iterator[Finding]:
+    """EFA cannot work under a limit. Another RDMA device may be one that jobs do not use."""
+    fix = "Add `* - memlock unlimited` to /etc/security/limits.conf, with `UsePAM yes` for sshd."
+    for each in readings:
+        if each.memlock is not None and (each.node.efa_interfaces or each.efa_devices):
+            message = f"Locked memory is limited to {sized(each.memlock)}, too little for RDMA."
+            status: Status = "problem" if each.node.efa_interfaces else "warning"
+            yield _fault("memlock", each, message, fix, status)
+    yield _sound("memlock", readings, "No node with EFA or RDMA limits locked memory.")
+
+
+def versions(readings: Readings) -> Iterator[Finding]:
+    """Within a pool, since pools may have different images on purpose."""
+    pools = defaultdict(list)
+    for each in readings:
+        if each.activates:
+            pools[each.node.pool].append(each)
+        else:
+            fix = "Run it by hand there, with `ssh`."
+            yield _fault("versions", each, "Its `activate` command fails.", fix)
+    for members in pools.values():
+        for name in sorted({name for each in members for name in each.versions}):
+            yield from _odd_versions(name, members)
+    yield _sound("versions", readings, "None differs within a pool.")
+
+
+def _odd_versions(name: str, members: Readings) -> Iterator[Finding]:
+    usual = Counter(r.versions[name] for r in members if name in r.versions).most_common(1)[0][0]
+    others = named([each.node.name for each in members if each.versions.get(name) == usual], 3)
+    fix = f"Install the same {name} on every node, or replace the odd ones."
+    status: Status = "warning" if name in ("kernel", "NVIDIA driver") else "problem"
+    for each in members:
+        if (version := each.versions.get(name, "missing")) != usual:
+            message = f"{name} is {version}, but {usual} on {others}."
+            yield _fault("versions", each, message, fix, status)
+
+
+_CHECKS: tuple[Callable[[Readings], Iterator[Finding]], ...] = (
+    network,
+    clocks,
+    disk,
+    gpus,
+    efa,
+    memlock,
+    versions,
+)
+
+
+def _fault(
+    check: str, reading: Reading, message: str, fix: str, status: Status = "problem"
+) -> Finding:
+    return Finding(check, status, (reading.node.name,), message, fix)
+
+
+def _sound(check: str, readings: Readings, message: str) -> Finding:
+    return Finding(check, "ok", _names(readings), message)
+
+
+def _names(readings: Readings) -> tuple[str, ...]:
+    return tuple(each.node.name for each in readings)
+
+
+def _merged(findings: Iterable[Finding]) -> list[Finding]:
+    """One finding for all the nodes of which the same is said."""
+    alike: dict[Finding, list[str]] = defaultdict(list)
+    for finding in findings:
+        alike[replace(finding, nodes=())] += finding.nodes
+    return [replace(finding, nodes=tuple(nodes)) for finding, nodes in alike.items()]
+
+
+def _ahead(seconds: float) -> str:
+    return f"{abs(seconds):.1f} s {'ahead of' if seconds > 0 else 'behind'}"

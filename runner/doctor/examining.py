@@ -1,0 +1,90 @@
+"""Takes a reading from every node. It waits for none, and one that fails hides no other."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from infra.model.errors import ClusterError
+from runner.cluster.machines import Machines, peer_address
+from runner.cluster.node import Node
+from runner.cluster.source import NotYet
+from runner.concurrency import together
+from runner.doctor.checks import clock_from, judge
+from runner.doctor.report import Finding, Reading, Report
+from runner.remote.agent import Agent
+from runner.remote.connections import Unreachable
+
+T = TypeVar("T")
+
+MOST_PEERS = 64
+"""Beyond this a node tries only those that follow it, so that the work grows with the nodes."""
+_ANSWERS_WITHIN = 90
+_CLOCK_SAMPLES = 5
+
+
+@dataclass(frozen=True)
+class _Met:
+    node: Node
+    agent: Agent
+    facts: dict[str, Any]
+    port: int
+
+
+async def examine(machines: Machines, nodes: Sequence[Node]) -> Report:
+    faults: dict[str, Finding] = {}
+
+    async def tried(node: Node, work: Awaitable[T]) -> T | None:
+        try:
+            async with asyncio.timeout(_ANSWERS_WITHIN):
+                return await work
+        except TimeoutError:
+            message = f"It logs in, but has not answered in {_ANSWERS_WITHIN} s."
+            fix = "Look there for a stuck login script, disk or network mount."
+        except NotYet as error:
+            message = f"Cannot reach it: {error.message}."
+            timed_out = isinstance(error, Unreachable) and error.timed_out
+            fix = await machines.source.why_unreachable(node, timed_out)
+        except ClusterError as error:
+            message, fix = error.message, error.fix or f"See `status {machines.source.flags}`."
+        faults[node.name] = Finding("ssh", "problem", (node.name,), message, fix)
+        return None
+
+    async def meet(node: Node) -> _Met:
+        agent = await machines.agent(node)
+        if machines.source.boots and (boot := await agent.call("boot"))["state"] != "ready":
+            faults[node.name] = _not_booted(node, boot)
+        facts = await agent.call("facts", accelerators=False)
+        return _Met(node, agent, facts, await agent.call("listen"))
+
+    met = [each for each in await together(tried(n, meet(n)) for n in nodes) if each]
+    one_machine = len({each.facts["hostname"] for each in met}) == 1
+    places = [(m.node.name, [peer_address(m.node, m.facts, one_machine), m.port]) for m in met]
+    taken = await together(
+        tried(each.node, _read(each, dict(peers_of(index, places))))
+        for index, each in enumerate(met)
+    )
+    readings = [reading for reading in taken if reading]
+    in_order = [faults[node.name] for node in nodes if node.name in faults]
+    return Report(judge(readings, in_order), readings)
+
+
+def peers_of(index: int, everyone: Sequence[T]) -> list[T]:
+    steps = range(1, min(len(everyone), MOST_PEERS + 1))
+    return [everyone[(index + step) % len(everyone)] for step in steps]
+
+
+async def _read(met: _Met, peers: dict[str, list[Any]]) -> Reading:
+    measured = await met.agent.call("examine", peers=peers, activate=met.node.activate or "")
+    samples = [
+        (time.time(), await met.agent.call("clock"), time.time()) for _ in range(_CLOCK_SAMPLES)
+    ]
+    return Reading(met.node, clock_from(samples), peers=len(peers), **measured)
+
+
+def _not_booted(node: Node, boot: dict[str, str]) -> Finding:
+    log = "The end of its boot log:\n" + "\n".join(boot["log"].splitlines()[-10:])
+    if boot["state"] == "failed":
+        return Finding("boot", "problem", (node.name,), f"Its boot failed: {boot['reason']}", log)
+    return Finding("boot", "problem", (node.name,), "It is still booting.", f"Wait. {log}")

@@ -1,0 +1,143 @@
+"""A port on this machine's loopback address that leads to a port on a node."""
+
+import asyncio
+import os
+from contextlib import suppress
+from typing import Any, Self
+
+import asyncssh
+
+from infra.model.errors import BadInput, ClusterError, MusterError
+from runner.cluster.node import Node
+from runner.concurrency import Blocking, together
+from runner.progress import Progress
+from runner.remote.connections import BROKEN, Connections
+
+LOOPBACK = "127.0.0.1"
+
+
+def check_port(port: int, lowest: int = 1) -> None:
+    if not lowest <= port <= 65535:
+        raise BadInput(f"{port} is not a port.", "Give a number from 1 to 65535.")
+
+
+class AsyncForward:
+    """Each client finds the SSH connection anew, so the port outlasts a lost connection."""
+
+    def __init__(
+        self, connections: Connections, node: Node, remote_port: int, progress: Progress
+    ) -> None:
+        self.node = node
+        self.remote_port = remote_port
+        self.local_port = 0
+        self._connections = connections
+        self._progress = progress
+        self._server: asyncio.Server | None = None
+        self._clients: set[asyncio.Task[None]] = set()
+
+    async def open(self, local_port: int | None) -> None:
+        """By default it takes the node's port number if that is free, and else any."""
+        served = await self._is_served()
+        try:
+            await self._listen(self.remote_port if local_port is None else local_port)
+            # A node on this machine would reach us and not its own server, for ever.
+            if not served and self.local_port == self.remote_port and await self._is_served():
+                await self.close()
+                raise OSError(None, "the node is this machine, and needs the port itself")
+        except OSError as error:
+            if local_port is not None:
+                reason = os.strerror(error.errno) if error.errno else error.strerror
+                raise BadInput(
+                    f"Cannot listen on local port {local_port}: {reason}.",
+                    f"Choose another, as in `forward 0:{self.remote_port}` for any free one.",
+                ) from None
+            await self._listen(0)
+        if not served:
+            self._progress.warn(f"Nothing listens on port {self.remote_port} of {self.node} yet.")
+
+    async def close(self) -> None:
+        if self._server:
+            self._server.close()
+        self._server = None
+        for client in self._clients:
+            client.cancel()
+        await asyncio.gather(*self._clients, return_exceptions=True)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _listen(self, port: int) -> None:
+        self._server = await asyncio.start_server(self._accept, LOOPBACK, port)
+        self.local_port = self._server.sockets[0].getsockname()[1]
+
+    async def _dial(self) -> tuple[asyncssh.SSHReader[bytes], asyncssh.SSHWriter[bytes]]:
+        connection = await self._connections.get(self.node)
+        return await connection.open_connection("localhost", self.remote_port)
+
+    async def _is_served(self) -> bool:
+        try:
+            (await self._dial())[1].close()
+        except asyncssh.ChannelOpenError as error:
+            if error.code == asyncssh.OPEN_ADMINISTRATIVELY_PROHIBITED:
+                raise ClusterError(
+                    f"The SSH server on {self.node} does not forward ports.",
+                    "Set `AllowTcpForwarding yes` in its sshd_config.",
+                ) from None
+            return False
+        return True
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if self._server is None:
+            return writer.close()
+        client = asyncio.create_task(self._serve(reader, writer))
+        self._clients.add(client)
+        client.add_done_callback(self._clients.discard)
+        client.add_done_callback(lambda _: writer.close())
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        try:
+            far_reader, far_writer = await self._dial()
+        except (MusterError, *BROKEN) as error:
+            self._progress.warn(f"Cannot reach port {self.remote_port} of {self.node}: {error}")
+            return
+        try:
+            with suppress(*BROKEN):
+                await together([_pour(reader, far_writer), _pour(far_reader, writer)])
+        finally:
+            far_writer.close()
+
+
+async def _pour(reader: Any, writer: Any) -> None:
+    while data := await reader.read(1 << 18):
+        writer.write(data)
+        await writer.drain()
+    writer.write_eof()
+
+
+class Forward(Blocking[AsyncForward]):
+    """Open until it, or its `Cluster`, is closed."""
+
+    @property
+    def node(self) -> Node:
+        return self._inner.node
+
+    @property
+    def local_port(self) -> int:
+        return self._inner.local_port
+
+    @property
+    def remote_port(self) -> int:
+        return self._inner.remote_port
+
+    def close(self) -> None:
+        if not self._loop.closed:
+            self._loop.run(self._inner.close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,109 @@
+"""Settings with which OpenSSH's own client reaches a node, and trusts no more than we do."""
+
+import hashlib
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from infra.model.places import muster_home
+from runner.node.disk import aside
+from runner.remote.routes import Route, config_flags, ssh_program
+
+Options = dict[str, list[str]]
+"""Each keyword with its values, as they are written in a config file."""
+
+_STRICT = {
+    "StrictHostKeyChecking": ["yes"],
+    "NoHostAuthenticationForLocalhost": ["no"],
+    "ServerAliveInterval": ["15"],
+}
+
+
+def options_for(route: Route) -> Options:
+    """Also saves the files that they name. Those are named by content, so they never change."""
+    options = {"HostName": [route.host.replace("%", "%%")], "Port": [str(route.port)]}
+    options["User"] = [_quoted(route.user)]
+    if route.private_key and route.host_keys is not None:
+        lines = "".join(f"{route.name} {key.strip()}\n" for key in route.host_keys)
+        pinned = _save("known_hosts", lines)
+        options |= {
+            "IdentityFile": [_path(_save("key", route.private_key))],
+            "IdentitiesOnly": ["yes"],
+            "HostKeyAlias": [route.name],
+            "UserKnownHostsFile": [_path(pinned)],
+            "GlobalKnownHostsFile": [_quoted(str(pinned))],
+            "UpdateHostKeys": ["no"],
+            "CheckHostIP": ["no"],
+            # Private addresses repeat, so a shared connection could be another stack's.
+            "ControlPath": ["none"],
+        }
+    else:
+        options |= {
+            "IdentityFile": [_path(file) for file in route.key_files if _has_key(file)],
+            "CertificateFile": [_path(file) for file in route.certificates],
+            "IdentitiesOnly": ["yes" if route.identities_only else "no"],
+            "IdentityAgent": [_path(route.agent)] if route.agent else [],
+            "HostKeyAlias": [route.host_key_alias] if route.host_key_alias else [],
+            "UserKnownHostsFile": [" ".join(map(_path, route.known_hosts))],
+            "RevokedHostKeys": [_quoted(route.revoked_keys)] if route.revoked_keys else [],
+        }
+    options |= {**_STRICT, "ProxyCommand": [_proxy(route)]}
+    return {keyword: values for keyword, values in options.items() if values}
+
+
+def render(hosts: Mapping[str, Options]) -> str:
+    return "\n".join(
+        f"Host {name}\n"
+        + "".join(f"  {key} {value}\n" for key, values in options.items() for value in values)
+        for name, options in hosts.items()
+    )
+
+
+def command_line(route: Route, command: str | Sequence[str] | None, terminal: bool) -> list[str]:
+    words = [ssh_program(), "-F", str(_config_file(route)), *["-t"] * terminal, "--", route.name]
+    if not command:
+        return words
+    return [*words, command if isinstance(command, str) else shlex.join(command)]
+
+
+def _proxy(route: Route) -> str:
+    """Not ProxyJump: ssh would pass on the config's path without quotes."""
+    if route.jump is None:
+        return (route.proxy_command or "none").replace("%", "%%")
+    ssh = [ssh_program(), "-F", str(_config_file(route.jump))]
+    return f"{shlex.join(ssh).replace('%', '%%')} -W '[%h]:%p' -- {shlex.quote(route.jump.name)}"
+
+
+def _config_file(route: Route) -> Path:
+    """The user's config comes after ours, and so adds only what ours leaves unsaid."""
+    text = render({route.name: options_for(route)})
+    if route.host_keys is None:
+        system = [] if config_flags(route.config) else [Path("/etc/ssh/ssh_config")]
+        files = [str(file.absolute()) for file in (*route.config, *system)]
+        text += "Host *\n" + "".join(f"Include {_quoted(file)}\n" for file in files)
+    return _save("config", text)
+
+
+def _has_key(file: str) -> bool:
+    return os.path.exists(file) or os.path.exists(f"{file}.pub")
+
+
+def _save(kind: str, text: str) -> Path:
+    data = os.fsencode(text)
+    path = muster_home() / "ssh" / f"{kind}-{hashlib.sha256(data).hexdigest()[:16]}"
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with aside(path) as temporary:
+        temporary.touch(mode=0o600)
+        temporary.write_bytes(data)
+    return path
+
+
+def _path(path: str | Path) -> str:
+    return _quoted(str(path).replace("%", "%%"))
+
+
+def _quoted(text: str) -> str:
+    if shlex.quote(text) == text:
+        return text
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
