@@ -32,7 +32,7 @@ class Job(JobSettings):
         def beside(name: str) -> str:
             return str(file.absolute().parent / os.path.expanduser(name))
 
-        if "workdir" in keys or "git" not in keys:
+        if "git" not in keys:  # with `git`, it is a folder in the repository
             keys["workdir"] = beside(keys.get("workdir", "."))
         if "files" in keys:
             keys["files"] = {remote: beside(local) for remote, local in keys["files"].items()}
@@ -45,6 +45,8 @@ class Job(JobSettings):
         for key in _MERGED_KEY_BY_KEY:
             merged[key] = {**defaults.get(key, {}), **own.get(key, {})}
         merged["secrets"] = list(dict.fromkeys([*defaults.get("secrets", []), *self.secrets]))
+        if "git" in own and "workdir" not in own:
+            merged.pop("workdir", None)
         return type(self)(**{key: value for key, value in merged.items() if value not in ({}, [])})
 
 

@@ -15,7 +15,7 @@ from infra.model.durations import parse_duration
 from infra.model.errors import BadInput
 
 if TYPE_CHECKING:
-    from runner import Cluster
+    from runner import Cluster, Outcome
 
 Command = Callable[..., Any]
 
@@ -137,9 +137,25 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     """Never wraps or cuts a cell, so that ids can be copied and lines can be searched."""
     cells = [
         list(headings),
-        *(["-" if cell is None else str(cell) for cell in row] for row in rows),
+        *([_cell(cell) for cell in row] for row in rows),
     ]
     widths = [max(len(row[column]) for row in cells) for column in range(len(headings))]
     for number, row in enumerate(cells):
         line = "  ".join(map(str.ljust, row, widths)).rstrip()
         click.echo(click.style(line, bold=True) if number == 0 and has_colour() else line)
+
+
+def _cell(value: object) -> str:
+    text = "-" if value is None else str(value)
+    return text if text.isprintable() else repr(text)[1:-1]
+
+
+def print_outcome(outcome: "Outcome", as_json: bool) -> int:
+    """Returns the job's exit status."""
+    if as_json:
+        print_json(outcome)
+    headline, _, rest = outcome.report().partition("\n")
+    if has_colour():
+        headline = click.style(headline, fg="green" if outcome.succeeded else "red", bold=True)
+    click.echo(f"{headline}\n{rest}".rstrip(), err=True)
+    return outcome.exit_code

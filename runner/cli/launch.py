@@ -1,1 +1,120 @@
-"""Commands."""
+"""`launch`."""
+
+import shlex
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from runner.cli import common
+from runner.cli.job_options import job_from, job_options
+
+if TYPE_CHECKING:
+    from runner import JobHandle, Outcome
+    from runner.node.task import Task
+
+
+@click.command(context_settings=common.TAKES_A_COMMAND)
+@common.cluster_options
+@click.option("--detach", "-d", is_flag=True, help="Print the job's id and leave it running.")
+@click.option("--dry-run", is_flag=True, help="Show what each node would run.")
+@click.option("--resume", metavar="JOB", help="Start from that job's outputs.")
+@click.option("--down", is_flag=True, help="Give the job's nodes back when it ends.")
+@common.json_option
+@job_options
+def launch(
+    detach: bool, dry_run: bool, resume: str | None, down: bool, as_json: bool, **options: Any
+) -> int:
+    """Run a job across the cluster, and follow it."""
+    from runner.cli.display import progress
+
+    job = job_from(options)
+    with common.open_cluster(**options) as cluster:
+        if dry_run:
+            tasks = cluster.dry_run(job, resume=resume)
+            common.print_json(tasks) if as_json else _print_tasks(tasks)
+            return 0
+        handle = cluster.launch(job, resume=resume, down=down)
+        outcome = None if detach else _follow(handle, as_json)
+        if outcome:
+            return common.print_outcome(outcome, as_json)
+        common.print_json({"id": handle.id}) if as_json else click.echo(handle.id)
+        wait = f"`wait {handle.id} {cluster.flags}`"
+        progress().note(f"Follow it with `logs {handle.id} --follow {cluster.flags}`.")
+        if handle.restarts:
+            progress().warn(f"It restarts only while {wait} or a controller is following it.")
+        return 0
+
+
+def _follow(handle: "JobHandle", as_json: bool) -> "Outcome | None":
+    """None if the user chose to detach."""
+    from runner import LabelledOutput
+
+    # With --json, standard output is for the outcome alone.
+    output = LabelledOutput(sys.stderr.buffer if as_json else None, colour=common.has_colour())
+    try:
+        return handle.wait(output)
+    except KeyboardInterrupt as interrupt:
+        asks = (
+            sys.stdin.isatty()
+            and sys.stderr.isatty()
+            and not isinstance(interrupt, common.Terminated)
+        )
+    choice = _ask() if asks else "cancel"
+    if choice == "detach":
+        return None
+    if choice == "continue":
+        return _follow(handle, as_json)
+    handle.ask_to_cancel()
+    click.echo(f"Cancelling job {handle.id}. It will stop even if you leave now.", err=True)
+    return handle.wait(output)
+
+
+def _ask() -> str:
+    click.echo(
+        "\n[c]ancel the job, [d]etach from it, or Enter to go on following? ", nl=False, err=True
+    )
+    try:
+        answer = sys.stdin.readline()
+    except KeyboardInterrupt:
+        click.echo(err=True)
+        return "cancel"
+    except OSError:  # the terminal has gone, and that never cancels
+        return "detach"
+    return (
+        {"c": "cancel", "d": "detach"}.get(answer.strip().lower()[:1], "continue")
+        if answer
+        else "detach"
+    )
+
+
+def _print_tasks(tasks: "list[Task]") -> None:
+    from runner.jobs.report import ranks_text
+
+    def shown(argv: list[str], env: dict[str, str]) -> str:
+        # Braces are ours, and are left bare to be read as placeholders.
+        words = [*(f"{name}={value}" for name, value in env.items()), *argv]
+        return " ".join(shlex.quote(word) if " " in word else word for word in words)
+
+    first = tasks[0]
+    lines = [f"Each rank runs: {shlex.join(first['command'])}"]
+    lines += [f"  with {shlex.quote(f'{name}={value}')}" for name, value in first["env"].items()]
+    if first["setup"]:
+        lines.append(f"Setup: {first['setup']['script']}")
+    if first["container"]:
+        lines.append(f"Container: {first['container']['image']}")
+    for task in tasks:
+        launch = task["launch"]
+        ranks = (
+            ranks_text(rank["rank"] for rank in launch["ranks"]) if launch["ranks"] else "no rank"
+        )
+        lines.append(
+            f"\n{task['node']['name']} ({task['node']['address']}): {ranks}, {task['slots']} of "
+            f"{task['node_slots']} slots"
+        )
+        lines += [
+            f"  {shown(**process)}" for process in (*launch["services"], *launch["launchers"])
+        ]
+    lines.append("\nHostfile:\n" + first["launch"]["files"]["hostfile"])
+    lines.append("Nothing was started. Each node fills in the {placeholders}.")
+    click.echo("\n".join(lines).encode("utf-8", "surrogateescape"))

@@ -1,9 +1,81 @@
+"""A cluster's jobs: launching one, and finding those that were launched before."""
+
+from infra.model.errors import BadInput
 from runner.cluster.base import AsyncBase, Base
+from runner.concurrency import blocking, together
+from runner.job import Job
+from runner.jobs import launch as launching
+from runner.jobs.course import Course
+from runner.jobs.handle import AsyncJobHandle, JobHandle
+from runner.jobs.ledger import JOB_ID, Ledger, all_records, matching
+from runner.jobs.records import JobInfo, Record
+from runner.node.task import Task
 
 
 class AsyncJobs(AsyncBase):
-    pass
+    async def launch(
+        self, job: Job, *, resume: str | None = None, down: bool = False
+    ) -> AsyncJobHandle:
+        """Starts the job, growing its pool if need be. It runs on whether or not it is waited for.
+
+        `resume` starts it from an earlier job's outputs. `down` gives its nodes back at its end.
+        """
+        return await launching.launch(self._machines, job, resume, down)
+
+    async def dry_run(self, job: Job, *, resume: str | None = None) -> list[Task]:
+        """The tasks that `launch` would send, one per node."""
+        return await launching.dry_run(self._machines, job, resume)
+
+    async def jobs(self) -> list[JobInfo]:
+        """Oldest first."""
+        return await together(self._handle(record).info() for record in await self._records())
+
+    async def job(self, wanted: str | None = None) -> AsyncJobHandle:
+        """By id, the end of one, or name. The newest by default."""
+        if (
+            wanted
+            and JOB_ID.fullmatch(wanted)
+            and (record := await Ledger(self._source.store, wanted).record())
+        ):
+            return self._handle(record)
+        records = await self._records()
+        if wanted is not None:
+            return self._handle(matching(records, wanted, self._source.name))
+        if not records:
+            raise BadInput(f"There is no job in {self._source.name}.", "Start one with `launch`.")
+        return self._handle(records[-1])
+
+    def _handle(self, record: Record) -> AsyncJobHandle:
+        return AsyncJobHandle(self._machines, Course(self._machines, record))
+
+    async def _records(self) -> list[Record]:
+        records = await all_records(self._source.store)
+        if self._source.nodes_reach_store:
+            return records
+        # All hostfiles share one store.
+        firsts = await together(Ledger(self._source.store, r.id).attempt(0) for r in records)
+        return [
+            record
+            for record, first in zip(records, firsts, strict=True)
+            if not first
+            or not first.nodes
+            or self._source.owns(record.cluster, [m.name for m in first.nodes])
+        ]
 
 
 class Jobs(Base):
-    pass
+    def launch(self, job: Job, *, resume: str | None = None, down: bool = False) -> JobHandle:
+        """Starts the job, growing its pool if need be. It runs on whether or not it is waited for.
+
+        `resume` starts it from an earlier job's outputs. `down` gives its nodes back at its end.
+        """
+        return JobHandle(
+            self._loop.run(self._inner.launch(job, resume=resume, down=down)), self._loop
+        )
+
+    def job(self, wanted: str | None = None) -> JobHandle:
+        """By id, the end of one, or name. The newest by default."""
+        return JobHandle(self._loop.run(self._inner.job(wanted)), self._loop)
+
+    dry_run = blocking(AsyncJobs.dry_run)
+    jobs = blocking(AsyncJobs.jobs)

@@ -72,7 +72,7 @@ class Machines:
                 self._agents[node.name] = await Agent.start(self.connections, node)
             return self._agents[node.name]
 
-    async def call(self, node: Node, name: str, payload: bytes = b"", **arguments: Any) -> Any:
+    async def call(self, node: Node, name: str, payload: bytes = b"", /, **arguments: Any) -> Any:
         """Asks the node's agent (see `runner/node/agent.py`), naming the node if it cannot."""
 
         async def ask() -> Any:
@@ -131,7 +131,7 @@ class Machines:
         return self._informed(nodes)
 
     async def _booted(self, node: Node, show: Callable[[str, str], None]) -> None:
-        agent = await self.agent(node)
+        agent, waited = await self.agent(node), False
         while self.source.boots and (boot := await agent.call("boot"))["state"] != "ready":
             if boot["state"] == "failed" or _age(node) > BOOTED_WITHIN:
                 tail = "\n".join(f"  {line}" for line in boot["log"].splitlines()[-20:])
@@ -142,7 +142,14 @@ class Machines:
                     f"The end of its boot log:\n{tail}",
                 )
             show(node.name, "running its boot script")
+            waited = True
             await asyncio.sleep(1)
+        if waited:
+            # A session that began during the boot has the limits from before it.
+            await agent.close()
+            (connection := await self.connections.get(node)).close()
+            await connection.wait_closed()
+            agent = await self.agent(node)
         unknown = node.slots is None or not self.source.nodes_reach_store
         self._facts[node.name] = await agent.call("facts", accelerators=unknown)
 

@@ -17,6 +17,8 @@ class Node:
     state: NodeState = "running"
     slots: int | None = None
     """None until the machine has been asked."""
+    cpus: int | None = None
+    """Hardware threads, where the machine's type tells."""
     accelerator: Literal["nvidia", "neuron"] | None = None
     accelerators: int = 0
     gpus: tuple[int, ...] | None = None

@@ -65,6 +65,7 @@ class Environment:
             "python": "python3" if task["container"] else sys.executable,
             "code": str(CODE),
             "run_dir": str(paths.run.root),
+            "work_dir": str(paths.work),
             "output_dir": str(paths.output),
             "scratch_dir": str(paths.scratch),
             "interface": facts.interface_of(task["node"]["address"]) or "",

@@ -46,6 +46,11 @@ def empty(attempt: int, node_rank: int) -> Manifest:
     )
 
 
+def inheritance(files: dict[str, File]) -> bytes:
+    """The manifest of what a job has before its first attempt."""
+    return json.dumps({**empty(-1, 0), "files": files}).encode()
+
+
 def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
     listed = list(items)
     if len(listed) < 2:

@@ -127,7 +127,7 @@ class Outputs:
     def _publish(self, manifest: Manifest) -> None:
         if manifest != self._manifest:
             self._store.put(self._key, json.dumps(manifest).encode())
-            superseded = _objects(self._manifest) - _objects(manifest)
+            superseded = objects_of(self._manifest) - objects_of(manifest)
             self._manifest = manifest
             manifests.in_parallel(self._discard, superseded)
 
@@ -176,6 +176,6 @@ class Outputs:
         return sent
 
 
-def _objects(manifest: Manifest) -> set[str]:
+def objects_of(manifest: Manifest) -> set[str]:
     files = (*manifest["files"].values(), *manifest["partial"].values())
     return {file["object"] for file in files if file["object"]}

@@ -89,7 +89,7 @@ class JobKeys:
         self.record = self.root + "record.json"
         self.outcome = self.root + "outcome.json"
         self.cancel = self.root + "cancel"
-        self.code = self.root + "code.tar.gz"
+        self.code = self.root + "code/all.tar.gz"
         self.plans = self.root + "plans/"
         self.statuses = self.root + "status/"
         self.logs = self.root + "logs/"

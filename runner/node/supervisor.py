@@ -99,6 +99,7 @@ class Supervisor:
         began = time.monotonic()
         while True:
             self._woken.clear()
+            self._handle_events()
             self._check_launchers()
             silence = time.monotonic() - self._relay.last_output
             self._team.exchange(
@@ -154,7 +155,7 @@ class Supervisor:
                     step.code,
                 )
             )
-        except (OSError, RuntimeError, ValueError) as error:
+        except Exception as error:
             full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
             self._alarm("disk_full" if full else cause, str(error))
         self._woken.set()
@@ -268,6 +269,7 @@ class Supervisor:
         if code is None and vanished is None:
             return
         self._read_events()  # a rank's own word comes first
+        self._handle_events()
         if vanished is not None and not self.crew.has_exited(vanished):
             self._on_exit(vanished, -signal.SIGKILL)
         if code is not None and all(each["cause"] != "launcher" for each in self._own):
@@ -277,10 +279,12 @@ class Supervisor:
     def _read_events(self) -> None:
         with suppress(BlockingIOError):
             self._events += os.read(self._event_pipe, 1 << 16)
+        self._woken.set()
+
+    def _handle_events(self) -> None:
         *lines, self._events = self._events.split(b"\n")
         for line in lines:
             self._on_event(json.loads(line))
-        self._woken.set()
 
     def _on_event(self, event: dict[str, Any]) -> None:
         kind = event["event"]

@@ -74,10 +74,12 @@ class Agent:
     def alive(self) -> bool:
         return not self._reader.done()
 
-    async def call(self, name: str, payload: bytes = b"", **arguments: Any) -> Any:
+    async def call(self, name: str, payload: bytes = b"", /, **arguments: Any) -> Any:
         return (await self.fetch(name, payload, **arguments))[0]
 
-    async def fetch(self, name: str, payload: bytes = b"", **arguments: Any) -> tuple[Any, bytes]:
+    async def fetch(
+        self, name: str, payload: bytes = b"", /, **arguments: Any
+    ) -> tuple[Any, bytes]:
         """The result, and the bytes that came with it."""
         number = next(self._ids)
         self._waiting[number] = asyncio.get_running_loop().create_future()

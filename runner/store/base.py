@@ -1,5 +1,6 @@
 """What the runner asks of a store. Calls block, and raise `StoreError` when the store fails."""
 
+import builtins
 from typing import Protocol
 
 from infra.model.errors import ClusterError
@@ -8,6 +9,10 @@ from runner.node.folder_store import Objects
 
 class StoreError(ClusterError):
     pass
+
+
+class StoreOutage(StoreError):
+    """It did not answer, which may pass."""
 
 
 class Store(Objects, Protocol):
@@ -19,12 +24,15 @@ class Store(Objects, Protocol):
     def create(self, key: str, data: bytes) -> bool:
         """The conditional put: of all who try one key, exactly one gets True."""
 
-    def folders(self, prefix: str) -> list[str]:
+    def folders(self, prefix: str) -> builtins.list[str]:
         """The names one level below `prefix`."""
 
     def copy(self, key: str, source: "Store", source_key: str) -> None: ...
 
     def delete_all(self, prefix: str) -> None: ...
+
+    def neighbours(self) -> "builtins.list[Store]":
+        """The stores of the project's other stacks."""
 
 
 class Vault(Protocol):

@@ -55,6 +55,15 @@ class Folder(FolderStore):
         with suppress(FileNotFoundError):
             shutil.rmtree(self.path(prefix))
 
+    def neighbours(self) -> list[Store]:
+        everyone = (
+            (muster_home() / "store").glob("*/*/jobs"),
+            (muster_home() / "store").glob("*/jobs"),
+        )
+        return [
+            Folder(jobs.parent) for found in everyone for jobs in found if jobs.parent != self.root
+        ]
+
 
 class FileVault:
     def __init__(self) -> None:

@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from botocore.exceptions import BotoCoreError, ClientError
+from botocore.exceptions import BotoCoreError, ClientError, HTTPClientError
+from botocore.exceptions import ConnectionError as NoConnection
 
 from runner.node.folder_store import Entry
-from runner.store.base import Store, StoreError
+from runner.store.base import Store, StoreError, StoreOutage
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -163,6 +164,11 @@ class S3:
             with Path(folder, "object").open("rb") as file:
                 self.upload(key, file, 0)
 
+    def neighbours(self) -> builtins.list[Store]:
+        parent = S3(self.url.rpartition("/")[0], self._client, self._owner)
+        urls = (f"{parent.url}/{name}" for name in parent.folders(""))
+        return [S3(url, self._client, self._owner) for url in urls if url != self.url]
+
     def _pages(self, prefix: str, **options: Any) -> Iterator[Any]:
         with self._explained(ignoring=("NoSuchBucket",)):
             paginator = self._client.get_paginator("list_objects_v2")
@@ -178,7 +184,8 @@ class S3:
             if not translate:
                 raise
             owner = f", that account {self._owner} owns the bucket" if self._owner else ""
-            raise StoreError(
+            unanswered = isinstance(error, NoConnection | HTTPClientError)
+            raise (StoreOutage if unanswered else StoreError)(
                 f"Cannot use the store {self.url}: {error}",
                 f"Check your network and AWS credentials{owner}, and that you may use the bucket.",
             ) from None

@@ -1,0 +1,92 @@
+"""A flag for every job key, and the job that flags, file and command make together."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from infra.model.errors import BadInput
+from runner.cli.common import Command, assignments
+
+if TYPE_CHECKING:
+    from runner import Job
+
+_SINGLE = {
+    "name": ("TEXT", "A name to know the job by."),
+    "run": ("BASH", "The command as bash, in place of words after `--`."),
+    "launcher": ("NAME", "torchrun, mpi, deepspeed, ray, env or shell [torchrun]."),
+    "pool": ("NAME", "The pool to run in."),
+    "nodes": ("N", "How many nodes."),
+    "nproc_per_node": ("N", "Processes on each node [one per slot]."),
+    "slots_per_node": ("N", "Slots to claim on each node [one per process]."),
+    "workdir": ("DIR", "The folder to send."),
+    "git": ("URL", "Send this repository instead."),
+    "git_ref": ("REF", "Its branch, tag or commit."),
+    "git_token_secret": ("NAME", "The local variable that holds its token."),
+    "setup": ("BASH", "Run once per node, and again when it changes."),
+    "activate": ("BASH", "Run before every process."),
+    "container": ("IMAGE", "Run inside this image."),
+    "restarts": ("N", "How many times to try again [0]."),
+    "timeout": ("DURATION", "Stop the job after this long."),
+    "hang_timeout": ("DURATION", "Stop it after this long without output."),
+    "grace": ("DURATION", "From TERM to KILL [30s]."),
+    "lost_after": ("DURATION", "A node that is silent for this long is lost [120s]."),
+    "queue": ("NAME", "The queue for `submit`."),
+}
+_REPEATED = {
+    "env": ("K=V", "Set a variable. May be repeated."),
+    "secrets": ("NAME", "Pass on this local variable, masked in logs. May be repeated."),
+    "files": ("REMOTE=LOCAL", "Send this too. May be repeated."),
+}
+
+
+def job_options(command: Command) -> Command:
+    command = click.argument("words", metavar="[-- COMMAND...]", nargs=-1)(command)
+    for key, (metavar, help) in reversed({**_SINGLE, **_REPEATED}.items()):
+        flags = dict.fromkeys(
+            [f"--{key.replace('_', '-')}", *(["--secret"] if key == "secrets" else [])]
+        )
+        command = click.option(*flags, key, metavar=metavar, help=help, multiple=key in _REPEATED)(
+            command
+        )
+    return click.option(
+        "--file", "-f", metavar="FILE", help="The job file [./job.yaml, with no command]."
+    )(command)
+
+
+def job_from(options: dict[str, Any]) -> "Job":
+    """Takes the job's own options out of `options`."""
+    from infra.model.job import JobSettings
+    from runner import Job
+
+    file, words = options.pop("file"), options.pop("words")
+    keys = {
+        key: value
+        for key in (*_SINGLE, *_REPEATED)
+        if (value := options.pop(key)) not in (None, ())
+    }
+    if words and "run" in keys:
+        raise BadInput("There are two commands: --run, and the words after `--`.", "Give one.")
+    if words:
+        keys["run"] = list(words)
+    if file is None and "run" not in keys:
+        file = "job.yaml"
+        if not Path(file).exists():
+            raise BadInput(
+                "There is no command, and no job.yaml here.",
+                "Give a command after `--`, or a file with -f.",
+            )
+    base = Job.from_file(file).given() if file is not None else {}
+    for key in ("env", "files"):
+        if key in keys:
+            keys[key] = assignments(f"--{key}", keys[key])
+    if "secrets" in keys:
+        keys["secrets"] = [name for names in keys["secrets"] for name in names.split(",")]
+    parts = {"url": "git", "ref": "git_ref", "token_secret": "git_token_secret"}
+    if git := {part: keys.pop(key) for part, key in parts.items() if key in keys}:
+        keys["git"] = {**base.get("git", {}), **git}
+    if "container" in keys:
+        keys["container"] = {**base.get("container", {}), "image": keys["container"]}
+    if "git" in keys and "git" in base and "workdir" in base:
+        keys.setdefault("workdir", base["workdir"])
+    return Job(**JobSettings.parse(keys, "The command line").given()).over(base)

@@ -1,0 +1,115 @@
+"""Claiming slots on enough nodes for a job, or on none."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from infra.model.errors import ClusterError, MusterError
+from runner.cluster.machines import Machines
+from runner.cluster.node import Node
+from runner.cluster.topology import closest, ring_order
+from runner.concurrency import together
+from runner.job import Job
+from runner.jobs.placement import share_of
+from runner.launchers.base import Share
+from runner.node.claims import LEASE
+from runner.progress import counted, named
+
+
+class Busy(ClusterError):
+    """Other jobs hold the slots."""
+
+
+def preferred(nodes: Sequence[Node], count: int) -> list[Node]:
+    """All of `nodes`, beginning with the `count` that are closest together."""
+    first = closest(nodes, count) if len(nodes) > count else list(nodes)
+    return first + [node for node in nodes if node not in first]
+
+
+class Claims:
+    def __init__(self, machines: Machines, job: Job, job_id: str, attempt: int) -> None:
+        self._machines = machines
+        self._job = job
+        self._who = {"job_id": job_id, "attempt": attempt}
+        self._held: dict[str, Share] = {}
+        self._refusals: dict[str, list[str]] = {}
+
+    async def take(self, candidates: Sequence[Node], counts: Mapping[str, int]) -> list[Share]:
+        """The job's shares in rank order. Only nodes that it tries are waited for."""
+        pending = [
+            node
+            for pool, count in counts.items()
+            for node in preferred([n for n in candidates if n.pool == pool], count)
+        ]
+        while lacking := sum(counts.values()) - len(self._held):
+            if len(pending) < lacking:
+                raise self._busy(sum(counts.values()))
+            batch = self._next(pending, counts, lacking)
+            pending = [node for node in pending if node not in batch]
+            batch = await self._machines.ready(batch)
+            # Two jobs that want the same nodes meet at the first, so one of them gets all.
+            while batch and not self._held:
+                await self._claim(share_of(self._job, batch.pop(0)))
+                if len(pending) + len(batch) + len(self._held) < sum(counts.values()):
+                    raise self._busy(sum(counts.values()))
+            await together(self._claim(share_of(self._job, node)) for node in batch)
+        held = [node for node in candidates if node.name in self._held]
+        ordered = await self._machines.ready(ring_order(held))
+        return [share_of(self._job, node) for node in ordered]
+
+    def _next(self, pending: list[Node], counts: Mapping[str, int], lacking: int) -> list[Node]:
+        """Each pool's own count first; another pool's nodes only make up for busy ones."""
+        room = dict(counts)
+        for share in self._held.values():
+            room[share.node.pool] -= 1
+        within = [
+            n
+            for pool in counts
+            for n in [m for m in pending if m.pool == pool][: max(room[pool], 0)]
+        ]
+        return (within + [node for node in pending if node not in within])[:lacking]
+
+    async def ports(self, share: Share, names: list[str]) -> dict[str, int]:
+        return await self._claim(share, names) if names else {}
+
+    async def keep_renewing(self) -> None:
+        while True:
+            await asyncio.sleep(LEASE / 4)
+            with suppress(MusterError):
+                await together(self._claim(share) for share in list(self._held.values()))
+
+    async def release(self, keeping: Sequence[str] = ()) -> None:
+        """Gives back leases. A claim whose job has started is not ours to give back."""
+
+        async def release(node: Node) -> None:
+            with suppress(MusterError, TimeoutError):  # it runs out by itself
+                async with asyncio.timeout(10):
+                    await (await self._machines.agent(node)).call("release", **self._who)
+
+        await together(release(s.node) for s in self._held.values() if s.node.name not in keeping)
+
+    async def _claim(self, share: Share, ports: Sequence[str] = ()) -> dict[str, int]:
+        node = share.node
+        self._held[node.name] = share  # first, so that an interrupt still releases it
+        answer = await self._machines.call(
+            node, "claim", **self._who, slots=share.slots, total=node.slots, ports=list(ports)
+        )
+        if "claim" in answer:
+            return dict(answer["claim"]["ports"])
+        del self._held[node.name]
+        self._refusals[node.name] = answer["busy"]
+        if ports:
+            raise self._busy(len(self._held) + 1)
+        return {}
+
+    def _busy(self, wanted: int) -> Busy:
+        reasons = [
+            f"{name} is running {', '.join(jobs)}" if jobs else f"{name} is being removed"
+            for name, jobs in self._refusals.items()
+        ]
+        return Busy(
+            f"The job needs {counted(wanted, 'node')}, and too few are free: "
+            f"{named(reasons, 4) or 'some have gone'}.",
+            "Wait for those jobs or `cancel` them, ask for less, or `submit` this one to wait its "
+            "turn.",
+        )

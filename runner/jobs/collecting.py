@@ -1,0 +1,109 @@
+"""For nodes that cannot reach the store: the runner carries their results there, and back."""
+
+import asyncio
+import io
+import json
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from runner.jobs.ledger import Ledger
+from runner.node import disk, manifests
+from runner.node.logformat import PAGE
+from runner.node.outputs import objects_of
+from runner.node.task import Status
+from runner.remote import sync
+from runner.remote.agent import Agent, NodeError
+from runner.store.folder import Folder
+
+
+def _folder(ledger: Ledger) -> Folder:
+    assert isinstance(ledger.store, Folder)
+    return ledger.store
+
+
+def copied_log_size(ledger: Ledger, attempt: int, node_rank: int) -> int:
+    return sum(
+        entry.size for entry in ledger.store.list(f"{ledger.keys.logs}{attempt}/{node_rank}/")
+    )
+
+
+def copy_log(ledger: Ledger, attempt: int, node_rank: int, offset: int, data: bytes) -> None:
+    """In place, since every follower writes the same bytes at the same offsets."""
+    while data:
+        path = _folder(ledger).path(ledger.keys.log_page(attempt, node_rank, offset // PAGE))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        page = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+        try:
+            written = os.pwrite(page, data[: PAGE - offset % PAGE], offset % PAGE)
+        finally:
+            os.close(page)
+        offset, data = offset + written, data[written:]
+
+
+async def collect(
+    agent: Agent, ledger: Ledger, attempt: int, node_rank: int, final: Status | None
+) -> None:
+    """Copies the node's outputs. With its `final` status, also frees the node of them."""
+    async with _alone(ledger, node_rank):
+        if await ledger.status(attempt, node_rank):
+            return
+        try:
+            await _copy_outputs(agent, ledger, attempt, node_rank)
+        except NodeError as error:
+            if final or not error.missing:  # else a newer manifest has just replaced that one
+                raise
+        if final:
+            await ledger.put_status(attempt, node_rank, final)
+            await agent.call("forget_results", job_id=ledger.id)
+
+
+async def _copy_outputs(agent: Agent, ledger: Ledger, attempt: int, node_rank: int) -> None:
+    store, keys = _folder(ledger), ledger.keys
+
+    async def copy(key: str) -> None:
+        if not store.path(key).exists():
+            with disk.aside(store.path(key)) as temporary, temporary.open("wb") as file:
+                await sync.receive_file(agent, f"results/{key}", file)
+
+    manifest_key, text = keys.manifest(attempt, node_rank), io.BytesIO()
+    for key in (keys.code, manifest_key):
+        try:
+            await (
+                copy(key) if key == keys.code else sync.receive_file(agent, f"results/{key}", text)
+            )
+        except NodeError as error:
+            if not error.missing:
+                raise
+    before = store.get(manifest_key)
+    if text.getvalue() and text.getvalue() != before:
+        objects = objects_of(json.loads(text.getvalue()))
+        for name in objects:
+            await copy(keys.objects + name)
+        store.put(manifest_key, text.getvalue())
+        for name in objects_of(json.loads(before)) - objects if before else ():
+            store.delete(keys.objects + name)
+
+
+async def seed(agent: Agent, ledger: Ledger) -> None:
+    """Gives the node what earlier attempts left, so that it can restore it."""
+    store, keys = _folder(ledger), ledger.keys
+    files = manifests.merge(manifests.load(store, keys))
+    if files:
+        for name in {file["object"] for file in files.values() if file["object"]}:
+            with store.path(keys.objects + name).open("rb") as file:
+                await sync.send_file(agent, file, f"results/{keys.objects}{name}")
+        await agent.call(
+            "write", manifests.inheritance(files), path=f"results/{keys.manifest(-1, 0)}", offset=0
+        )
+
+
+@asynccontextmanager
+async def _alone(ledger: Ledger, node_rank: int) -> AsyncIterator[None]:
+    path = _folder(ledger).path(f"{ledger.keys.root}collecting-{node_rank}.lock")
+    while (lock := disk.try_lock(path)) is None:
+        await asyncio.sleep(0.1)
+    try:
+        yield
+    finally:
+        os.close(lock)

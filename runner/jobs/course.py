@@ -1,0 +1,145 @@
+"""A job's course from attempt to attempt, to its outcome. Any number of runners may follow it."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from infra.model.errors import ClusterError, MusterError
+from runner.cluster.machines import Machines
+from runner.job import Job
+from runner.jobs import nodes
+from runner.jobs.ledger import Ledger
+from runner.jobs.records import Attempt, Outcome, Record, Verdict
+from runner.jobs.report import details, headline
+from runner.jobs.submission import Submission
+from runner.jobs.verdict import CANCELLED, may_restart, outcome_of
+from runner.jobs.watch import Cursor, Watch, nodes_of, show_stored
+from runner.output import Output
+from runner.remote.workdir import Snapshot
+from runner.store.base import StoreError, StoreOutage
+
+
+class Course:
+    def __init__(
+        self, machines: Machines, record: Record, snapshot: Snapshot | None = None
+    ) -> None:
+        self._machines, self._source = machines, machines.source
+        self.record = record
+        self.ledger = Ledger(self._source.store, record.id)
+        self._job = Job(**record.job)
+        self._snapshot = snapshot
+
+    async def follow(self, output: Output | None, cursor: Cursor, restarts: bool) -> Outcome:
+        """Until the job has ended. Without `restarts` it waits for somebody else to make them."""
+        while True:
+            try:
+                outcome, attempts = await self._catch_up(output, cursor)
+                if outcome:
+                    return outcome
+                if attempts:
+                    verdict = await Watch(
+                        self._machines, self.record, attempts[-1], output, cursor
+                    ).until_ended()
+                    if outcome := await self.decide(attempts, verdict, restarts):
+                        return outcome
+                await self._await_attempt(len(attempts))
+            except StoreOutage:
+                self._machines.progress.waiting("Waiting for the store to answer")
+                await asyncio.sleep(5)
+
+    async def look(
+        self, output: Output | None = None
+    ) -> tuple[Outcome | None, list[Attempt], Verdict | None]:
+        """The outcome, or else the verdict on an attempt that waits to be restarted."""
+        cursor: Cursor = {}
+        outcome, attempts = await self._catch_up(output, cursor)
+        verdict = None
+        if attempts and not outcome:
+            verdict = await Watch(self._machines, self.record, attempts[-1], output, cursor).look()
+            outcome = await self.decide(attempts, verdict, restarts=False) if verdict else None
+        return outcome, attempts, verdict
+
+    async def decide(
+        self, attempts: list[Attempt], verdict: Verdict, restarts: bool
+    ) -> Outcome | None:
+        """Concludes the job, or returns None if it is to have another attempt."""
+        if await self.ledger.attempt(len(attempts)):
+            return None
+        out_of_time = self._job.timeout and time.time() - attempts[0].started >= self._job.timeout
+        if may_restart(verdict, len(attempts), self._job.restarts) and not out_of_time:
+            if await self.ledger.is_cancelled():
+                verdict = CANCELLED
+            elif self._source.identity not in ("", self.record.cluster):
+                pass  # its stack is no more
+            elif not restarts or not self._source.identity:
+                return None
+            else:
+                try:
+                    await self._restart(attempts, verdict)
+                    return None
+                except ClusterError as error:
+                    if isinstance(error, StoreError):
+                        raise
+                    reason = f"It could not be restarted: {error.message}"
+                    verdict = verdict.model_copy(update={"warnings": [*verdict.warnings, reason]})
+            # Taking the next attempt for nobody is what makes sure that nobody starts it.
+            closing = Attempt(number=len(attempts), started=time.time(), nodes=[], previous=verdict)
+            if not await self.ledger.win(closing):
+                return None
+        return await self._conclude(attempts, verdict)
+
+    async def _conclude(self, attempts: list[Attempt], verdict: Verdict) -> Outcome:
+        ran = [attempt for attempt in attempts if attempt.nodes]
+        if self._job.secrets and self.record.cluster == self._source.identity:
+            await asyncio.to_thread(self._source.vault.forget, self.record.id)
+        outcome = await self.ledger.conclude(
+            outcome_of(self.record.id, verdict, len(ran), time.time())
+        )
+        if self.record.down and ran:
+            with suppress(MusterError):
+                used = await nodes_of(self._machines, self.record, ran[-1])
+                await nodes.give_back(self._machines, list(used.values()))
+        return outcome
+
+    async def _restart(self, attempts: list[Attempt], verdict: Verdict) -> None:
+        assert verdict.failure
+        which = f"Attempt {len(attempts)} of {self._job.restarts + 1}"
+        said = f"{which} failed: {headline(verdict.failure)}."
+        self._machines.progress.warn("\n".join([said, *details(verdict), "Restarting."]))
+        await nodes.restart(self._machines, await self.submission(), attempts, verdict)
+
+    async def submission(self) -> Submission:
+        """The job as it was handed in, from the store and the vault."""
+        secrets = (
+            await asyncio.to_thread(self._source.vault.read, self.record.id)
+            if self._job.secrets
+            else {}
+        )
+        if set(secrets) != set(self._job.secrets):
+            raise ClusterError("Its secrets are no longer kept.")
+        # Our own files may have been edited since, so they serve only if the store has no copy.
+        stored = await asyncio.to_thread(self.ledger.has_code)
+        return Submission(self.record, None if stored else self._snapshot, secrets)
+
+    async def _catch_up(
+        self, output: Output | None, cursor: Cursor
+    ) -> tuple[Outcome | None, list[Attempt]]:
+        """Shows the logs of the attempts that are over."""
+        outcome, attempts = await self.ledger.outcome(), await self.ledger.attempts()
+        if attempts and not attempts[-1].nodes and not outcome:  # whoever closed it was interrupted
+            outcome = await self._conclude(attempts, attempts[-1].previous or CANCELLED)
+        for attempt in (attempts if outcome else attempts[:-1]) if output else ():
+            assert output
+            await show_stored(self.ledger, attempt, cursor, output)
+        return outcome, [attempt for attempt in attempts if attempt.nodes]
+
+    async def _await_attempt(self, number: int) -> None:
+        pause = 0.1
+        try:
+            while not await self.ledger.attempt(number):
+                self._machines.progress.waiting(
+                    "Waiting for the job to " + ("be restarted" if number else "start")
+                )
+                await asyncio.sleep(pause := min(pause * 1.3, 2))
+        finally:
+            self._machines.progress.waiting(None)

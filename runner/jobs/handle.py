@@ -1,0 +1,168 @@
+"""A job that has been handed in: following it, stopping it, and getting at its results."""
+
+import asyncio
+import io
+import os
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from infra.model.errors import BadInput, MusterError
+from runner.cluster.machines import Machines
+from runner.cluster.node import Node
+from runner.concurrency import Blocking, blocking, together
+from runner.jobs import results
+from runner.jobs.course import Course
+from runner.jobs.records import Attempt, JobInfo, Outcome
+from runner.jobs.start import tell
+from runner.jobs.verdict import CANCELLED
+from runner.jobs.watch import Cursor, nodes_of
+from runner.output import LabelledOutput, Output
+
+
+class AsyncJobHandle:
+    def __init__(self, machines: Machines, course: Course) -> None:
+        self._machines = machines
+        self._course = course
+        self._ledger = course.ledger
+        self._shown: Cursor = {}
+        self.id = course.record.id
+        self.restarts = int(course.record.job.get("restarts", 0))
+
+    async def wait(self, output: Output | None = None) -> Outcome:
+        """Follows the job to its end, restarting it as `restarts` allows.
+
+        Its output goes to `output`, and a later call goes on from where this one was left.
+        Leaving it never stops the job.
+        """
+        return await self._course.follow(output, self._shown, restarts=True)
+
+    async def logs(self, output: Output | None = None, *, follow: bool = False) -> Outcome | None:
+        """Writes the job's output so far, to the terminal by default. Restarts nothing."""
+        output = output or LabelledOutput()
+        if follow:
+            return await self._course.follow(output, {}, restarts=False)
+        return (await self._course.look(output))[0]
+
+    async def text(self, ranks: Collection[int] | None = None) -> str:
+        """The job's output so far, labelled, as one string."""
+        buffer = io.BytesIO()
+        await self.logs(LabelledOutput(buffer, buffer, ranks=ranks))
+        return buffer.getvalue().decode(errors="replace")
+
+    async def info(self) -> JobInfo:
+        outcome, attempts, verdict = await self._course.look()
+        record, waiting = self._course.record, None
+        if verdict and not outcome:
+            waiting = "for `wait` or the controller to restart it"
+        previous = verdict or (attempts[-1].previous if attempts else None)
+        ending = outcome or previous
+        return JobInfo(
+            **record.model_dump(exclude={"nodes"}),
+            state=outcome.state if outcome else "running" if attempts else "queued",
+            attempts=len(attempts),
+            exit_code=outcome.exit_code if outcome else None,
+            failure=ending.failure if ending else None,
+            waiting=waiting,
+            ended=outcome.ended if outcome else None,
+            stored_bytes=await self._ledger.stored_bytes(),
+            nodes=attempts[-1].nodes if attempts else [],
+        )
+
+    async def ask_to_cancel(self) -> None:
+        """Returns once the request is made: over SSH, and through the store in case that fails."""
+        if await self._ledger.outcome():
+            return
+        await self._ledger.ask_to_cancel()
+        if not (attempts := await self._ledger.attempts()):
+            await self._ledger.win(
+                Attempt(number=0, started=time.time(), nodes=[], previous=CANCELLED)
+            )
+            attempts = await self._ledger.attempts()
+        with suppress(MusterError):
+            event = {"event": "stop", "cause": "cancelled", "text": ""}
+            await tell(
+                self._machines, await self._nodes(attempts[-1]), self.id, attempts[-1].number, event
+            )
+
+    async def cancel(self) -> Outcome:
+        """Returns when no process of the job is left and its results are stored."""
+        await self.ask_to_cancel()
+        return await self._course.follow(None, {}, restarts=False)
+
+    async def dump(self) -> dict[int, str]:
+        """Each rank's Python stack. The job goes on."""
+        outcome, attempts, verdict = await self._course.look()
+        if outcome or verdict or not attempts:
+            raise BadInput(
+                f"Job {self.id} is not running.", f"See `jobs {self._machines.source.flags}`."
+            )
+        await self._machines.source.nodes()  # a store alone says here that it has none
+        who = {"job_id": self.id, "attempt": attempts[-1].number}
+
+        async def ask(node: Node) -> dict[str, str]:
+            try:
+                return dict(await (await self._machines.agent(node)).call("stacks", **who))
+            except MusterError as error:
+                self._machines.progress.warn(f"No stacks from {node.name}: {error.message}")
+                return {}
+
+        answers = await together(map(ask, await self._nodes(attempts[-1])))
+        return {
+            int(rank): text for answer in answers for rank, text in answer.items() if rank.isdigit()
+        }
+
+    async def fetch(self, folder: str | os.PathLike[str]) -> list[Path]:
+        """Writes the job's outputs, as last stored, into `folder`."""
+        await self._course.look()  # collects from nodes that cannot reach the store
+        return await asyncio.to_thread(results.fetch, self._ledger, Path(folder))
+
+    async def remove(self) -> int:
+        """Deletes the job from the store and its nodes. Returns the bytes freed in the store."""
+        outcome, attempts, _ = await self._course.look()
+        if not outcome:
+            raise BadInput(f"Job {self.id} has not ended.", f"Run `cancel {self.id}` first.")
+        size, store = await self._ledger.stored_bytes(), self._ledger.store
+
+        async def forget(node: Node) -> None:
+            with suppress(MusterError, TimeoutError):
+                async with asyncio.timeout(10):
+                    await (await self._machines.agent(node)).call("forget", job_id=self.id)
+
+        with suppress(MusterError):
+            used = {node.name: node for attempt in attempts for node in await self._nodes(attempt)}
+            await together(map(forget, used.values()))
+        # What is large goes first and the record next, so an interrupted removal can be repeated.
+        for prefix in (
+            self._ledger.keys.manifests,
+            self._ledger.keys.objects,
+            self._ledger.keys.logs,
+        ):
+            await asyncio.to_thread(store.delete_all, prefix)
+        await asyncio.to_thread(store.delete, self._ledger.keys.record)
+        await asyncio.to_thread(store.delete_all, self._ledger.keys.root)
+        return size
+
+    async def _nodes(self, attempt: Attempt) -> list[Node]:
+        return list((await nodes_of(self._machines, self._course.record, attempt)).values())
+
+
+class JobHandle(Blocking[AsyncJobHandle]):
+    @property
+    def id(self) -> str:
+        return self._inner.id
+
+    @property
+    def restarts(self) -> int:
+        return self._inner.restarts
+
+    wait = blocking(AsyncJobHandle.wait)
+    logs = blocking(AsyncJobHandle.logs)
+    text = blocking(AsyncJobHandle.text)
+    info = blocking(AsyncJobHandle.info)
+    ask_to_cancel = blocking(AsyncJobHandle.ask_to_cancel)
+    cancel = blocking(AsyncJobHandle.cancel)
+    dump = blocking(AsyncJobHandle.dump)
+    fetch = blocking(AsyncJobHandle.fetch)
+    remove = blocking(AsyncJobHandle.remove)

@@ -1,0 +1,108 @@
+"""`launch` and its dry run, which share everything up to the moment that a node is claimed."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+
+from infra.model.durations import format_duration
+from infra.model.errors import MusterError
+from runner.cluster.machines import Machines
+from runner.cluster.topology import ring_order
+from runner.concurrency import together
+from runner.job import Job
+from runner.jobs import placement, results
+from runner.jobs.claiming import preferred
+from runner.jobs.course import Course
+from runner.jobs.handle import AsyncJobHandle
+from runner.jobs.ledger import Ledger
+from runner.jobs.nodes import start_on_enough
+from runner.jobs.start import tasks_on
+from runner.jobs.submission import Submission, prepare
+from runner.node.task import Task
+from runner.progress import counted
+
+
+async def _plan(machines: Machines, job: Job) -> tuple[Job, Submission, dict[str, int]]:
+    source = machines.source
+    job = job.over(source.job_defaults)
+    sizes = await source.sizes()
+    counts = placement.counts_for(job, placement.pools_for(job, source.pools, source.head), sizes)
+    for pool in counts:
+        if source.pools[pool].resizable and source.pools[pool].sample.slots:
+            placement.share_of(job, source.pools[pool].sample)
+    submission = await asyncio.to_thread(prepare, job, source.identity, sum(counts.values()))
+    if job.timeout and (deadline := await source.deadline()):
+        left = (deadline - datetime.now(UTC)).total_seconds()
+        if job.timeout > left:
+            machines.progress.warn(
+                f"The job's timeout is {format_duration(job.timeout)}, but the stack's deadline is "
+                "in "
+                f"{format_duration(max(left, 0))}. `extend {source.flags}` postpones it."
+            )
+    return job, submission, counts
+
+
+async def dry_run(machines: Machines, job: Job, resume: str | None) -> list[Task]:
+    """It claims and starts nothing, and connects to a node only if its slots are not known."""
+    job, submission, counts = await _plan(machines, job)
+    if resume:
+        earlier = await results.find_earlier(machines.source.store, resume)
+        await asyncio.to_thread(results.outputs_to_resume, earlier)
+    live, chosen = await machines.source.nodes(), []
+    for pool, count in counts.items():
+        there = preferred([node for node in live if node.pool == pool], count)[:count]
+        sample = machines.source.pools[pool].sample
+        to_come = (f"{pool}-new-{number}" for number in range(count - len(there)))
+        chosen += there + [replace(sample, name=name, address=name) for name in to_come]
+    asked = {
+        n.name: n for n in await machines.ready([node for node in chosen if node.slots is None])
+    }
+    shares = [placement.share_of(job, asked.get(node.name, node)) for node in ring_order(chosen)]
+    return await tasks_on(machines, submission.record, 0, shares)
+
+
+async def launch(machines: Machines, job: Job, resume: str | None, down: bool) -> AsyncJobHandle:
+    """If it raises or is interrupted, no job is left running and no node was added."""
+    source = machines.source
+    job, submission, counts = await _plan(machines, job)
+    earlier = await results.find_earlier(source.store, resume) if resume else None
+    inherited = await asyncio.to_thread(results.outputs_to_resume, earlier) if earlier else {}
+    record = submission.record.model_copy(
+        update={"down": down, "resumed_from": earlier and earlier.id}
+    )
+    ledger = Ledger(source.store, record.id)
+    handle = AsyncJobHandle(machines, Course(machines, record, submission.snapshot))
+    await asyncio.to_thread(source.store.prepare)
+    try:
+        if job.restarts and submission.secrets:
+            await asyncio.to_thread(source.vault.keep, record.id, submission.secrets)
+        if earlier:
+            machines.progress.waiting(f"Copying the outputs of job {earlier.id}")
+            await asyncio.to_thread(results.inherit, ledger, earlier, inherited)
+        attempt = await start_on_enough(machines, replace(submission, record=record), counts)
+    except BaseException:
+        with suppress(MusterError):
+            await _undo(machines, handle, ledger, bool(submission.secrets))
+        raise
+    finally:
+        machines.progress.waiting(None)
+    assert attempt, "nobody else knows a new job's id"
+    ranks = 1 if job.launcher == "ray" else sum(member.processes for member in attempt.nodes)
+    machines.progress.note(
+        f"Job {record.id} started: {counted(ranks, 'rank')} on "
+        f"{counted(len(attempt.nodes), 'node')}."
+    )
+    return handle
+
+
+async def _undo(
+    machines: Machines, handle: AsyncJobHandle, ledger: Ledger, has_secrets: bool
+) -> None:
+    if await ledger.record():
+        await handle.cancel()
+        return
+    cleaning = [asyncio.to_thread(ledger.store.delete_all, ledger.keys.root)]
+    if has_secrets:
+        cleaning.append(asyncio.to_thread(machines.source.vault.forget, ledger.id))
+    await together(cleaning)

@@ -1,0 +1,151 @@
+"""Reading and writing jobs in a store."""
+
+import asyncio
+import json
+import os
+import re
+import time
+from typing import TypeVar
+
+from infra.model.errors import BadInput, suggest
+from runner.concurrency import together
+from runner.jobs.records import VERSION, Attempt, Outcome, Record, Versioned
+from runner.node.logformat import PAGE
+from runner.node.paths import JobKeys
+from runner.node.task import Status
+from runner.store.base import Store, StoreError
+
+R = TypeVar("R", bound=Versioned)
+JOB_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
+
+
+def new_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(3).hex()}"
+
+
+def encode(value: Versioned) -> bytes:
+    # Not pydantic's JSON, which cannot carry an argument that is not UTF-8.
+    return json.dumps(value.model_dump()).encode()
+
+
+def decode(kind: type[R], data: bytes, where: str) -> R:
+    try:
+        fields = json.loads(data)
+        if fields["version"] > VERSION:
+            raise BadInput(f"{where} was written by a newer Muster.", "Upgrade Muster.")
+        return kind.model_validate(fields)
+    except (ValueError, KeyError, TypeError):
+        raise StoreError(
+            f"{where} is damaged.", "Remove that job's folder from the store."
+        ) from None
+
+
+class Ledger:
+    """One job's entries."""
+
+    def __init__(self, store: Store, job_id: str) -> None:
+        self.store = store
+        self.id = job_id
+        self.keys = JobKeys(job_id)
+
+    async def record(self) -> Record | None:
+        return await self._read(Record, self.keys.record)
+
+    async def attempt(self, number: int) -> Attempt | None:
+        return await self._read(Attempt, self.keys.plan(number))
+
+    async def attempts(self) -> list[Attempt]:
+        found: list[Attempt] = []
+        while attempt := await self.attempt(len(found)):
+            found.append(attempt)
+        return found
+
+    async def outcome(self) -> Outcome | None:
+        return await self._read(Outcome, self.keys.outcome)
+
+    async def add_record(self, record: Record) -> None:
+        await self._create(self.keys.record, record)
+
+    async def win(self, attempt: Attempt) -> bool:
+        return await self._create(self.keys.plan(attempt.number), attempt)
+
+    async def conclude(self, outcome: Outcome) -> Outcome:
+        """The job's outcome, which is another's if they concluded first."""
+        return (
+            outcome
+            if await self._create(self.keys.outcome, outcome)
+            else await self.outcome() or outcome
+        )
+
+    async def ask_to_cancel(self) -> None:
+        await asyncio.to_thread(self.store.put, self.keys.cancel, b"")
+
+    async def is_cancelled(self) -> bool:
+        return await asyncio.to_thread(self.store.get, self.keys.cancel) is not None
+
+    async def status(self, attempt: int, node_rank: int) -> Status | None:
+        data = await asyncio.to_thread(self.store.get, self.keys.status(attempt, node_rank))
+        return json.loads(data) if data else None
+
+    async def put_status(self, attempt: int, node_rank: int, status: Status) -> None:
+        await asyncio.to_thread(
+            self.store.put, self.keys.status(attempt, node_rank), json.dumps(status).encode()
+        )
+
+    async def status_times(self, attempt: int) -> dict[int, float]:
+        entries = await asyncio.to_thread(list, self.store.list(f"{self.keys.statuses}{attempt}/"))
+        return {
+            int(entry.key.rpartition("/")[2].removesuffix(".json")): entry.modified
+            for entry in entries
+        }
+
+    async def log(self, attempt: int, node_rank: int, offset: int) -> bytes:
+        """From `offset`, enough to hold at least one whole frame if there is one."""
+        data, page = b"", offset // PAGE
+        for number in (page, page + 1):
+            text = await asyncio.to_thread(
+                self.store.get, self.keys.log_page(attempt, node_rank, number)
+            )
+            data += text or b""
+            if len(text or b"") < PAGE:
+                break
+        return data[offset % PAGE :]
+
+    def has_code(self) -> bool:
+        return any(self.store.list(self.keys.code.rpartition("/")[0] + "/"))
+
+    async def stored_bytes(self) -> int:
+        return await asyncio.to_thread(
+            sum, (entry.size for entry in self.store.list(self.keys.root))
+        )
+
+    async def _read(self, kind: type[R], key: str) -> R | None:
+        data = await asyncio.to_thread(self.store.get, key)
+        return decode(kind, data, f"{self.store.url}/{key}") if data else None
+
+    async def _create(self, key: str, value: Versioned) -> bool:
+        return await asyncio.to_thread(self.store.create, key, encode(value))
+
+
+async def all_records(store: Store) -> list[Record]:
+    """Oldest first."""
+    ids = await asyncio.to_thread(store.folders, "jobs/")
+    records = await together(Ledger(store, job_id).record() for job_id in ids)
+    return sorted((record for record in records if record), key=lambda record: record.created)
+
+
+def matching(records: list[Record], wanted: str, where: str) -> Record:
+    """By id, by the end or start of one, or the newest with that name."""
+    if named := [record for record in records if wanted in (record.id, record.name)]:
+        return named[-1]
+    partly = [
+        r
+        for r in records
+        if len(wanted) >= 4 and (r.id.endswith(wanted) or r.id.startswith(wanted))
+    ]
+    if len(partly) == 1:
+        return partly[0]
+    if partly:
+        raise BadInput(f"'{wanted}' fits {len(partly)} jobs in {where}.", "Give the whole id.")
+    known = [name for record in records[-15:] for name in (record.id, record.name) if name]
+    raise BadInput(f"There is no job '{wanted}' in {where}.", suggest(wanted, set(known)))

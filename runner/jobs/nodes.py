@@ -1,0 +1,117 @@
+"""Getting a job its nodes, replacing those that it lost, and giving them back."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+
+from infra.model.errors import ClusterError, MusterError
+from runner.cluster.machines import Machines
+from runner.cluster.node import Node
+from runner.concurrency import together
+from runner.job import Job
+from runner.jobs.claiming import Busy
+from runner.jobs.records import Attempt, Verdict
+from runner.jobs.start import start_attempt
+from runner.jobs.submission import Submission
+from runner.progress import counted, named
+
+_LEAST_WAIT_FOR_RETURN = 30.0
+
+
+async def start_on_enough(
+    machines: Machines,
+    submission: Submission,
+    counts: Mapping[str, int],
+    earlier: Sequence[Attempt] = (),
+    previous: Verdict | None = None,
+    without: Collection[str] = (),
+) -> Attempt | None:
+    """Grows pools that are too small. If the job then cannot start, the new nodes go back."""
+    source, added = machines.source, []
+    try:
+        live = [node for node in await source.nodes() if node.name not in without]
+        for pool, count in counts.items():
+            if sum(node.pool == pool for node in live) < count:
+                added += await source.acquire(pool, count, machines.progress, without)
+                live = [node for node in await source.nodes() if node.name not in without]
+        return await start_attempt(machines, submission, live, counts, earlier, previous)
+    except BaseException:
+        with suppress(MusterError):
+            await give_back(machines, added, even_if_unreachable=True)
+        raise
+
+
+async def restart(
+    machines: Machines, submission: Submission, earlier: Sequence[Attempt], verdict: Verdict
+) -> None:
+    """Starts the next attempt on as many nodes as the last, unless somebody else does."""
+    source, last = machines.source, earlier[-1]
+    lost = [node for node in await source.nodes() if node.name in verdict.lost]
+    replaceable = [node for node in lost if source.pools[node.pool].resizable]
+    replaced = (
+        {node.name for node in await source.remove(replaceable, replace=True)}
+        if replaceable
+        else set()
+    )
+    counts = Counter(member.pool for member in last.nodes)
+    # A machine that nobody can replace may come back, as after a reboot.
+    doubtful = [node for node in lost if node.name not in replaced]
+    patience = max(5 * Job(**submission.record.job).lost_after, _LEAST_WAIT_FOR_RETURN)
+    give_up = time.monotonic() + patience
+    while True:
+        answers = await together(_answers(machines, node) for node in doubtful)
+        absent = {node.name for node, there in zip(doubtful, answers, strict=True) if not there}
+        spare = sum(
+            node.pool in counts and node.name not in absent for node in await source.nodes()
+        )
+        try:
+            if absent and spare < len(last.nodes):
+                raise Busy(
+                    f"{named(sorted(absent))} did not come back, and nothing can replace it."
+                )
+            await start_on_enough(machines, submission, counts, earlier, verdict, replaced | absent)
+            return
+        except Busy as error:
+            if time.monotonic() > give_up:
+                raise
+            machines.progress.waiting(f"Waiting to restart. {error.message}")
+            await asyncio.sleep(2)
+        finally:
+            machines.progress.waiting(None)
+
+
+async def _answers(machines: Machines, node: Node) -> bool:
+    with suppress(ClusterError, TimeoutError):
+        async with asyncio.timeout(10):
+            await (await machines.agent(node)).call("clock")
+            return True
+    return False
+
+
+async def give_back(
+    machines: Machines, nodes: Sequence[Node], even_if_unreachable: bool = False
+) -> None:
+    """Removes those of `nodes` that no other job is using."""
+
+    async def is_ours_to_remove(node: Node) -> bool:
+        try:
+            async with asyncio.timeout(10):
+                return not await (await machines.agent(node)).call("drain", force=False)
+        except (ClusterError, TimeoutError):
+            return even_if_unreachable
+
+    nodes = [node for node in nodes if machines.source.pools[node.pool].resizable]
+    free = await together(map(is_ours_to_remove, nodes))
+    drained = [node for node, ours in zip(nodes, free, strict=True) if ours]
+    removed: list[Node] = []
+    try:
+        removed = await machines.source.remove(drained) if drained else []
+    finally:
+        for node in drained:
+            if node.name not in {each.name for each in removed}:
+                with suppress(MusterError):
+                    await (await machines.agent(node)).call("undrain")
+    if removed:
+        machines.progress.note(f"Gave back {counted(len(removed), 'node')}.")

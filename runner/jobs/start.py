@@ -1,0 +1,204 @@
+"""Starting one attempt: claim the nodes, send the code, win the attempt, start the supervisors."""
+
+import asyncio
+import os
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from infra.model.errors import ClusterError, MusterError
+from runner.cluster.machines import Machines
+from runner.cluster.node import Node
+from runner.concurrency import together
+from runner.job import Job
+from runner.jobs import collecting
+from runner.jobs.claiming import Claims
+from runner.jobs.identity import new_identity
+from runner.jobs.ledger import Ledger
+from runner.jobs.records import Attempt, Member, Record, Verdict
+from runner.jobs.submission import Submission
+from runner.jobs.tasks import tasks_for
+from runner.launchers.base import Share
+from runner.node.task import Cause, Start, Task, failure, new_status
+from runner.remote import sync
+from runner.remote.agent import NodeError
+
+
+async def tasks_on(
+    machines: Machines, record: Record, attempt: int, shares: Sequence[Share], elapsed: float = 0
+) -> list[Task]:
+    source = machines.source
+    aws = [await source.aws_for(share.node) for share in shares]
+    store = source.store.url if source.nodes_reach_store else None
+    return tasks_for(record, attempt, shares, store, aws, elapsed)
+
+
+async def start_attempt(
+    machines: Machines,
+    submission: Submission,
+    candidates: Sequence[Node],
+    counts: Mapping[str, int],
+    earlier: Sequence[Attempt] = (),
+    previous: Verdict | None = None,
+) -> Attempt | None:
+    """None if somebody else won this attempt first. If it raises, nothing has started."""
+    record, number = submission.record, len(earlier)
+    ledger = Ledger(machines.source.store, record.id)
+    claims = Claims(machines, Job(**record.job), record.id, number)
+    renewing = asyncio.create_task(claims.keep_renewing())
+    won = False
+    try:
+        shares = await claims.take(candidates, counts)
+        elapsed = time.time() - earlier[0].started if earlier else 0
+        tasks = await tasks_on(machines, record, number, shares, elapsed)
+        pairs = list(zip(shares, tasks, strict=True))
+        ports = await together(
+            claims.ports(share, task["launch"]["ports"]) for share, task in pairs
+        )
+        await together(
+            [
+                _send_code(machines, ledger, submission, shares[0].node),
+                *(_connect_to_store(machines, ledger, share.node, task) for share, task in pairs),
+            ]
+        )
+        members = [_member(share) for share in shares]
+        attempt = Attempt(
+            number=number,
+            started=time.time(),
+            nodes=members,
+            previous=previous,
+            token=os.urandom(8).hex(),
+        )
+        all_ports = {name: port for each in ports for name, port in each.items()}
+        identity = new_identity()
+        starts = [
+            Start(task=task, ports=all_ports, secrets=submission.secrets, identity=identity)
+            for task in tasks
+        ]
+        starting = asyncio.create_task(
+            _win_and_start(machines, ledger, record, attempt, shares, starts)
+        )
+        try:
+            won = await asyncio.shield(starting)
+        except asyncio.CancelledError:
+            # Half a start would leave ranks waiting for their peers, so it is finished first.
+            await asyncio.wait([starting])
+            raise
+    finally:
+        renewing.cancel()
+        if not won:
+            await _release_unused(claims, ledger, number)
+    return attempt if won else None
+
+
+async def _release_unused(claims: Claims, ledger: Ledger, number: int) -> None:
+    """A rival for this attempt shares our leases, so the nodes that it won with stay claimed."""
+    rival = None
+    with suppress(MusterError):
+        rival = await ledger.attempt(number)
+    await claims.release(keeping=[member.name for member in rival.nodes] if rival else [])
+
+
+def _member(share: Share) -> Member:
+    node = share.node
+    return Member(
+        name=node.name,
+        pool=node.pool,
+        slots=share.slots,
+        processes=share.processes,
+        instance_id=node.instance_id,
+        instance_type=node.instance_type,
+        image_id=node.image_id,
+    )
+
+
+async def _send_code(
+    machines: Machines, ledger: Ledger, submission: Submission, chief: Node
+) -> None:
+    agent, code_hash = await machines.agent(chief), submission.record.code_hash
+    if submission.snapshot:
+        await sync.send_snapshot(agent, submission.snapshot, machines.progress)
+    elif await agent.call("missing_blobs", snapshot_id=code_hash) != []:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "code")
+            try:
+                await asyncio.to_thread(ledger.store.download, ledger.keys.code, path, 0)
+            except FileNotFoundError:
+                raise ClusterError("The job's code never reached the store.") from None
+            with path.open("rb") as file:
+                await sync.send_archive(agent, file, machines.progress)
+
+
+async def _connect_to_store(machines: Machines, ledger: Ledger, node: Node, task: Task) -> None:
+    """Finds out now, and not in three days, whether the node's results can be kept."""
+    if task["store"] is None:
+        await collecting.seed(await machines.agent(node), ledger)
+        return
+    region = task["aws"]["store_region"] if task["aws"] else ""
+    try:
+        await machines.call(node, "check_store", url=task["store"], region=region, job_id=ledger.id)
+    except NodeError as error:
+        raise ClusterError(
+            f"{node.name} cannot write to the store {task['store']}: {error.reason}",
+            "The node's role needs s3:PutObject, GetObject, DeleteObject and ListBucket there, and "
+            "a route to S3."
+            if task["aws"]
+            else "Check the folder's permissions and free space.",
+        ) from None
+
+
+async def _win_and_start(
+    machines: Machines,
+    ledger: Ledger,
+    record: Record,
+    attempt: Attempt,
+    shares: Sequence[Share],
+    starts: Sequence[Start],
+) -> bool:
+    if not await ledger.win(attempt):
+        return False
+    await ledger.add_record(record)  # second, so that no listed job lacks its attempt
+    who = {"job_id": record.id, "attempt": attempt.number}
+
+    async def start(node_rank: int) -> dict[str, object] | None:
+        """A node that cannot start fails the attempt like one that is lost a moment later."""
+        node = shares[node_rank].node
+        try:
+            await machines.call(node, "start", start=starts[node_rank])
+        except MusterError as error:
+            cause: Cause = "supervisor" if isinstance(error, NodeError) else "node_lost"
+            cause = "disk_full" if "No space left" in error.message else cause
+            status = new_status()
+            status["phase"], status["failures"] = "done", [failure(node.name, cause, error.message)]
+            await ledger.put_status(attempt.number, node_rank, status)
+            with suppress(MusterError):
+                await machines.call(node, "release", **who)
+            return {"event": "lost", "node_rank": node_rank, "cause": cause, "text": error.message}
+        return None
+
+    losses = await together(map(start, range(len(shares))))
+    for event in filter(None, losses):
+        started = [share.node for share, loss in zip(shares, losses, strict=True) if not loss]
+        await tell(machines, started, record.id, attempt.number, event)
+    return True
+
+
+async def tell(
+    machines: Machines,
+    nodes: Sequence[Node],
+    job_id: str,
+    attempt: int,
+    event: Mapping[str, object],
+) -> int:
+    """Passes an event to the supervisors that can be reached soon. Returns how many heard it."""
+
+    async def one(node: Node) -> bool:
+        with suppress(MusterError, TimeoutError):
+            async with asyncio.timeout(8):
+                agent = await machines.agent(node)
+                return bool(await agent.call("tell", job_id=job_id, attempt=attempt, event=event))
+        return False
+
+    return sum(await together(map(one, nodes)))

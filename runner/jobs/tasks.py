@@ -1,0 +1,84 @@
+"""One task per node: the very objects that `--dry-run` prints and `launch` sends. Pure."""
+
+from collections.abc import Callable, Sequence
+from typing import cast
+
+from runner.job import Job
+from runner.jobs.records import Record
+from runner.launchers import deepspeed, env, mpi, ray, shell, torchrun
+from runner.launchers.base import Share
+from runner.node.task import VERSION, Aws, Container, Launch, Limits, Peer, Setup, Task
+
+GRACE = 30.0
+DEADLINE_GRACE = 300.0
+
+LAUNCHERS: dict[str, Callable[[Sequence[Share]], list[Launch]]] = {
+    "torchrun": torchrun.plan,
+    "mpi": mpi.plan,
+    "deepspeed": deepspeed.plan,
+    "ray": ray.plan,
+    "env": env.plan,
+    "shell": shell.plan,
+}
+
+
+def tasks_for(
+    record: Record,
+    attempt: int,
+    shares: Sequence[Share],
+    store: str | None,
+    aws: Sequence[Aws | None],
+    elapsed: float = 0.0,
+) -> list[Task]:
+    """`elapsed` is how much of the job's `timeout` earlier attempts have used."""
+    job = Job(**record.job)
+    limits = Limits(
+        timeout=None if job.timeout is None else max(job.timeout - elapsed, 0),
+        hang_timeout=job.hang_timeout,
+        grace=GRACE if job.grace is None else job.grace,
+        deadline_grace=DEADLINE_GRACE if job.grace is None else max(job.grace, 60),
+        lost_after=job.lost_after,
+    )
+    names = [share.node.name for share in shares]
+    wants_nccl_log = job.env.get("NCCL_DEBUG", "").upper() in ("INFO", "TRACE")
+    tasks = []
+    for node_rank, launch in enumerate(LAUNCHERS[job.launcher](shares)):
+        node = shares[node_rank].node
+        # One node's ranks have no use for the network.
+        efa_interfaces = node.efa_interfaces if len(shares) > 1 else 0
+        launch["env"].update(MUSTER_JOB_ID=record.id, MUSTER_ATTEMPT=str(attempt))
+        checks_nccl = efa_interfaces and node.accelerator == "nvidia" and not wants_nccl_log
+        if checks_nccl:  # to a file that the supervisor reads, and from which it passes warnings on
+            launch["env"].update(NCCL_DEBUG_SUBSYS="INIT,NET", NCCL_DEBUG_FILE="{run_dir}/nccl/%p")
+        activate = [
+            text for text in (None if job.container else node.activate, job.activate) if text
+        ]
+        tasks.append(
+            Task(
+                version=VERSION,
+                job_id=record.id,
+                attempt=attempt,
+                node=Peer(name=node.name, address=node.address),
+                node_rank=node_rank,
+                nodes=names,
+                chief_address=shares[0].node.address,
+                slots=shares[node_rank].slots,
+                node_slots=node.slots or 1,
+                accelerator=node.accelerator,
+                accelerators=node.accelerators,
+                gpus=None if node.gpus is None else list(node.gpus),
+                efa_interfaces=efa_interfaces,
+                command=record.command,
+                env={**job.env, **({"NCCL_DEBUG": "INFO"} if checks_nccl else {})},
+                launch=launch,
+                snapshot=record.code_hash,
+                keep_code=node_rank == 0 and attempt == 0 and job.restarts > 0 and not record.queue,
+                setup=cast(Setup | None, record.setup),
+                activate="\n".join(activate) or None,
+                container=cast(Container, job.container.model_dump()) if job.container else None,
+                limits=limits,
+                store=store,
+                aws=aws[node_rank],
+            )
+        )
+    return tasks

@@ -1,0 +1,76 @@
+"""From what the nodes reported to one verdict, an exit status, and whether to try again. Pure."""
+
+from collections.abc import Mapping, Sequence
+
+from runner.jobs.records import Failure, Outcome, State, Verdict
+from runner.node import task
+from runner.node.causes import blame, doubt
+
+_EXIT_STATUS = {"cancelled": 130, "timeout": 124, "hang": 124, "deadline": 124}
+_NEVER_RESTARTED = ("cancelled", "timeout", "deadline", "setup", "disk_full", "store", "launcher")
+_NODE_IS_GOING = ("spot_reclaim", "shutdown")
+_OTHERS_KEPT = 8
+
+CANCELLED = Verdict(failure=Failure(node="", cause="cancelled"))
+
+
+def judge(statuses: Sequence[task.Status | None], lost: Mapping[int, task.Failure]) -> Verdict:
+    """`statuses` are in node order, so the first node's order of arrival comes first."""
+    known = [status for status in statuses if status]
+    failures = [each for status in known for each in status["failures"]]
+    warnings = list(dict.fromkeys(text for status in known for text in status["warnings"]))
+    # Every rank exited 0, so whatever else happened, the job must not run again.
+    finished = len(known) == len(statuses) and all(status["succeeded"] for status in known)
+    if finished:
+        failures = [each for each in failures if each["cause"] == "store"]
+        failures += [{**each, "cause": "store"} for each in lost.values()]
+        if not failures:
+            return Verdict(warnings=warnings)
+    failures += lost.values()
+    first = blame(failures) if failures else task.failure("", "supervisor", "No node said why.")
+    # What EC2 or the node itself says of a node beats the silence that its peers heard.
+    if first["cause"] == "node_lost":
+        about = (each for each in (*failures, *lost.values()) if each["node"] == first["node"])
+        first = next(
+            (each for each in about if each["cause"] in (*_NODE_IS_GOING, "supervisor")), first
+        )
+    ranks = {
+        each["rank"]: each
+        for each in reversed(failures)
+        if each["rank"] not in (None, first["rank"])
+    }
+    own = {rank: each for rank, each in sorted(ranks.items()) if doubt(each) in (0, 2)}
+    going = {each["node"] for each in failures if each["cause"] in _NODE_IS_GOING}
+    return Verdict(
+        failure=Failure.model_validate(first),
+        followers=sorted(rank for rank in ranks if rank is not None and rank not in own),
+        others=[
+            Failure.model_validate({**each, "excerpt": each["excerpt"].rpartition("\n")[2]})
+            for each in list(own.values())[:_OTHERS_KEPT]
+        ],
+        stacks={
+            int(rank): text
+            for status in known
+            for rank, text in status["stacks"].items()
+            if rank.isdigit()
+        },
+        warnings=warnings,
+        lost=sorted(going | {each["node"] for each in lost.values()}),
+    )
+
+
+def may_restart(verdict: Verdict, attempts: int, restarts: int) -> bool:
+    failure = verdict.failure
+    return failure is not None and failure.cause not in _NEVER_RESTARTED and attempts <= restarts
+
+
+def outcome_of(job_id: str, verdict: Verdict, attempts: int, now: float) -> Outcome:
+    failure = verdict.failure
+    state: State = (
+        "succeeded" if not failure else "cancelled" if failure.cause == "cancelled" else "failed"
+    )
+    exit_code = (_EXIT_STATUS.get(failure.cause) or failure.exit_code or 125) if failure else 0
+    fields = {**dict(verdict), "failure": None} if state == "cancelled" else dict(verdict)
+    return Outcome(
+        id=job_id, state=state, exit_code=exit_code, attempts=attempts, ended=now, **fields
+    )

@@ -1,0 +1,84 @@
+"""What every launcher starts from: who runs which ranks, and the variables that all ranks get."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from runner.cluster.node import Node
+from runner.launchers.hostfiles import FORMATS
+from runner.node.task import Launch, Process, Rank
+
+SHIM = ["{python}", "-I", "-S", "{code}/rank.py", "{run_dir}"]
+
+
+@dataclass(frozen=True)
+class Share:
+    """A node's part in a job."""
+
+    node: Node
+    processes: int
+    slots: int
+
+
+def process(*argv: str, **env: str) -> Process:
+    return Process(argv=list(argv), env=env)
+
+
+def hostfile(shares: Sequence[Share], format: str) -> str:
+    return FORMATS[format]([share.node.with_slots(share.processes) for share in shares])
+
+
+def blank_launches(shares: Sequence[Share]) -> list[Launch]:
+    """One per node, with its ranks in node order, and nothing yet that starts them."""
+    world = sum(share.processes for share in shares)
+    hosts = hostfile(shares, "openmpi")
+    launches, first_rank = [], 0
+    for node_rank, share in enumerate(shares):
+        rendezvous = {
+            "WORLD_SIZE": str(world),
+            "LOCAL_WORLD_SIZE": str(share.processes),
+            "MASTER_ADDR": shares[0].node.address,
+            "MASTER_PORT": "{master_port}",
+        }
+        launches.append(
+            Launch(
+                ranks=[
+                    Rank(
+                        rank=first_rank + local,
+                        env={
+                            "RANK": str(first_rank + local),
+                            "LOCAL_RANK": str(local),
+                            **rendezvous,
+                        },
+                    )
+                    for local in range(share.processes)
+                ],
+                launchers=[],
+                services=[],
+                env={
+                    "MUSTER_NODE": share.node.name,
+                    "MUSTER_NODE_RANK": str(node_rank),
+                    "MUSTER_NUM_NODES": str(len(shares)),
+                    "MUSTER_HOSTFILE": "{run_dir}/hostfile",
+                    "MUSTER_OUTPUT_DIR": "{output_dir}",
+                    "MUSTER_SCRATCH_DIR": "{scratch_dir}",
+                    "MUSTER_STACKS_DIR": "{run_dir}/stacks",
+                },
+                defaults=_defaults(share),
+                rank_variable=["RANK"],
+                ports=[] if node_rank else ["heartbeat_port", "master_port"],
+                files={"hostfile": hosts},
+                mpi_hosts=[],
+            )
+        )
+        first_rank += share.processes
+    return launches
+
+
+def _defaults(share: Share) -> dict[str, str]:
+    # Gloo would otherwise use whatever the hostname resolves to, which is often loopback.
+    defaults = {"PYTHONUNBUFFERED": "1", "GLOO_SOCKET_IFNAME": "{interface}"}
+    if share.processes > 1:
+        defaults["OMP_NUM_THREADS"] = "1"
+    if share.node.instance_id:
+        defaults["NCCL_SOCKET_IFNAME"] = "^docker,lo,veth"
+    return defaults

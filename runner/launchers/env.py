@@ -1,0 +1,36 @@
+"""Starts each process directly, with the variables that PyTorch, JAX and TensorFlow read."""
+
+import json
+from collections.abc import Sequence
+
+from runner.launchers.base import SHIM, Share, blank_launches, process
+from runner.node.task import Launch
+
+TF_CONFIG_RANKS = 512
+"""Every rank's `TF_CONFIG` lists every rank, so larger jobs go without."""
+
+
+def plan(shares: Sequence[Share]) -> list[Launch]:
+    launches = blank_launches(shares)
+    workers = [
+        f"{share.node.address}:{{tf_port_{rank['rank']}}}"
+        for share, launch in zip(shares, launches, strict=True)
+        for rank in launch["ranks"]
+    ]
+    for share, launch in zip(shares, launches, strict=True):
+        for local, rank in enumerate(launch["ranks"]):
+            number = rank["rank"]
+            launch["launchers"].append(process(*SHIM, RANK=str(number)))
+            rank["env"]["JAX_COORDINATOR_ADDRESS"] = shares[0].node.address + ":{master_port}"
+            rank["env"]["JAX_NUM_PROCESSES"] = str(len(workers))
+            rank["env"]["JAX_PROCESS_ID"] = str(number)
+            if share.node.accelerator == "nvidia" and share.processes == share.slots > 1:
+                rank["env"]["JAX_LOCAL_DEVICE_IDS"] = str(local)
+            if len(workers) <= TF_CONFIG_RANKS:
+                launch["ports"].append(f"tf_port_{number}")
+                config = {
+                    "cluster": {"worker": workers},
+                    "task": {"type": "worker", "index": number},
+                }
+                rank["env"]["TF_CONFIG"] = json.dumps(config)
+    return launches

@@ -1,0 +1,42 @@
+"""A Ray cluster that lives as long as the job: one raylet per node, and the driver on the head.
+
+Each raylet runs in the foreground under the node's supervisor, so none can outlive its job and be
+counted again by the next.
+"""
+
+from collections.abc import Sequence
+
+from runner.launchers.base import SHIM, Share, blank_launches, process
+from runner.node.task import Launch
+
+
+def plan(shares: Sequence[Share]) -> list[Launch]:
+    launches = blank_launches(
+        [Share(share.node, int(share is shares[0]), share.slots) for share in shares]
+    )
+    address = shares[0].node.address + ":{ray_port}"
+    head = ["--head", "--port={ray_port}", "--temp-dir={run_dir}/ray", "--include-dashboard=false"]
+    for share, launch in zip(shares, launches, strict=True):
+        role = head if share is shares[0] else [f"--address={address}"]
+        own = [
+            f"--node-ip-address={share.node.address}",
+            "--disable-usage-stats",
+            *_resources(share),
+        ]
+        launch["services"] = [process("ray", "start", "--block", *role, *own)]
+        launch["env"]["RAY_ADDRESS"] = address
+        launch["defaults"]["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"
+    launches[0]["ports"].append("ray_port")
+    wait = ("python3", "{code}/ray_ready.py", str(len(shares)))
+    launches[0]["launchers"] = [process(*wait, *SHIM, RANK="0")]
+    return launches
+
+
+def _resources(share: Share) -> list[str]:
+    """With accelerators, Ray sees only the job's devices and counts the CPUs by itself."""
+    node = share.node
+    if node.accelerator:
+        return []
+    # Slots are physical cores, where Ray's CPUs are threads.
+    per_slot = (node.cpus or 0) / (node.slots or 1) or 1
+    return [f"--num-cpus={max(1, round(share.slots * per_slot))}"]

@@ -1,0 +1,16 @@
+"""Runs the command once per node, for `accelerate launch` and its like."""
+
+from collections.abc import Sequence
+
+from runner.launchers.base import SHIM, Share, blank_launches, process
+from runner.launchers.hostfiles import FORMATS
+from runner.node.task import Launch
+
+
+def plan(shares: Sequence[Share]) -> list[Launch]:
+    launches = blank_launches([Share(share.node, 1, share.slots) for share in shares])
+    hosts = FORMATS["openmpi"]([share.node.with_slots(share.slots) for share in shares])
+    for node_rank, launch in enumerate(launches):
+        launch["launchers"] = [process(*SHIM, RANK=str(node_rank))]
+        launch["files"]["hostfile"] = hosts
+    return launches

@@ -1,0 +1,74 @@
+"""Moves code and stored objects between here and one node, through its agent."""
+
+import asyncio
+import os
+import tempfile
+import zlib
+from collections import deque
+from collections.abc import Iterable
+from pathlib import Path
+from typing import IO
+
+from runner.node import snapshot as blobs
+from runner.progress import Progress, sized
+from runner.remote.agent import Agent
+from runner.remote.workdir import Snapshot
+
+_CHUNK = 1 << 20
+_IN_FLIGHT = 4
+
+
+def pack(snapshot: Snapshot, wanted: Iterable[str], out: IO[bytes]) -> None:
+    with tempfile.NamedTemporaryFile() as listing:
+        listing.write(snapshot.listing)
+        listing.flush()
+        sources = {**snapshot.sources, snapshot.id: Path(listing.name)}
+        blobs.pack(out, [(name, sources[name]) for name in wanted])
+
+
+async def send_snapshot(agent: Agent, snapshot: Snapshot, progress: Progress) -> None:
+    """Only what the node lacks. The job's other nodes get it from this one."""
+    missing = await agent.call("missing_blobs", snapshot_id=snapshot.id)
+    if missing is None:
+        missing = await agent.call(
+            "missing_blobs", zlib.compress(snapshot.listing), snapshot_id=snapshot.id
+        )
+    if missing:
+        with tempfile.TemporaryFile() as file:
+            await asyncio.to_thread(pack, snapshot, missing, file)
+            await send_archive(agent, file, progress)
+
+
+async def send_archive(agent: Agent, file: IO[bytes], progress: Progress) -> None:
+    name = f"incoming/{os.urandom(8).hex()}"
+    progress.waiting(f"Sending code ({sized(file.seek(0, os.SEEK_END))})")
+    await send_file(agent, file, name)
+    await agent.call("unpack", path=name)
+    progress.waiting(None)
+
+
+async def send_file(agent: Agent, file: IO[bytes], path: str) -> None:
+    """`path` is within the node's own folder."""
+    file.seek(0)
+    await agent.call("write", file.read(_CHUNK), path=path, offset=0)
+    sending: deque[asyncio.Task[None]] = deque()
+    try:
+        while chunk := file.read(_CHUNK):
+            offset = file.tell() - len(chunk)
+            sending.append(
+                asyncio.create_task(agent.call("write", chunk, path=path, offset=offset))
+            )
+            if len(sending) == _IN_FLIGHT:
+                await sending.popleft()
+    finally:
+        errors = await asyncio.gather(*sending, return_exceptions=True)
+    for error in filter(None, errors):
+        raise error
+
+
+async def receive_file(agent: Agent, path: str, file: IO[bytes]) -> None:
+    size = _CHUNK * _IN_FLIGHT
+    while (
+        file.write((await agent.fetch("read", path=path, offset=file.tell(), size=size))[1]) == size
+    ):
+        pass
