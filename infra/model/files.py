@@ -1,8 +1,11 @@
 """Reading text and YAML as people really save it, within stated limits."""
 
 import codecs
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
@@ -11,6 +14,13 @@ from infra.model.errors import BadInput
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 40
 MAX_VALUES = 100_000
+
+Steps = tuple[str | int, ...]
+"""The keys and list positions that lead to a value."""
+
+# The tags that a file may use, and what each is read as.
+_KINDS = {"null": "null", "seq": "seq", "map": "map"}
+_KINDS |= dict.fromkeys(("str", "int", "float", "bool", "timestamp"), "str")
 
 # UTF-32's marks begin with UTF-16's, so they are tried first.
 _MARKS = (
@@ -43,76 +53,145 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-class _TextLoader(yaml.SafeLoader):
+# libyaml is many times faster, and takes a tab after a value as YAML allows.
+if TYPE_CHECKING or yaml.__with_libyaml__:
+    from yaml import CSafeLoader as _SafeLoader
+else:
+    from yaml import SafeLoader as _SafeLoader
+
+
+class _TextLoader(_SafeLoader):
     """Leaves scalars as typed, so `3.10`, `010` and `no` survive. Models convert them."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012
         first: [rule for rule in rules if rule[0].endswith((":null", ":merge"))]
         for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
+    yaml_constructors = {  # noqa: RUF012
+        f"tag:yaml.org,2002:{tag}": yaml.SafeLoader.yaml_constructors[f"tag:yaml.org,2002:{kind}"]
+        for tag, kind in _KINDS.items()
+    }
+
+
+@dataclass(frozen=True)
+class Document:
+    name: str
+    data: Any
+    """Every scalar but null is a string."""
+    lines: Mapping[Steps, int]
+
+    def line_of(self, steps: Steps) -> int:
+        """Where the value is set, or else the nearest thing that would hold it."""
+        while steps and steps not in self.lines:
+            steps = steps[:-1]
+        return self.lines.get(steps, 1)
 
 
 def read_yaml(path: Path) -> Any:
     """The document, with every scalar but null as a string."""
-    text = read_text(path)
+    return parse_yaml(read_text(path), str(path)).data
+
+
+def parse_yaml(text: str, name: str) -> Document:
+    """No error repeats a value, which may be a password."""
     try:
         _check_size(text)
         loader = _TextLoader(text)
-        root = loader.get_single_node()
-        if root is None:
-            return None
-        _check_keys(root)
-        return loader.construct_document(root)
+        roots = []
+        while loader.check_node():
+            roots.append(loader.get_node())
+        # A stray `---` at either end makes an empty document.
+        filled = [root for root in roots if root and not root.tag.endswith(":null")]
+        if not filled:
+            return Document(name, None, {})
+        if len(filled) > 1:
+            raise _problem("a second document begins", filled[1].start_mark, "Keep one.")
+        _check_nodes(filled[0])
+        data = loader.construct_document(filled[0])
+        return Document(name, data, dict(_lines(filled[0], ())))
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        tabs = "\\t" in str(error.problem)
-        fix = "Indent with spaces, not tabs." if tabs else "Correct the YAML there."
-        raise BadInput(f"{path}, line {line}: {error.problem}.", fix) from None
-    except (yaml.YAMLError, ValueError) as error:
-        reason = str(error).splitlines()[0]
-        raise BadInput(f"{path} is not YAML: {reason}.", "Save it as plain text.") from None
+        raise _explain(error, text.split("\n"), name) from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, max(text.find(chr(error.character)), 0)) + 1
+        raise BadInput(
+            f"{name}, line {line}: holds a control character.", "Save it as plain text."
+        ) from None
+
+
+def _explain(error: yaml.MarkedYAMLError, lines: list[str], name: str) -> BadInput:
+    number = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
+    problem, fix = str(error.problem), error.note or "Correct the YAML there."
+    if "undefined alias" in problem:
+        problem, fix = "a value begins with `*`, but names no anchor", "Put it in quotes."
+    elif not error.note and re.match(r" *\t", lines[number]):
+        problem, fix = "a tab indents this line", "Indent with spaces, not tabs."
+    elif error.context and error.context_mark and error.context_mark.line < number:
+        problem += f" {error.context} that begins on line {error.context_mark.line + 1}"
+    return BadInput(f"{name}, line {number + 1}: {problem}.", fix)
+
+
+def _lines(node: yaml.Node, steps: Steps) -> Iterator[tuple[Steps, int]]:
+    if isinstance(node, yaml.MappingNode):
+        children = [(key.value, key, value) for key, value in node.value]
+    elif isinstance(node, yaml.SequenceNode):
+        children = [(index, item, item) for index, item in enumerate(node.value)]
+    else:
+        return
+    for step, start, child in children:
+        yield (*steps, step), start.start_mark.line + 1
+        yield from _lines(child, (*steps, step))
 
 
 def _check_size(text: str) -> None:
     """Counts from parser events, before anything recurses or expands an alias."""
-    sizes: dict[str, int] = {}
-    open_collections: list[tuple[str | None, int]] = []
+    anchors: dict[str | None, tuple[int, int]] = {}  # the values in each, and their depth
+    opened: list[tuple[str | None, int]] = []
+    deepest = [0]  # for the document, then each open collection
     total = 0
     for event in yaml.parse(text, _TextLoader):
+        size, depth = 0, 0
         if isinstance(event, yaml.AliasEvent):
-            if any(anchor == event.anchor for anchor, _ in open_collections):
+            if any(anchor == event.anchor for anchor, _ in opened):
                 raise _problem("an alias contains itself", event.start_mark)
-            total += sizes.get(event.anchor or "", 1)
+            size, depth = anchors.get(event.anchor, (1, 0))
+        elif isinstance(event, yaml.ScalarEvent):
+            size = 1 + len(event.value) // 100  # long text explodes as well as long lists do
+            anchors[event.anchor] = (size, 0)
         elif isinstance(event, yaml.CollectionStartEvent):
-            open_collections.append((event.anchor, total))
-            total += 1
+            opened.append((event.anchor, total))
+            deepest.append(0)
+            size = 1
         elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = open_collections.pop()
-            sizes[anchor or ""] = total - before
-        else:
-            total += 1
-        if len(open_collections) > MAX_DEPTH:
+            (anchor, before), depth = opened.pop(), deepest.pop() + 1
+            anchors[anchor] = (total - before, depth)
+        total += size
+        deepest[-1] = max(deepest[-1], depth)
+        if len(opened) + depth > MAX_DEPTH:
             raise _problem(f"nested more than {MAX_DEPTH} levels deep", event.start_mark)
         if total > MAX_VALUES:
             raise _problem(f"more than {MAX_VALUES:,} values, aliases counted", event.start_mark)
 
 
-def _check_keys(root: yaml.Node) -> None:
-    pending = [root]
-    while pending:
-        node = pending.pop()
-        if isinstance(node, yaml.SequenceNode):
-            pending += node.value
-        elif isinstance(node, yaml.MappingNode):
-            seen: dict[str, int] = {}
-            for key, value in node.value:
-                if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                    if key.value in seen:
-                        message = f"'{key.value}' is already set on line {seen[key.value]}"
-                        raise _problem(message, key.start_mark)
-                    seen[key.value] = key.start_mark.line + 1
-                pending.append(value)
+def _check_nodes(node: yaml.Node) -> None:
+    if node.tag not in _TextLoader.yaml_constructors:
+        raise _problem("a value begins with a `!` tag", node.start_mark, "Put it in quotes.")
+    if isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _check_nodes(item)
+    elif isinstance(node, yaml.MappingNode):
+        seen: dict[str, int] = {}
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                fix = "If this is a template, render it first. Otherwise put the text in quotes."
+                raise _problem("a list or `{...}` stands where a key should", key.start_mark, fix)
+            if key.value in seen:
+                message = f"{key.value[:60]!r} is already set on line {seen[key.value]}"
+                raise _problem(message, key.start_mark, "Keep one of the two.")
+            if not key.tag.endswith(":merge"):
+                seen[key.value] = key.start_mark.line + 1
+                key.tag = "tag:yaml.org,2002:str"  # so that a pool may be called `null`
+            _check_nodes(value)
 
 
-def _problem(text: str, mark: Any) -> yaml.MarkedYAMLError:
-    return yaml.MarkedYAMLError(problem=text, problem_mark=mark)
+def _problem(text: str, mark: Any, fix: str | None = None) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=text, problem_mark=mark, note=fix)

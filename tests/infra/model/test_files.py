@@ -1,0 +1,89 @@
+import pytest
+
+from infra.model.errors import BadInput
+from infra.model.files import MAX_BYTES, parse_yaml, read_yaml
+
+CLEAN = "# café\nname: run\nnodes: 2\nenv:\n  A: 3.10\n"
+DATA = {"name": "run", "nodes": "2", "env": {"A": "3.10"}}
+
+
+def saved(tmp_path, data):
+    path = tmp_path / "job.yaml"
+    path.write_bytes(data if isinstance(data, bytes) else data.encode())
+    return path
+
+
+def refusal(tmp_path, data):
+    with pytest.raises(BadInput) as caught:
+        read_yaml(saved(tmp_path, data))
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        *(CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")),
+        CLEAN.encode("utf-32"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.rstrip(),
+        CLEAN.replace("\n", " \t\n"),
+        CLEAN.replace(": ", ":\t"),
+        CLEAN.replace("2", "'2'  # two"),
+        CLEAN.replace("2", "!!int 2"),
+        f"---\n{CLEAN}---\n",
+    ],
+)
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data):
+    assert read_yaml(saved(tmp_path, data)) == DATA
+
+
+@pytest.mark.parametrize(
+    ("data", "said"),
+    [
+        ("a: 1\nb:\n  c: 1\n  c: 2\n", "line 4: 'c' is already set on line 3"),
+        ("a:\n\tb: 1\n", "line 2: a tab indents this line"),
+        ("a: 1\n---\na: 2\n", "line 3: a second document"),
+        ("a: 1\nb: 'open\nc: 2\n", "begins on line 2"),
+        ("a: 1\nb: {{ c }}\n", "line 2: a list or `{...}` stands where a key should"),
+        ("a: 1\nb: \x07\n", "line 2: holds a control character"),
+        (b"a: 1\nb: caf\xe9\n", "line 2: not UTF-8"),
+        ("a: &a [*a]\n", "an alias contains itself"),
+    ],
+)
+def test_a_fault_is_named_with_its_line(tmp_path, data, said):
+    assert said in refusal(tmp_path, data)
+
+
+@pytest.mark.parametrize("value", ["*hunter2", "!hunter2", "!!python/name:os.hunter2", "@hunter2"])
+def test_no_error_repeats_a_value(tmp_path, value):
+    said = refusal(tmp_path, f"a: 1\npassword: {value}\n")
+    assert "line 2" in said
+    assert "hunter2" not in said
+
+
+def aliases(levels, template):
+    return "".join(f"k{n + 1}: &k{n + 1} {template.format(f'*k{n}')}\n" for n in range(levels))
+
+
+HOSTILE = {
+    "large": (b"#" * (MAX_BYTES + 1), "larger than the limit"),
+    "deep": ("[" * 500_000, "nest"),
+    "deep by aliases": ("k0: &k0 x\n" + aliases(400, "[[[{}]]]"), "nested more than 40"),
+    "lists": ("k0: &k0 x\n" + aliases(30, "[{0}, {0}, {0}]"), "more than 100,000 values"),
+    "merges": ("k0: &k0 {a: 1}\n" + aliases(18, "{{<<: [{0}, {0}]}}"), "more than 100,000 values"),
+    "text": (f"a: &a {'x' * 500_000}\nb: [{'*a, ' * 5000}]", "more than 100,000 values"),
+}
+
+
+@pytest.mark.parametrize("kind", HOSTILE)
+def test_a_file_that_would_exhaust_us_is_refused(tmp_path, kind):
+    data, said = HOSTILE[kind]
+    assert said in refusal(tmp_path, data)
+
+
+def test_merged_keys_may_be_overridden_and_keep_their_lines():
+    document = parse_yaml("base: &b\n  x: 1\n  y: 2\nown:\n  <<: *b\n  y: [3,\n    4]\n", "f")
+    assert document.data["own"] == {"x": "1", "y": ["3", "4"]}
+    steps = [("own", "x"), ("own", "y"), ("own", "y", 1), ("own", "absent")]
+    assert [document.line_of(each) for each in steps] == [2, 6, 7, 4]
