@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from runner.cluster.api import AsyncCluster as AsyncCluster
     from runner.cluster.api import Cluster as Cluster
     from runner.cluster.node import Node as Node
+    from runner.formats.importing import import_file as import_file
+    from runner.formats.stack_file import Imported as Imported
     from runner.job import Job as Job
     from runner.jobs.handle import AsyncJobHandle as AsyncJobHandle
     from runner.jobs.handle import JobHandle as JobHandle
@@ -22,18 +24,28 @@ if TYPE_CHECKING:
     from runner.output import LabelledOutput as LabelledOutput
     from runner.progress import Progress as Progress
     from runner.remote.command import Result as Result
+    from runner.spec.devices import Bandwidth as Bandwidth
+    from runner.spec.devices import Connectivity as Connectivity
+    from runner.spec.devices import DeviceSpec as DeviceSpec
+    from runner.spec.devices import DeviceType as DeviceType
+    from runner.spec.devices import SSHConfig as SSHConfig
+    from runner.spec.resource_spec import ResourceSpec as ResourceSpec
 
 # Loaded on first use, so that `--help` does not pay for asyncssh or pydantic.
 _EXPORTS = {
     "infra.model.errors": ("BadInput", "ClusterError", "MusterError"),
     "runner.cluster.api": ("AsyncCluster", "Cluster"),
     "runner.cluster.node": ("Node",),
+    "runner.formats.importing": ("import_file",),
+    "runner.formats.stack_file": ("Imported",),
     "runner.job": ("Job",),
     "runner.jobs.handle": ("AsyncJobHandle", "JobHandle"),
     "runner.jobs.records": ("JobInfo", "Outcome"),
     "runner.output": ("LabelledOutput",),
     "runner.progress": ("Progress",),
     "runner.remote.command": ("Result",),
+    "runner.spec.devices": ("Bandwidth", "Connectivity", "DeviceSpec", "DeviceType", "SSHConfig"),
+    "runner.spec.resource_spec": ("ResourceSpec",),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = list(_HOMES)

@@ -1,1 +1,98 @@
-"""Commands."""
+"""`spec` and `import`."""
+
+from typing import TYPE_CHECKING
+
+import click
+
+from infra.model.errors import BadInput, ClusterError
+from runner.cli import common
+from runner.cli.display import progress
+
+if TYPE_CHECKING:
+    from runner import Cluster, ResourceSpec
+
+
+@click.command()
+@click.option(
+    "--format",
+    type=click.Choice(["table", "json", "autodist"], case_sensitive=False),
+    help="`autodist` is a resource_spec.yml [table].",
+)
+@click.option("--key-file", metavar="PATH", help="For --format autodist: the key on the chief.")
+@click.option("--probe", is_flag=True, help="Ask each node for its devices and their links.")
+@click.option("--measure", is_flag=True, help="Measure bandwidth and latency between nodes.")
+@click.option("--seconds", default=0.5, help="With --measure: time per pair and direction [0.5].")
+@click.option("--rounds", default=15, help="With --measure: the most partners per node [15].")
+@common.json_option
+@common.with_cluster()
+def spec(
+    cluster: "Cluster",
+    format: str | None,
+    key_file: str | None,
+    probe: bool,
+    measure: bool,
+    seconds: float,
+    rounds: int,
+    as_json: bool,
+) -> int:
+    """Describe the nodes, their devices and the links between them."""
+    if as_json and format not in (None, "json"):
+        raise BadInput(f"--json and --format {format} each choose a format.", "Give only one.")
+    if key_file and format != "autodist":
+        raise BadInput("--key-file goes with --format autodist.", "Add that, or leave it out.")
+    if measure:
+        found = cluster.measure(seconds=seconds, rounds=rounds)
+    else:
+        found = cluster.probe() if probe else cluster.spec
+    if as_json or format == "json":
+        common.print_json(found.to_json())
+    elif format == "autodist":
+        click.echo(found.to_autodist(key_file), nl=False)
+    else:
+        _print_spec(found)
+    if not as_json and not all(node.devices_known for node in found.node_specs):
+        progress().note("The list does not say which GPUs its hosts have. --probe asks them.")
+    if measure and not found.measurements:
+        progress().note("With one node there is nothing to measure.")
+    for host, fault in found.slow_nodes.items():
+        progress().warn(f"{host} is slow: it {fault}.")
+    if failed := [each for each in found.measurements if each.error]:
+        lines = [f"  {each.sender} to {each.receiver}: {each.error}" for each in failed[:10]]
+        raise ClusterError(
+            "\n".join([f"{len(failed)} of {len(found.measurements)} links failed:", *lines]),
+            "Nodes need to reach one another on every TCP port. Check their firewalls.",
+        )
+    return 0
+
+
+def _print_spec(found: "ResourceSpec") -> None:
+    from runner.spec import drawing
+
+    common.print_table(drawing.NODE_HEADINGS, drawing.node_rows(found.node_specs))
+    click.echo("NETWORK and GPU TO GPU are nominal, in Gbit/s each way.")
+    if found.measurements:
+        hosts = [node.host for node in found.node_specs]
+        click.echo("\n".join(["", *drawing.matrices(hosts, found.measurements)]))
+
+
+@click.command("import")
+@click.option("--stack", "-s", metavar="NAME", help="The stack to write [the cluster's own name].")
+@click.option("--force", is_flag=True, help="Replace the stack's file if there is one.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, and write nothing.")
+@click.argument("file")
+def import_(file: str, stack: str | None, force: bool, as_json: bool) -> None:
+    """Turn a Ray, ec2-cluster or ClearML file into a stack's config."""
+    from runner import import_file
+
+    imported = import_file(file, stack=stack)
+    if as_json:
+        common.print_json(imported)
+        return
+    path = imported.write(force=force)
+    for note in imported.notes:
+        progress().note(f"note: {note}")
+    click.echo(path)
+    name = imported.stack
+    progress().note(
+        f"Read it through, then run `pulumi stack select --create {name} && pulumi up`."
+    )

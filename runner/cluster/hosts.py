@@ -1,5 +1,6 @@
-"""Machines that the user already has, named in a file and reached as `ssh` would reach them."""
+"""Machines that the user already has, reached as `ssh` would reach them."""
 
+import os
 import shlex
 from collections.abc import Collection
 from pathlib import Path
@@ -8,7 +9,9 @@ from infra.model.errors import BadInput
 from infra.model.places import muster_home
 from runner.cluster.node import Node
 from runner.cluster.source import Login, Pool, Source
-from runner.formats.hostfile import read_hostfile
+from runner.formats.autodist import activation
+from runner.formats.host import Host
+from runner.formats.host_lists import read_hosts
 from runner.node.task import Cause
 from runner.progress import Progress
 from runner.store.folder import FileVault, Folder
@@ -29,12 +32,11 @@ class HostsSource(Source):
         self.flags = shlex.join(
             ["--hosts", str(path), *(["--ssh-config", str(ssh_config)] if ssh_config else [])]
         )
-        self._nodes = [
-            Node(
-                host.name, POOL, host.name, slots=host.slots, ssh_host=host.name, ssh_user=host.user
-            )
-            for host in read_hostfile(path, progress.note)
-        ]
+        self.hosts = {host.name: host for host in read_hosts(path, progress.note)}
+        self._nodes = [_node(host) for host in self.hosts.values()]
+        self._folder = path.parent
+        self._progress = progress
+        self._key_files: dict[str, str | None] = {}
         count = len(self._nodes)
         self.pools = {POOL: Pool(POOL, count, count, count, self._nodes[0], resizable=False)}
         # One store for every hostfile, so that editing or moving the file loses no job.
@@ -45,10 +47,42 @@ class HostsSource(Source):
         return list(self._nodes)
 
     async def login(self, node: Node) -> Login:
-        return Login(node.ssh_host, node.ssh_port, node.ssh_user, config=self._config)
+        ssh = self.hosts[node.name].ssh if node.name in self.hosts else None
+        key = self._find_key(ssh.key_file) if ssh and ssh.key_file else None
+        return Login(node.ssh_host, node.ssh_port, node.ssh_user, key_file=key, config=self._config)
+
+    def _find_key(self, given: str) -> str | None:
+        """AutoDist's path is on the chief. Where it is not here, the user's own keys may do."""
+        if given not in self._key_files:
+            path = os.path.expanduser(given)
+            places = [os.path.abspath(path), os.path.abspath(self._folder / path)]
+            self._key_files[given] = next(filter(os.path.isfile, places), None)
+            if not self._key_files[given]:
+                self._progress.warn(
+                    f"{self.name}: key_file {given} is not on this machine, "
+                    "so your SSH config and agent are used."
+                )
+        return self._key_files[given]
 
     async def gone(self, names: Collection[str], identity: str) -> dict[str, tuple[Cause, str]]:
         return {}  # nobody can tell us
 
     def owns(self, identity: str, node_names: Collection[str]) -> bool:
         return any(node.name in node_names for node in self._nodes)
+
+
+def _node(host: Host) -> Node:
+    return Node(
+        host.name,
+        POOL,
+        host.address,
+        slots=host.slots,
+        accelerator="nvidia" if host.gpus else None,
+        accelerators=len(host.gpus or ()),
+        gpus=host.gpus,
+        activate=activation(host.ssh) if host.ssh else None,
+        ssh_host=host.address,
+        ssh_port=host.port,
+        ssh_user=host.user,
+        alias=host.name if host.shares_address else None,
+    )

@@ -1,41 +1,135 @@
-"""Reads a hostfile: one host per line, with an optional count of slots."""
+"""Hostfiles of Open MPI, MPICH and DeepSpeed, and inline lists such as `gpu[01-16]:8`."""
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import replace
+from difflib import get_close_matches
 
 from infra.model.errors import BadInput
-from infra.model.files import read_text
-
-_LINE = re.compile(
-    r"(?:(?P<user>\w[\w.-]*)@)?(?P<name>\w[\w.-]*)"
-    r"(?:(?:\s*:\s*|\s+(?:slots\s*=\s*)?)(?P<slots>[1-9]\d{0,4}))?"
-    r"(?:\s+max[-_]slots\s*=\s*\d+)?",
-    re.ASCII | re.IGNORECASE,
+from runner.formats.host import (
+    MAX_HOSTS,
+    Host,
+    checked_address,
+    checked_port,
+    checked_user,
+    expand,
 )
 
+Note = Callable[[str], None]
 
-@dataclass(frozen=True)
-class Host:
-    name: str
-    slots: int | None
-    user: str | None
+_FIX = "Write `host`, `host slots=N` or `host:N`. For another tool's cluster file, run `import`."
+_LONGEST_LINE = 100_000
+_OPTIONS = {
+    **dict.fromkeys(("slots", "count", "cpu"), "slots"),
+    **dict.fromkeys(("max_slots", "maxslots", "slots_max", "max_count", "cpu_max"), "max_slots"),
+    **dict.fromkeys(("user", "username", "user_name"), "user"),
+    "port": "port",
+}
+_OUTSIDE_BRACKETS = re.compile(r"(?:\[[^\[\]]*\]|[^,])+")
+# Editors and web pages leave these behind, and they cannot be seen.
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\x1a"))
 
 
-def read_hostfile(path: Path, note: Callable[[str], None]) -> list[Host]:
-    hosts: dict[str, Host] = {}
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if not (text := line.partition("#")[0].strip()):
-            continue
-        if not (match := _LINE.fullmatch(text)):
-            raise BadInput(
-                f"{path}, line {number}: cannot read {text[:60]!r} as a host.",
-                "Write `host` or `host slots=N`. A port belongs in your SSH config.",
-            )
-        host = Host(match["name"], int(match["slots"]) if match["slots"] else None, match["user"])
-        if hosts.setdefault(host.name.lower(), host) is not host:
-            note(f"{path}, line {number}: {host.name} is listed twice, and counts once.")
+def parse_hostfile(text: str, name: str, note: Note) -> list[Host]:
+    """In the file's order, each host once. `name` is for messages."""
+    hosts: dict[tuple[str, int], Host] = {}
+    repeated: dict[tuple[str, int], list[int]] = {}
+    listed = 0
+    for number, line in enumerate(text.translate(_INVISIBLE).split("\n"), 1):
+        where = f"{name}, line {number}"
+        try:
+            found, remarks = _parse_line(line.partition("#")[0])
+        except ValueError as error:
+            raise BadInput(f"{where}: {error}.", _FIX) from None
+        if (listed := listed + len(found)) > 10 * MAX_HOSTS or len(hosts) + len(found) > MAX_HOSTS:
+            raise BadInput(f"{where}: more than {MAX_HOSTS:,} hosts.", "Check its ranges.")
+        for remark in remarks:
+            note(f"{where}: {remark}.")
+        for host in found:
+            if first := hosts.get(host.identity):
+                repeated.setdefault(host.identity, []).append(number)
+                host = replace(first, slots=first.slots or host.slots, user=first.user or host.user)
+            hosts[host.identity] = host
+    for identity, numbers in repeated.items():
+        host, times = hosts[identity], f"{len(numbers) + 1} times" if numbers[1:] else "twice"
+        slots = f" with slots={host.slots}" if host.slots else "; `slots=N` sets its processes"
+        note(
+            f"{name}, line {numbers[0]}: {host.address} is listed {times}, and is one node{slots}."
+        )
     if not hosts:
-        raise BadInput(f"{path} names no host.", "Write one host per line.")
+        raise BadInput(f"{name} names no host.", "Write one host per line.")
     return list(hosts.values())
+
+
+def _parse_line(line: str) -> tuple[list[Host], list[str]]:
+    if len(line) > _LONGEST_LINE:
+        raise ValueError("the line is too long")
+    line = re.sub(r" ?([=,]) ?", r"\1", " ".join(line.split()))
+    line = re.sub(r"(?<!:) ?: ?(?=[\"']?\d+[\"']?(?:[ ,]|$))", ":", line)
+    if not line:
+        return [], []
+    first, *rest = line.split(" ")
+    options, remarks = _options(rest)
+    hosts = []
+    for entry in _OUTSIDE_BRACKETS.findall(first):
+        user, _, place = _unquoted(entry).rpartition("@")
+        pattern, count = _split_count(place)
+        if count and "slots" in options:
+            raise ValueError("the slots are given twice; a port is written `port=N`")
+        slots = _slots(count or options.get("slots"), options.get("max_slots"))
+        if count and slots and (slots == 22 or slots > 1024):
+            remarks.append(f"`:{slots}` is read as a count of slots; a port is written `port=N`")
+        user = user or options.get("user", "")
+        login = checked_user(user) if user else None
+        port = checked_port(options["port"]) if "port" in options else None
+        hosts += [Host(checked_address(each), slots, login, port) for each in expand(pattern)]
+        if len(hosts) > MAX_HOSTS:
+            break
+    return hosts, remarks
+
+
+def _split_count(place: str) -> tuple[str, str | None]:
+    """A bare IPv6 address has colons of its own, so it takes a count only in brackets."""
+    head, colon, count = place.rpartition(":")
+    if colon and (":" not in head or head.endswith("]")):
+        if not re.fullmatch(r"[\d.-]+", _unquoted(count)):
+            raise ValueError(f"{head[:60]!r} has a colon after it, but no count of slots")
+        return head, _unquoted(count)
+    return place, None
+
+
+def _options(words: list[str]) -> tuple[dict[str, str], list[str]]:
+    options: dict[str, str] = {}
+    ignored = False
+    for position, word in enumerate(words):
+        key, equals, value = word.partition("=")
+        key = key.lower().replace("-", "_")
+        if not equals and position == 0 and _unquoted(word).isdigit():
+            key, value = "slots", word
+        elif not equals or key not in _OPTIONS:
+            # DeepSpeed ignores what follows the count, and MPICH has options of its own.
+            if "slots" not in options and (not equals or get_close_matches(key, _OPTIONS)):
+                raise ValueError(f"cannot read {key[:30]!r} after the host")
+            ignored = True
+            continue
+        if _OPTIONS[key] in options:
+            raise ValueError(f"`{_OPTIONS[key]}` is given twice")
+        options[_OPTIONS[key]] = _unquoted(value)
+    return options, ["only the host, its slots, user and port are read"] * ignored
+
+
+def _slots(given: str | None, most: str | None) -> int | None:
+    """As in Open MPI, `max_slots` alone is also the count."""
+    counts = []
+    for text in (given, most):
+        if text is not None:
+            if not re.fullmatch(r"0*[1-9][0-9]{0,4}(\.0+)?", text):
+                raise ValueError(f"slots should be a whole number from 1 up, not {text[:20]!r}")
+            counts.append(int(float(text)))
+    if counts != sorted(counts):
+        raise ValueError(f"slots ({given}) is above max_slots ({most})")
+    return counts[0] if counts else None
+
+
+def _unquoted(text: str) -> str:
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" else text

@@ -1,0 +1,175 @@
+"""Reads AutoDist's `resource_spec.yml`."""
+
+import re
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from infra.model.errors import suggest
+from infra.model.files import Document
+from runner.formats.fields import Field, Reading, named, squeezed
+from runner.formats.host import Host, checked_address, checked_port, checked_user
+from runner.spec.devices import SSHConfig
+
+T = TypeVar("T")
+
+UNNAMED_GROUP = "default"
+_NODE_KEYS = ("address", "gpus", "cpus", "chief", "ssh_config", "network_bandwidth")
+_GROUP_KEYS = ("username", "key_file", "port", "python_venv", "shared_envs")
+_VARIABLE = re.compile(r"(\$[A-Za-z_]\w*|\$\{[A-Za-z_]\w*(?::?[-+][\w/.:$-]*)?\})", re.ASCII)
+
+
+@dataclass(frozen=True)
+class _Group:
+    name: str
+    config: SSHConfig
+    port: int | None
+    """None leaves it to the user's SSH config."""
+
+
+def parse_resource_spec(document: Document, note: Callable[[str], None]) -> list[Host]:
+    """The chief first, then in the file's order, each host once."""
+    reading = Reading(document)
+    nodes, ssh = reading.root["nodes"], reading.root["ssh"]
+    if not nodes.items():
+        raise nodes.error("lists no node", "Add one, as in `- address: 10.0.0.1`.")
+    hosts: dict[tuple[str, int], Host] = {}
+    chiefs: dict[tuple[str, int], Field] = {}
+    for node in nodes.items():
+        host = _host(node, _group_of(node, ssh))
+        if host.identity in hosts:
+            node.note(f"{host.address} is listed twice, and is one node with the devices of both")
+            host = _merged(hosts[host.identity], host)
+        hosts[host.identity] = host
+        if node["chief"].flag():
+            chiefs[host.identity] = node["chief"]
+    if not chiefs and len(hosts) > 1:
+        raise nodes.error("has no chief", "Give one of them `chief: true`.")
+    for overruled in list(chiefs.values())[:-1]:
+        overruled.note("of several chiefs the last one counts, as in AutoDist")
+    chief = hosts.pop(list(chiefs or hosts)[-1])
+    reading.settled.update(field.steps for field in _empty_fields(reading.root))
+    for text in reading.notes("not used"):
+        note(f"{document.name}: {text}")
+    return [_with_slots(host) for host in (chief, *hosts.values())]
+
+
+def activation(config: SSHConfig) -> str | None:
+    """Bash that runs `python_venv` and then sets `shared_envs`, and fails if the first does."""
+    steps = [f"eval {shlex.quote(config.python_venv)}"] if config.python_venv else []
+    steps += [f"export {name}={_expanding(value)}" for name, value in config.env.items()]
+    return " && ".join(steps) or None
+
+
+def _expanding(value: str) -> str:
+    """A word in which `$NAME` and a leading `~/` are live, and all else is text."""
+    parts = _VARIABLE.split(re.sub(r"^~(?=/|$)", "$HOME", value))
+    return "".join(
+        f'"{part}"' if index % 2 else shlex.quote(part) for index, part in enumerate(parts) if part
+    )
+
+
+def _host(node: Field, group: _Group | None) -> Host:
+    _refuse_misspellings(node, _NODE_KEYS)
+    if not node["address"]:
+        raise node["address"].error("is missing", "Give each node an address.")
+    gbps = node["network_bandwidth"].number(0)
+    if node["network_bandwidth"] and not gbps:
+        raise node["network_bandwidth"].error("should be above 0", "Give it in Gbit/s.")
+    host = Host(
+        _parsed(node["address"], checked_address),
+        gpus=_indices(node["gpus"]),
+        cpus=_indices(node["cpus"]),
+        gbps=gbps or None,
+    )
+    if group is None:
+        return host
+    user = group.config.username or None
+    return replace(host, user=user, port=group.port, ssh_group=group.name, ssh=group.config)
+
+
+def _merged(first: Host, second: Host) -> Host:
+    return replace(
+        first if first.ssh else second,
+        gpus=tuple(sorted({*(first.gpus or ()), *(second.gpus or ())})),
+        cpus=tuple(sorted({*(first.cpus or ()), *(second.cpus or ())})),
+        gbps=first.gbps or second.gbps,
+    )
+
+
+def _with_slots(host: Host) -> Host:
+    """CPU 0 always exists, and it is the only one on a node with GPUs."""
+    cpus = (0,) if host.gpus else tuple(sorted({0, *(host.cpus or ())}))
+    return replace(host, cpus=cpus, slots=len(host.gpus or cpus))
+
+
+def _indices(field: Field) -> tuple[int, ...]:
+    if field and not isinstance(field.value, list):
+        raise field.error("should be a list of indices, not a count", "Write [0, 1] for two.")
+    for item in field.items():
+        if item.is_placeholder or item.count(0) > 4095:
+            raise item.error("should be a device's index", "Write [0, 1] for the first two.")
+    return tuple(sorted({item.count(0) for item in field.items()}))
+
+
+def _group_of(node: Field, ssh: Field) -> _Group | None:
+    groups, wanted = ssh.entries(), node["ssh_config"].word()
+    if any(group and not isinstance(group.value, dict) for group in groups):
+        return _group(ssh, UNNAMED_GROUP)  # early files had one block, for every node
+    if not wanted:
+        if groups:
+            node.reading.note(
+                "names no SSH group, so only your SSH config says how to reach it",
+                f"{node.name} (line {node.line})",
+            )
+        return None
+    if (found := named(groups, wanted)) is None:
+        fix = suggest(wanted, [group.key for group in groups]) or "Add it under `ssh:`."
+        raise node["ssh_config"].error(f"names {wanted[:60]!r}, which is no SSH group", fix)
+    return _group(found, found.key)
+
+
+def _group(group: Field, name: str) -> _Group:
+    _refuse_misspellings(group, _GROUP_KEYS)
+    port = _parsed(group["port"], checked_port) if group["port"] else None
+    for variable in group["shared_envs"].entries():
+        if not re.fullmatch(r"[A-Za-z_]\w*", variable.key, re.ASCII):
+            raise group["shared_envs"].error(
+                "holds a key that is no variable's name", "Write `NAME: value` lines."
+            )
+    config = SSHConfig(
+        username=_parsed(group["username"], checked_user) if group["username"] else "",
+        port=port or 22,
+        python_venv=_without_nul(group["python_venv"]),
+        key_file=_without_nul(group["key_file"]),
+        env={each.key: _without_nul(each) for each in group["shared_envs"].entries()},
+    )
+    return _Group(name, config, port)
+
+
+def _refuse_misspellings(field: Field, keys: tuple[str, ...]) -> None:
+    """`gpu:` for `gpus:` would quietly train on a CPU. Keys like none of ours are only noted."""
+    for entry in field.entries():
+        advice = suggest(entry.key, keys)
+        if squeezed(entry.key) not in map(squeezed, keys) and advice.startswith("Did you mean"):
+            raise entry.error("is an unknown key", advice)
+
+
+def _without_nul(field: Field) -> str:
+    if "\0" in field.text():
+        raise field.error("holds a NUL character", "Remove it.")
+    return field.text()
+
+
+def _parsed(field: Field, parse: Callable[[str], T]) -> T:
+    try:
+        return parse(field.word())
+    except ValueError as error:
+        raise field.error(f"is wrong: {error}", "Correct it.") from None
+
+
+def _empty_fields(field: Field) -> list[Field]:
+    return (
+        [each for child in field.children() for each in _empty_fields(child)] if field else [field]
+    )

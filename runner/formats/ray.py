@@ -1,0 +1,192 @@
+"""Ray's cluster launcher files, in the old form and the new."""
+
+from dataclasses import dataclass
+
+from infra.model import values as v
+from infra.model.errors import suggest
+from infra.model.files import Document
+from runner.formats import ray_setup
+from runner.formats.draft import CREDENTIAL, NO_KEY_PAIR, Draft, idle_timeout
+from runner.formats.fields import Field, Reading, named
+from runner.formats.run_instances import apply_arguments
+
+_DEFAULT_HEAD = "ray.head.default"
+_DEFAULT_TYPES = {
+    _DEFAULT_HEAD: {
+        "node_config": {
+            "InstanceType": "m5.large",
+            "BlockDeviceMappings": [{"DeviceName": "/dev/sda1", "Ebs": {"VolumeSize": "256"}}],
+        }
+    },
+    "ray.worker.default": {
+        "node_config": {"InstanceType": "m5.large", "InstanceMarketOptions": {"MarketType": "spot"}}
+    },
+}
+_SCALING = "a pool grows when a job or `scale` asks for nodes, not with Ray's load"
+_LEFT_BEHIND = dict.fromkeys(
+    ("upscaling_speed", "autoscaling_mode", "target_utilization_fraction"), _SCALING
+) | {"worker_default_node_type": "obsolete; a job names its pool"}
+_OLD_FORM_KEYS = ("head_node", "worker_nodes", "min_workers", "initial_workers")
+
+
+@dataclass
+class NodeType:
+    """Counts are machines, so the head's include the head."""
+
+    name: str
+    arguments: Field
+    settings: Field
+    """Its entry in `available_node_types`, which is empty in the old form."""
+    least: int
+    most: int
+    is_head: bool
+    at_first: int = 0
+
+
+def recognises(root: Field) -> bool:
+    keys = ("provider", "available_node_types", "head_node", "worker_nodes")
+    return any(root[key].present for key in keys)
+
+
+def convert(draft: Draft) -> None:
+    root = draft.reading.root
+    _provider(draft, root["provider"])
+    draft.name = root["cluster_name"].text()
+    auth = root["auth"]
+    user = auth["ssh_user"].checked(v.UserName) or "ubuntu"
+    draft.put("ssh", "user", user)
+    draft.put("ssh", "proxy_command", ray_setup.harmless(draft, auth["ssh_proxy_command"]))
+    auth.skip({"ssh_private_key": NO_KEY_PAIR, "ssh_public_key": NO_KEY_PAIR})
+    settings = {}
+    for kind in _capped(_node_types(root), root["max_workers"]):
+        if kind.most == 0:
+            (kind.settings or kind.arguments).note("left out, since Ray may start none of these")
+        else:
+            settings[_add_pool(draft, kind)] = kind.settings
+    if not any("idle_timeout" in pool for pool in draft.pools.values()):
+        root.skip({"idle_timeout_minutes": "there is no worker that could leave"})
+    root.skip(_LEFT_BEHIND)
+    draft.job["launcher"] = "ray"
+    ray_setup.convert(draft, settings, user)
+
+
+def _provider(draft: Draft, provider: Field) -> None:
+    cloud = provider["type"]
+    if not cloud:
+        raise cloud.error("is missing", "For a cluster on AWS, write `type: aws`.")
+    if (name := cloud.word().lower()) != "aws":
+        own = "List its machines in a hostfile, and use --hosts."
+        raise cloud.error(
+            f"is {name[:30]!r}, and only Ray files for AWS can be imported",
+            own if name == "local" else "Write a pool for each node type: docs/configuration.md.",
+        )
+    draft.set_region(provider["region"])
+    zones = [
+        item.checked(v.Zone, zone.strip())
+        for item in provider["availability_zone"].items()
+        for zone in item.word().split(",")
+    ]
+    draft.config["zones"] = list(dict.fromkeys(filter(None, zones)))
+    if provider["use_internal_ips"].flag():
+        draft.config["access"] = "private"
+    if not (cache := provider["cache_stopped_nodes"]) or cache.flag():
+        cache.note("Ray stops idle nodes and keeps their disks, where Muster terminates them")
+    provider.skip(
+        {
+            "aws_credentials": CREDENTIAL,
+            "key_pair": NO_KEY_PAIR,
+            "security_group": "the stack makes its own; `allow_from` says who may reach SSH",
+            "cloudwatch": "not set up; a job's logs go to the store",
+        }
+    )
+
+
+def _node_types(root: Field) -> list[NodeType]:
+    """The head first."""
+    cap, types = root["max_workers"].count(2), root["available_node_types"]
+    defaults = Reading(Document("Ray's defaults", _DEFAULT_TYPES, {})).root
+    if not types and (root["head_node"] or root["worker_nodes"]):
+        return _old_form(root, defaults, cap)
+    root.skip(dict.fromkeys(_OLD_FORM_KEYS, "of the old form, which Ray does not read here"))
+    if not types:
+        types.note("not set, so these are Ray's defaults: an m5.large head and spot workers")
+    entries = (types or defaults).entries()
+    wanted = root["head_node_type"].word() or _DEFAULT_HEAD
+    if (head := named(entries, wanted)) is None:
+        raise root["head_node_type"].error(
+            f"{'is' if root['head_node_type'] else 'defaults to'} {wanted[:60]!r}, "
+            "which is not among available_node_types",
+            suggest(wanted, [entry.key for entry in entries]),
+        )
+    found = []
+    for entry in sorted(entries, key=lambda entry: entry is not head):
+        is_head = entry is head
+        least = entry["min_workers"].count(0)
+        most = entry["max_workers"].count(0 if is_head else cap)
+        if least > most and (entry["max_workers"] or is_head):
+            entry["min_workers"].note(f"above the type's max_workers ({most}), which wins in Ray")
+            least = most
+        counts = (least + is_head, most + is_head)
+        found.append(NodeType(entry.key, entry["node_config"], entry, *counts, is_head))
+    return found
+
+
+def _old_form(root: Field, defaults: Field, cap: int) -> list[NodeType]:
+    head, workers = (
+        root[key] or default["node_config"]
+        for key, default in zip(("head_node", "worker_nodes"), defaults.entries(), strict=True)
+    )
+    none, least = root["available_node_types"], root["min_workers"].count(0)
+    return [
+        NodeType("head", head, none, 1, 1, True),
+        NodeType("workers", workers, none, least, cap, False, root["initial_workers"].count(0)),
+    ]
+
+
+def _capped(types: list[NodeType], limit: Field) -> list[NodeType]:
+    """Ray has one limit for all workers, and Muster has one for each pool."""
+    cap = limit.count(2)
+    needed = sum(kind.least for kind in types) - 1
+    if needed > cap:
+        raise limit.error(
+            f"is {cap}{'' if limit else ' by default'}, but min_workers add up to {needed}",
+            "Raise max_workers, or lower min_workers.",
+        )
+    for kind in types:
+        kind.most = min(kind.most, kind.least + cap - needed)
+    if (total := sum(kind.most for kind in types) - 1) > cap:
+        limit.note(
+            f"limits each pool but not their sum, so they could reach {total} workers together; "
+            "`max_hourly_usd` refuses a plan that can cost too much"
+        )
+    return types
+
+
+def _add_pool(draft: Draft, kind: NodeType) -> str:
+    name, pool = draft.add_pool(kind.name, kind.settings)
+    pool["instance_type"] = draft.instance_type(kind.arguments["InstanceType"])
+    pool["nodes"] = min(max(kind.least, kind.at_first), kind.most)
+    pool |= {"min_nodes": kind.least, "max_nodes": kind.most}
+    apply_arguments(draft, pool, kind.arguments)
+    if kind.is_head:
+        draft.config["head"] = name
+    if kind.most > kind.is_head:
+        own = kind.settings["idle_timeout_minutes"]
+        pool["idle_timeout"] = idle_timeout(own or draft.reading.root["idle_timeout_minutes"], 5)
+    if not pool.get("image"):
+        pool["image"] = (
+            "dlami-neuron" if pool["instance_type"][:3] in ("trn", "inf") else "dlami-pytorch"
+        )
+        draft.reading.note("Ray's Deep Learning AMI becomes a current one", f"pools.{name}.image")
+    if "gb" not in pool.get("disk", {}):
+        draft.reading.note(
+            "Ray leaves the size to the image, where Muster gives at least 200 GB",
+            f"pools.{name}.disk",
+        )
+    kind.settings.skip(
+        dict.fromkeys(
+            ("resources", "labels"),
+            "Ray is told each node's own CPUs and GPUs, and no other resources or labels",
+        )
+    )
+    return name

@@ -1,0 +1,1 @@
+"""A cluster's hardware: its devices, and the links between them."""

@@ -1,0 +1,80 @@
+"""Which pairs to measure together, and what the results say. Pure."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median_high, median_low
+from typing import TypeVar
+
+T = TypeVar("T")
+
+SLOW_BELOW = 0.6
+LATE_ABOVE = 3.0
+_LATENCY_NOISE_MS = 0.5
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Of TCP from one node to another, each given by its `host`."""
+
+    sender: str
+    receiver: str
+    gbps: float | None = None
+    latency_ms: float | None = None
+    """The median round trip."""
+    error: str | None = None
+
+
+def rounds(members: Sequence[T], most: int) -> list[list[tuple[T, T]]]:
+    """Every pair once, as far as `most` rounds go, with nobody in two pairs of one round."""
+    seats: list[int | None] = [*range(len(members)), *[None] * (len(members) % 2)]
+    schedule = []
+    for _ in seats[1 : most + 1]:
+        facing = zip(seats[: len(seats) // 2], reversed(seats), strict=False)
+        schedule.append(
+            [(members[a], members[b]) for a, b in facing if a is not None and b is not None]
+        )
+        seats.insert(1, seats.pop())
+    return [pairs for pairs in schedule if pairs]
+
+
+def slow_nodes(results: Sequence[Measurement], nominal: Mapping[str, float]) -> dict[str, str]:
+    """Node → what is wrong with it.
+
+    A node is judged by its best link, since a slow partner drags the others down, and only
+    against nodes of the same nominal speed. It takes three of those to tell who is at fault.
+    """
+    sent: dict[str, list[float]] = {}
+    received: dict[str, list[float]] = {}
+    trips: dict[str, list[float]] = {}
+    for each in results:
+        if each.gbps is None or each.latency_ms is None:
+            continue
+        for own, other, rates in (
+            (each.sender, each.receiver, sent),
+            (each.receiver, each.sender, received),
+        ):
+            trips.setdefault(own, []).append(each.latency_ms)
+            if nominal[other] >= nominal[own]:
+                rates.setdefault(own, []).append(each.gbps)
+
+    def peers(
+        node: str, figures: dict[str, list[float]], best: Callable[..., float]
+    ) -> list[float]:
+        alike = [n for n in figures if n != node and nominal[n] == nominal[node]]
+        return [best(figures[n]) for n in alike] if node in figures and len(alike) > 1 else []
+
+    found = {}
+    for node in nominal:
+        faults = []
+        for verb, rates in (("sends", sent), ("receives", received)):
+            if others := peers(node, rates, max):
+                own_rate, usual = max(rates[node]), median_high(others)
+                if own_rate < SLOW_BELOW * usual:
+                    faults.append(f"{verb} at {own_rate:.3g} Gbit/s where others reach {usual:.3g}")
+        if others := peers(node, trips, min):
+            own_trip, usual = min(trips[node]), median_low(others)
+            if own_trip > max(LATE_ABOVE * usual, usual + _LATENCY_NOISE_MS):
+                faults.append(f"answers in {own_trip:.3g} ms where others take {usual:.3g}")
+        if faults:
+            found[node] = ", and ".join(faults)
+    return found

@@ -1,0 +1,66 @@
+"""Runs `runner/node/measure.py` on every node, and pairs them off round by round."""
+
+import json
+import secrets
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from typing import Any
+
+from infra.model.errors import ClusterError
+from runner.cluster.machines import Machines
+from runner.cluster.node import Node
+from runner.concurrency import together
+from runner.node.measure import MARK
+from runner.remote.agent import package
+from runner.remote.connections import BROKEN, Session
+from runner.spec.measurements import Measurement, rounds
+
+
+async def measure(
+    machines: Machines, nodes: Mapping[str, Node], seconds: float, most_rounds: int
+) -> list[Measurement]:
+    """`nodes` are ready, so they have our code, and are keyed by the name to report."""
+    command = f"exec python3 -I -S ~/.muster/code/{package()[0]}/muster_node/measure.py"
+    token = secrets.token_hex(16)
+    sessions: dict[str, Session] = {}
+    ports: dict[str, int] = {}
+
+    async def ask(host: str, about: str, **request: Any) -> dict[str, Any]:
+        request |= {"address": nodes[about].address, "token": token}
+        try:
+            sessions[host].stdin.write(json.dumps(request).encode() + b"\n")
+            while line := await sessions[host].stdout.readline():
+                if line.startswith(MARK.encode()):
+                    return dict(json.loads(line[len(MARK) :]))
+        except BROKEN:
+            pass
+        raise ClusterError(
+            f"Lost {nodes[host].name} while measuring.", f"Run `doctor {machines.source.flags}`."
+        )
+
+    async def start(host: str) -> None:
+        node = nodes[host]
+        opening = machines.connections.session
+        sessions[host] = await machines.reach(
+            node, lambda: stack.enter_async_context(opening(node, command))
+        )
+        if "error" in (reply := await ask(host, host)):
+            raise ClusterError(f"{node.name} cannot listen on {node.address}: {reply['error']}.")
+        ports[host] = reply["port"]
+
+    async def both_ways(a: str, b: str) -> list[Measurement]:
+        return [
+            Measurement(sender, to, **await ask(sender, to, port=ports[to], seconds=seconds))
+            for sender, to in ((a, b), (b, a))
+        ]
+
+    results: list[Measurement] = []
+    schedule = rounds(list(nodes), most_rounds)
+    async with AsyncExitStack() as stack:
+        stack.callback(machines.progress.waiting, None)
+        await together(map(start, nodes))
+        for number, pairs in enumerate(schedule, 1):
+            machines.progress.waiting(f"Measuring: round {number} of {len(schedule)}")
+            for found in await together(both_ways(a, b) for a, b in pairs):
+                results += found
+    return results

@@ -1,0 +1,77 @@
+"""Gathers what the source, EC2 and, if asked, the nodes themselves know of the hardware."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from infra.model.errors import ClusterError
+from runner.cluster.hosts import HostsSource
+from runner.cluster.machines import Machines
+from runner.cluster.node import Node
+from runner.concurrency import together
+from runner.remote import command as remote
+from runner.remote.routes import Routes
+from runner.spec.devices import SSHConfig
+from runner.spec.gpu_links import QUESTIONS, parse_nvidia_smi
+from runner.spec.nodes import NodeSpec, from_host, from_node, with_devices
+
+_NVIDIA_SMI_PATIENCE = 60
+
+
+async def stated(machines: Machines, nodes: Sequence[Node]) -> list[NodeSpec]:
+    """What can be known without connecting to any node."""
+    source = machines.source
+    if not isinstance(source, HostsSource):
+        types = await _instance_types(machines, nodes)
+        return [from_node(node, types.get(node.instance_type or "")) for node in nodes]
+    routes = Routes()
+
+    async def as_ssh_sees_it(node: Node) -> NodeSpec:
+        spec = from_host(source.hosts[node.name])
+        if (node.ssh_user and node.ssh_port) or not shutil.which("ssh"):
+            return spec
+        route = await routes.of(await source.login(node))
+        ssh = replace(spec.ssh or SSHConfig(), username=route.user, port=route.port)
+        return replace(spec, ssh=ssh)
+
+    return await together(map(as_ssh_sees_it, nodes))
+
+
+async def probed(machines: Machines, nodes: Sequence[Node]) -> tuple[list[NodeSpec], list[Node]]:
+    """Also returns the nodes, now with the addresses at which they reach one another."""
+    specs, ready = await stated(machines, nodes), await machines.ready(nodes)
+    pairs = zip(specs, ready, strict=True)
+    return await together(_probe(machines, spec, node) for spec, node in pairs), ready
+
+
+async def _probe(machines: Machines, spec: NodeSpec, node: Node) -> NodeSpec:
+    spec = with_devices(spec, node)
+    if not spec.gpus:
+        return spec
+    script = remote.script_for("; ".join(QUESTIONS), {}, node.activate)
+    result = await machines.reach(
+        node, lambda: remote.run(machines.connections, node, script, None, _NVIDIA_SMI_PATIENCE)
+    )
+    links = parse_nvidia_smi(result.stdout, spec.gpu_links)
+    if not links.buses and not links.paths:
+        machines.progress.warn(f"nvidia-smi says nothing on {node.name}; its GPUs are unchecked.")
+    elif missing := [gpu for gpu in spec.gpus if links.paths and (gpu, gpu) not in links.paths]:
+        machines.progress.warn(f"{node.name} has no GPU {', '.join(map(str, missing))}.")
+    return replace(spec, gpu_links=links)
+
+
+async def _instance_types(machines: Machines, nodes: Sequence[Node]) -> dict[str, Any]:
+    if not (names := sorted({node.instance_type for node in nodes if node.instance_type})):
+        return {}
+    from runner.cluster.aws.account import ask
+    from runner.cluster.aws.source import AwsSource
+
+    assert isinstance(machines.source, AwsSource)
+    describe = machines.source.account.client("ec2").describe_instance_types
+    try:
+        reply = await ask(describe, InstanceTypes=names)
+    except ClusterError as error:
+        machines.progress.warn(f"Network speeds are unknown: {error.message}")
+        return {}
+    return {each["InstanceType"]: each for each in reply["InstanceTypes"]}
