@@ -47,7 +47,7 @@ def offered(route: Route) -> dict[str, Any]:
     if not route.identities_only:
         return options
     files = [file + ending for file in route.key_files for ending in ("", ".pub", "-cert.pub")]
-    named = [key for f in (*files, *route.certificates) if (key := _identity(f, _version(f)))]
+    named = list(filter(None, (_identity(f, _version(f)) for f in (*files, *route.certificates))))
     return options | ({"agent_identities": named} if named else {"agent_path": None})
 
 
