@@ -209,10 +209,13 @@ def _merge(new: str, old: str) -> None:
         except OSError:  # unless a node that shares this disk has just made the folder
             if not (_is_folder(new) and _is_folder(old)):
                 raise
-    if not os.access(old, os.W_OK):
-        os.chmod(old, os.stat(old).st_mode | 0o700)
+    mode, read_only = os.stat(old).st_mode, not os.access(old, os.W_OK)
+    if read_only:
+        os.chmod(old, mode | 0o700)
     for name in os.listdir(new):
         _merge(os.path.join(new, name), os.path.join(old, name))
+    if read_only:
+        os.chmod(old, mode)
 
 
 def reason_of(error: Exception) -> str:
