@@ -14,7 +14,10 @@ from botocore.config import Config
 from infra.model.errors import BadInput, ClusterError
 
 _PATIENT = Config(
-    connect_timeout=10, read_timeout=30, retries={"mode": "standard", "total_max_attempts": 4}
+    connect_timeout=10,
+    read_timeout=30,
+    retries={"mode": "standard", "total_max_attempts": 5},
+    max_pool_connections=64,
 )
 _QUICK = Config(
     connect_timeout=2, read_timeout=4, retries={"mode": "standard", "total_max_attempts": 1}
@@ -54,7 +57,7 @@ def explained() -> Iterator[None]:
         if code in _DENIED:
             raise BadInput(
                 f"Your AWS credentials may not call {error.operation_name}: {reason}",
-                "Add that permission, or use another profile.",
+                "Add that permission (docs/aws.md has the whole policy), or use another profile.",
             ) from None
         raise ClusterError(f"AWS failed {error.operation_name} ({code}): {reason}") from None
     except exceptions.NoCredentialsError:

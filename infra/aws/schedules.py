@@ -95,8 +95,11 @@ def postpone(account: Account, aws: AwsOutput, deadline: datetime) -> None:
         )
 
 
-def admit(account: Account, aws: AwsOutput, port: int, cidr: str, until: datetime) -> None:
-    """Opens SSH to `cidr`, or moves the time at which it closes. Closing is arranged first."""
+def admit(account: Account, aws: AwsOutput, port: int, cidr: str, until: datetime) -> datetime:
+    """Opens SSH to `cidr`, and returns when it closes. Closing is arranged first.
+
+    Teammates can share an address, so a time that was granted before is never shortened.
+    """
     permission = {"IpProtocol": "tcp", "FromPort": port, "ToPort": port}
     rule = {
         "GroupId": aws.guest_security_group,
@@ -104,9 +107,9 @@ def admit(account: Account, aws: AwsOutput, port: int, cidr: str, until: datetim
     }
     revoke = Call("ec2", "revokeSecurityGroupIngress", rule)
     with explained():
+        name = {"Name": f"allow-{cidr.replace('/', '-')}-{port}", "GroupName": aws.schedule_group}
         schedule = {
-            "Name": f"allow-{cidr.replace('/', '-')}-{port}",
-            "GroupName": aws.schedule_group,
+            **name,
             "ScheduleExpression": f"at({until.astimezone(UTC):%Y-%m-%dT%H:%M:%S})",
             "FlexibleTimeWindow": {"Mode": "OFF"},
             "ActionAfterCompletion": "DELETE",
@@ -121,9 +124,13 @@ def admit(account: Account, aws: AwsOutput, port: int, cidr: str, until: datetim
         except ClientError as error:
             if error_code(error) != "ConflictException":
                 raise
-            account.client("scheduler").update_schedule(**schedule)
+            at = account.client("scheduler").get_schedule(**name)["ScheduleExpression"]
+            if (granted := datetime.fromisoformat(at[3:-1]).replace(tzinfo=UTC)) < until:
+                account.client("scheduler").update_schedule(**schedule)
+            until = max(until, granted)
         try:
             account.client("ec2").authorize_security_group_ingress(**rule)
         except ClientError as error:
             if error_code(error) != "InvalidPermission.Duplicate":
                 raise
+    return until

@@ -16,6 +16,18 @@ class StackIsNotUp(BadInput):
     """There is no such stack, or it has no machines. Its jobs' results may still exist."""
 
 
+class StackIsLocked(ClusterError):
+    """Another Pulumi is changing the stack, or one that was killed left its lock."""
+
+    def __init__(self, stack: str | None, said: str) -> None:
+        self.holders = [(host, int(pid)) for host, pid in re.findall(r"@(\S+) \(pid (\d+)", said)]
+        by = ", ".join(re.findall(r"created by (.*)", said)) or "another update"
+        super().__init__(
+            f"Stack '{stack}' is locked by {by}.",
+            f"Wait for it to end. If it was killed, `down --force --stack {stack}` clears up.",
+        )
+
+
 class Project:
     """The Pulumi project that holds `start`, which is the current directory by default."""
 
@@ -68,6 +80,22 @@ class Project:
     def selected_stack(self) -> str:
         return self.run("stack", "--show-name").strip()
 
+    def create_stack(self, stack: str) -> None:
+        self.run("stack", "init", "--no-select", stack=stack)
+
+    def remove_stack(self, stack: str) -> None:
+        """Leaves its file, and the user's selected stack, which Pulumi would forget."""
+        try:
+            selected = self.selected_stack()
+        except MusterError:
+            selected = stack
+        self.run("stack", "rm", "--yes", "--preserve-config", stack=stack)
+        if short_name(selected) != short_name(stack):
+            self.run("stack", "select", stack=selected)
+
+    def named(self, stack: str | None) -> str:
+        return self.selected_stack() if stack is None else check_name(stack)
+
     def outputs(self, stack: str | None) -> dict[str, Any]:
         outputs = json.loads(self.run("stack", "output", "--json", "--show-secrets", stack=stack))
         if "cluster" not in outputs:
@@ -84,6 +112,8 @@ class Project:
                 files = self.root.glob(f"Pulumi.*{self.file.suffix}")
                 fix = suggest(stack, (file.stem.removeprefix("Pulumi.") for file in files))
             return StackIsNotUp(f"There is no stack '{stack}'.", fix)
+        if re.search("stack is currently locked|update is currently in progress", said):
+            return StackIsLocked(stack, said)
         for pattern, message, fix in _KNOWN:
             if re.search(pattern, said):
                 return BadInput(
@@ -92,6 +122,7 @@ class Project:
         return ClusterError(f"Pulumi failed: {said}")
 
 
+_NAME_RULE = "Use at most 100 letters, digits, hyphens, underscores and dots."
 _KNOWN = (
     (
         "incorrect passphrase|message authentication failed",
@@ -116,9 +147,16 @@ _KNOWN = (
     (
         "stack names? (are limited|may only|cannot)|a stack name (may|cannot)",
         "That is not a valid name for {stack}.",
-        "Use at most 100 letters, digits, hyphens, underscores and dots.",
+        _NAME_RULE,
     ),
 )
+
+
+def check_name(stack: str) -> str:
+    """Before the name becomes part of a file's."""
+    if not re.fullmatch(r"([\w.-]+/){0,2}[\w.-]{1,100}", stack, re.ASCII):
+        raise BadInput(f"{stack[:120]!r} is not a valid name for a stack.", _NAME_RULE)
+    return stack
 
 
 def short_name(stack: str) -> str:

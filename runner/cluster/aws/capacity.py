@@ -152,6 +152,29 @@ class Capacity:
             progress.waiting(f"Pool '{pool}' has {len(usable)} of {count} nodes")
             await asyncio.sleep(poll_interval(waited))
 
+    async def refusal(
+        self, pool: str, size: int, old: Collection[str], progress: Progress
+    ) -> str | None:
+        """Waits for what was asked for already. None once it is there, or else why it is not."""
+        started, is_fleet = time.monotonic(), self._pools[pool].fleet_id
+        while (have := sum(node.pool == pool for node in await self._source.nodes())) < size:
+            if is_fleet and (reason := await self._source.fleet_reason(pool)):
+                return reason
+            # A group that spreads over zones goes on to the next one by itself.
+            spreads = len(self._pools[pool].zones) > 1
+            for group in (each for each in await self.groups(pool) if each.unfilled):
+                history = await ask(groups.activities, self._account, group.name)
+                fresh = filling.failures(history, old)
+                if len(fresh) >= filling.FAILURES_TOLERATED or (
+                    filling.is_refused(fresh) and not spreads
+                ):
+                    return fresh[0]
+            if (waited := time.monotonic() - started) > PATIENCE:
+                return f"AWS granted {have} of {size} in 10 minutes, and gave no reason."
+            progress.waiting(f"Pool '{pool}' has {have} of {size} nodes")
+            await asyncio.sleep(poll_interval(waited))
+        return None
+
     async def activity_ids(self, pool: str) -> set[str]:
         """What has happened so far, by id, since our clock need not agree with AWS's."""
         return {

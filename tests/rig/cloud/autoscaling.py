@@ -95,7 +95,7 @@ def delete(group, params):
         )
     for instance_id in list(group.members):
         group.remove(instance_id)
-    del group.region.groups[group.name]
+    group.region.deleted_groups[group.name] = group.region.groups.pop(group.name)
 
 
 @handles("autoscaling:DescribeAutoScalingGroups")
@@ -119,8 +119,11 @@ def describe_instances(region, params):
     return {"AutoScalingInstances": shouting}
 
 
-@on_group("DescribeScalingActivities")
-def describe_activities(group, params):
+@handles("autoscaling:DescribeScalingActivities")
+def describe_activities(region, params):
+    name = params["AutoScalingGroupName"]
+    deleted = params.get("IncludeDeletedGroups") and name not in region.groups
+    group = (deleted and region.deleted_groups.get(name)) or named(region, name)
     return {"Activities": group.activities[: params.get("MaxRecords", 100)]}
 
 

@@ -17,7 +17,7 @@ class Region:
         self.ec2 = ec2_backends[self.account][name]
         self.ssm = ssm_backends[self.account][name]
         self.scheduler = scheduler_backends[self.account][name]
-        self.groups = {}
+        self.groups, self.deleted_groups = {}, {}
         self.fleets = {}
         self.placement_groups = {}
         self.reservations = {}

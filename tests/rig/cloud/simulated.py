@@ -208,15 +208,18 @@ class SimulatedEC2:
 
     def leftovers(self, buckets=False):
         """Every resource beyond the baseline. Buckets outlive stacks, so count only if asked."""
-        with self.lock:
-            found = inventory.account_wide(self.region_state())
-            for region in self.regions.values():
-                found |= inventory.regional(region)
+        found = self.everything()
         return sorted(x for x in found - self._baseline if buckets or not x.startswith("bucket "))
 
     def set_baseline(self):
         """Count what exists now, such as a test's own VPC, as part of the account."""
         self._baseline.update(self.leftovers(buckets=True))
+
+    def everything(self):
+        """Every resource, whatever the baseline."""
+        with self.lock:
+            found = inventory.account_wide(self.region_state())
+            return found.union(*map(inventory.regional, self.regions.values()))
 
     # For the rig's other parts
 

@@ -1,0 +1,126 @@
+"""Deleting a cluster's resources without Pulumi. Calls block."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from botocore.exceptions import ClientError
+
+from infra.aws.account import Account, error_code
+from infra.aws.state import ALIVE
+from infra.model.outputs import TAG_CLUSTER, TAG_POOL
+from runner.cluster.aws import groups, inventory
+from runner.cluster.aws.inventory import Resource
+
+MACHINES = ("auto-scaling-group", "fleet", "instance")
+_PASSING = ("Dependency", "InUse", "InProgress", "Conflict", "Contention", "State", "AuthFailure")
+
+Delete = Callable[[Account, str], object]
+
+
+def _by(service: str, operation: str, field: str, **more: Any) -> Delete:
+    def delete(account: Account, name: str) -> object:
+        value = [name] if field.endswith("Ids") else name
+        return getattr(account.client(service), operation)(**{field: value}, **more)
+
+    return delete
+
+
+def _route_table(account: Account, table_id: str) -> None:
+    ec2 = account.client("ec2")
+    for table in ec2.describe_route_tables(RouteTableIds=[table_id])["RouteTables"]:
+        for each in table.get("Associations", []):
+            ec2.disassociate_route_table(AssociationId=each["RouteTableAssociationId"])
+    ec2.delete_route_table(RouteTableId=table_id)
+
+
+def _internet_gateway(account: Account, gateway_id: str) -> None:
+    ec2 = account.client("ec2")
+    found = ec2.describe_internet_gateways(InternetGatewayIds=[gateway_id])["InternetGateways"]
+    for each in (each for gateway in found for each in gateway.get("Attachments", [])):
+        ec2.detach_internet_gateway(InternetGatewayId=gateway_id, VpcId=each["VpcId"])
+    ec2.delete_internet_gateway(InternetGatewayId=gateway_id)
+
+
+def _instance_profile(account: Account, name: str) -> None:
+    iam = account.client("iam")
+    for role in iam.get_instance_profile(InstanceProfileName=name)["InstanceProfile"]["Roles"]:
+        iam.remove_role_from_instance_profile(InstanceProfileName=name, RoleName=role["RoleName"])
+    iam.delete_instance_profile(InstanceProfileName=name)
+
+
+def _role(account: Account, name: str) -> None:
+    iam = account.client("iam")
+    for policy in account.pages("iam", "list_role_policies", "PolicyNames", RoleName=name):
+        iam.delete_role_policy(RoleName=name, PolicyName=policy)
+    attached = "list_attached_role_policies", "AttachedPolicies"
+    for policy in account.pages("iam", *attached, RoleName=name):
+        iam.detach_role_policy(RoleName=name, PolicyArn=policy["PolicyArn"])
+    iam.delete_role(RoleName=name)
+
+
+# In an order in which each depends only on those below it.
+_DELETIONS: dict[str, Delete] = {
+    "auto-scaling-group": _by(
+        "autoscaling", "delete_auto_scaling_group", "AutoScalingGroupName", ForceDelete=True
+    ),
+    "fleet": _by("ec2", "delete_fleets", "FleetIds", TerminateInstances=True),
+    "instance": _by("ec2", "terminate_instances", "InstanceIds"),
+    "nat-gateway": _by("ec2", "delete_nat_gateway", "NatGatewayId"),
+    "elastic-ip": _by("ec2", "release_address", "AllocationId"),
+    "vpc-endpoint": _by("ec2", "delete_vpc_endpoints", "VpcEndpointIds"),
+    "volume": _by("ec2", "delete_volume", "VolumeId"),
+    "network-interface": _by("ec2", "delete_network_interface", "NetworkInterfaceId"),
+    "launch-template": _by("ec2", "delete_launch_template", "LaunchTemplateId"),
+    "placement-group": _by("ec2", "delete_placement_group", "GroupName"),
+    "key-pair": _by("ec2", "delete_key_pair", "KeyName"),
+    "security-group": _by("ec2", "delete_security_group", "GroupId"),
+    "route-table": _route_table,
+    "subnet": _by("ec2", "delete_subnet", "SubnetId"),
+    "internet-gateway": _internet_gateway,
+    "vpc": _by("ec2", "delete_vpc", "VpcId"),
+    "instance-profile": _instance_profile,
+    "schedule-group": _by("scheduler", "delete_schedule_group", "Name"),
+    "role": _role,
+    "parameter": _by("ssm", "delete_parameter", "Name"),
+}
+
+
+def delete(account: Account, resources: Sequence[Resource]) -> dict[Resource, ClientError]:
+    """One try for each. Returns AWS's refusals."""
+    order, refusals = list(_DELETIONS), {}
+    for resource in sorted(resources, key=lambda each: order.index(each.kind)):
+        try:
+            _DELETIONS[resource.kind](account, resource.id)
+        except ClientError as error:
+            if not inventory.is_missing(error):
+                refusals[resource] = error
+    return refusals
+
+
+def may_pass(error: ClientError) -> bool:
+    """Whether it is refused only because something that uses it is still on its way out."""
+    return any(word in error_code(error) for word in _PASSING)
+
+
+def empty_pool(account: Account, creation_id: str, pool: str) -> int:
+    """Ends all of a pool's instances, below its minimum too. Returns how many were running."""
+    for name, group in groups.describe(account, creation_id, pool).items():
+        if group.minimum:
+            groups.set_minimum(account, name, 0)
+        if group.desired:
+            groups.resize(account, name, 0)
+    alive = [key for key, state in _states(account, creation_id, pool).items() if state in ALIVE]
+    for start in range(0, len(alive), 500):
+        account.client("ec2").terminate_instances(InstanceIds=alive[start : start + 500])
+    return len(alive)
+
+
+def is_empty(account: Account, creation_id: str, pool: str) -> bool:
+    """An instance that is shutting down still ties its placement group to its zone."""
+    live = groups.describe(account, creation_id, pool).values()
+    return not (any(group.members for group in live) or _states(account, creation_id, pool))
+
+
+def _states(account: Account, creation_id: str, pool: str) -> dict[str, str]:
+    found = inventory.tagged(account, "instance", {TAG_CLUSTER: creation_id, TAG_POOL: pool})
+    return {key: each["State"]["Name"] for key, each in found.items()}

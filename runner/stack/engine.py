@@ -1,0 +1,152 @@
+"""Pulumi's long operations, and what its state says even after one was killed."""
+
+import asyncio
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Self
+
+from runner.progress import Progress
+from runner.stack.pulumi_cli import Project, StackIsLocked
+
+_STEP = re.compile(r"\s*[-+~]+\s+(\S+) (\S+) (creating|updating|deleting)")
+_HOLDER_PATIENCE = 60
+
+
+@dataclass(frozen=True)
+class State:
+    """From `pulumi stack export`."""
+
+    deployment: Mapping[str, Any]
+
+    @classmethod
+    async def read(cls, project: Project, stack: str) -> Self:
+        exported = await asyncio.to_thread(project.run, "stack", "export", stack=stack)
+        return cls(json.loads(exported).get("deployment") or {})
+
+    @property
+    def resources(self) -> list[Mapping[str, Any]]:
+        return self.deployment.get("resources") or []
+
+    @property
+    def interrupted(self) -> bool:
+        return bool(self.deployment.get("pending_operations"))
+
+    @property
+    def ids(self) -> set[str]:
+        return {each["id"] for each in self.resources if each.get("id")}
+
+    @property
+    def protected(self) -> list[str]:
+        return [each["urn"].rpartition("::")[2] for each in self.resources if each.get("protect")]
+
+    @property
+    def cluster(self) -> Mapping[str, Any] | None:
+        """The `cluster` output, which is there once an `up` has succeeded."""
+        roots = (each for each in self.resources if each["type"] == "pulumi:pulumi:Stack")
+        return next(((each.get("outputs") or {}).get("cluster") for each in roots), None)
+
+    @property
+    def home(self) -> tuple[str, str] | None:
+        """The AWS region and account that it was made in."""
+        arns = (str((each.get("outputs") or {}).get("arn")) for each in self.resources)
+        found = next((arn.split(":") for arn in arns if ":parameter/muster/" in arn), None)
+        return (found[3], found[4]) if found else None
+
+
+async def operate(
+    project: Project,
+    stack: str,
+    progress: Progress,
+    *words: str,
+    env: Mapping[str, str] | None = None,
+) -> None:
+    """Runs `up`, `refresh` or `destroy`. A cancellation lets the steps under way be recorded."""
+    argv, inherited = project.command(*words, "--yes", "--skip-preview", f"--stack={stack}")
+    progress.waiting(f"pulumi {words[0]}")
+    process = await asyncio.create_subprocess_exec(
+        *argv,
+        env={**inherited, **(env or {})},
+        cwd=project.root,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        limit=1 << 24,
+        # A terminal's Ctrl-C followed by ours would make Pulumi quit without saving its state.
+        start_new_session=True,
+    )
+    lines: list[str] = []
+
+    async def follow() -> int:
+        assert process.stdout
+        async for line in process.stdout:
+            lines.append(line.decode(errors="replace").rstrip())
+            if step := _STEP.match(lines[-1]):
+                progress.waiting(f"pulumi {words[0]}: {step[3]} {step[1]} {step[2]}")
+        return await process.wait()
+
+    following = asyncio.ensure_future(follow())
+    try:
+        status = await asyncio.shield(following)
+    except asyncio.CancelledError:
+        progress.note("Waiting for Pulumi to finish the steps that it has begun.")
+        with suppress(ProcessLookupError):
+            process.send_signal(signal.SIGINT)
+        await following
+        raise
+    finally:
+        progress.waiting(None)
+    if status:
+        raise project.explain(complaint(lines), stack)
+
+
+def complaint(lines: list[str]) -> str:
+    """Pulumi's errors, without its steps, its warnings and its summary."""
+    if "Diagnostics:" in lines:
+        lines = lines[lines.index("Diagnostics:") + 1 :]
+    kept, within = [], False
+    for line in lines:
+        if line.lstrip().startswith("error"):
+            within = not re.search(r"error: (update|refresh|destroy) failed$", line)
+        elif re.match(r"\s*warning:|Outputs:|Resources:|  \S+ \(.*\):$", line):
+            within = False
+        kept += [line.strip()] if within and line.strip() else []
+    return "\n".join(kept[:40] or lines[-15:])
+
+
+async def break_lock(
+    project: Project, stack: str, locked: StackIsLocked, force: bool, progress: Progress
+) -> None:
+    """Raises `locked` unless its holder is known to be dead, or with `force` might be."""
+    ours = [pid for host, pid in locked.holders if host == socket.gethostname()]
+    if not force and (not ours or len(ours) < len(locked.holders)):
+        raise locked
+    for _ in range(_HOLDER_PATIENCE):
+        if not (alive := [pid for pid in ours if await asyncio.to_thread(_is_pulumi, pid)]):
+            progress.note("Removing the lock that an interrupted Pulumi left.")
+            await asyncio.to_thread(project.run, "cancel", "--yes", stack=stack)
+            return
+        progress.waiting(f"Waiting for Pulumi (pid {alive[0]}), which is changing the stack")
+        await asyncio.sleep(1)
+    progress.waiting(None)
+    locked.fix = f"It is still running here. Let it finish, or stop it with `kill -INT {alive[0]}`."
+    raise locked
+
+
+def _is_pulumi(pid: int) -> bool:
+    """Neither a zombie nor a stranger who has the pid since a reboot."""
+    try:
+        os.kill(pid, 0)
+        query = ["ps", "-o", "stat=", "-o", "comm=", "-p", str(pid)]
+        said = subprocess.run(query, capture_output=True, text=True).stdout.strip()
+    except ProcessLookupError:
+        return False
+    except OSError:  # another user's, or there is no `ps`
+        return True
+    return "pulumi" in said and not said.startswith("Z")

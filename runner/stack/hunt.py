@@ -1,0 +1,249 @@
+"""Working through zones, types and markets until every pool of an AWS stack is whole.
+
+A pool that had its nodes before is anchored: it keeps them, and can only grow where it is. Any
+other may move, and is left with all its nodes or none.
+"""
+
+import asyncio
+import time
+from collections.abc import Collection, Iterable
+from typing import TYPE_CHECKING, cast
+
+from infra.aws.state import read_held, read_live
+from infra.model import costs
+from infra.model.errors import BadInput, ClusterError, MusterError
+from infra.model.facts import Live
+from infra.model.held import Choice, steering_env
+from infra.model.names import Names
+from infra.model.plan import Plan
+from runner.cluster.aws import filling, groups, sweeping
+from runner.cluster.aws.account import ask, change
+from runner.cluster.aws.capacity import poll_interval
+from runner.cluster.aws.source import AwsSource
+from runner.cluster.source import Source
+from runner.concurrency import together
+from runner.progress import counted, named
+from runner.stack.aws_stack import AwsStack
+from runner.stack.draining import drain, undrain
+from runner.stack.engine import State
+from runner.stack.fallback import Search
+from runner.stack.pulumi_cli import StackIsLocked
+
+if TYPE_CHECKING:
+    from runner.stack.up import Up
+
+_PAUSE = 30.0
+_EMPTIED_WITHIN = 1800.0
+
+
+class Hunt:
+    def __init__(self, up: "Up", aws: AwsStack, plan: Plan, wait: float | None) -> None:
+        self._up, self._aws, self._plan, self._progress = up, aws, plan, up.progress
+        self._until = None if wait is None else time.monotonic() + wait
+        self._source: AwsSource | None = None
+        self._search = Search({})
+        self._current = {name: pool.choice for name, pool in plan.pools.items()}
+        self._anchored: dict[str, tuple[int, list[str]]] = {}
+        """Pool → the size and the instances to go back to."""
+        self._reasons: dict[tuple[str, Choice], str] = {}
+
+    @property
+    def group_names(self) -> list[str]:
+        return [group.name for pool in self._plan.pools.values() for group in pool.groups]
+
+    async def run(self, before: Source | None) -> AwsSource:
+        self._source = cast(AwsSource | None, before)
+        self._progress.note(costs.summary(self._plan))
+        for warning in self._plan.warnings:
+            self._progress.warn(warning)
+        empty = await self._sort_pools()
+        try:
+            source = await self._fill(empty)
+            await self._grow_in_place(source)
+            await self._up.booted(source)
+        except StackIsLocked:
+            if self._source is not before:  # otherwise all that runs is the other Pulumi's
+                await self._give_up()
+            raise
+        except BaseException:
+            await self._give_up()
+            raise
+        return source
+
+    async def _sort_pools(self) -> set[str]:
+        """Returns the pools that a plain `pulumi up` would leave without nodes."""
+        creation_id, source, empty = self._aws.creation_id, self._source, set()
+        live = Live()
+        if creation_id:
+            live = await ask(read_live, self._aws.account, Names(creation_id))
+        nodes = await source.nodes() if source else []
+        for name, pool in self._plan.pools.items():
+            had, wanted = [n for n in nodes if n.pool == name], self._aws.config.pools[name].nodes
+            asked = sum(live.groups[g.name].desired for g in pool.groups if g.name in live.groups)
+            whole = len(had) >= min(asked or wanted, wanted)
+            if not wanted or (had and (whole or await self._is_in_use(name))):
+                self._anchored[name] = (max(asked, len(had)), [n.instance_id or "" for n in had])
+            elif creation_id and not (pool.groups and pool.nodes):
+                empty.add(name)
+        movable = self._plan.pools.keys() - self._anchored.keys()
+        self._search = Search({name: self._plan.pools[name].choices for name in sorted(movable)})
+        return empty
+
+    async def _is_in_use(self, pool: str) -> bool:
+        assert self._source
+        async with self._up.machines(self._source) as machines:
+            drained = await drain(
+                machines, [n for n in await self._source.nodes() if n.pool == pool]
+            )
+            await undrain(machines, drained.idle)
+        return bool(drained.busy or drained.silent)
+
+    async def _fill(self, empty: set[str]) -> AwsSource:
+        while True:
+            steering = await self._next_move(empty) if empty else {}
+            old = await self._activity_ids()
+            source = await self._apply(steering)
+            sizes, pools = await source.sizes(), list(self._search.choices)
+            reasons = await together(
+                source.capacity.refusal(pool, sizes[pool], old, self._progress) for pool in pools
+            )
+            self._progress.waiting(None)
+            empty = {pool for pool, reason in zip(pools, reasons, strict=True) if reason}
+            for pool, reason in zip(pools, reasons, strict=True):
+                if reason:
+                    self._refuse(pool, self._current[pool], reason, filling.is_quota(reason))
+            if not empty:
+                return await self._restore_minimums() or source
+            if self._until is not None and time.monotonic() >= self._until:
+                raise self._no_capacity("--wait ran out")
+
+    async def _apply(self, steering: dict[str, Choice]) -> AwsSource:
+        for pool, choice in steering.items():
+            self._progress.note(f"Pool '{pool}': trying {choice}.")
+        await self._up.pulumi_up(steering_env(steering))
+        self._source = source = cast(AwsSource, await self._up.open())
+        self._aws.creation_id = source.identity
+        held = await ask(read_held, self._aws.account, Names(source.identity))
+        self._current = {name: pool.choice for name, pool in held.pools.items()}
+        return source
+
+    async def _activity_ids(self) -> set[str]:
+        source = self._source
+        pools = [pool for pool in self._search.choices if source and pool in source.pools]
+        return {each for p in pools if source for each in await source.capacity.activity_ids(p)}
+
+    def _refuse(self, pool: str, choice: Choice, reason: str, in_every_zone: bool) -> None:
+        self._progress.note(f"Pool '{pool}' cannot have {choice}: {reason}")
+        self._reasons[pool, choice] = reason
+        self._search.refuse(pool, choice, in_every_zone)
+
+    async def _next_move(self, empty: set[str]) -> dict[str, Choice]:
+        """Gives back what is to move, and returns a steering that the plan accepts."""
+        while True:
+            if (move := self._search.move(self._current, empty)) is None:
+                left = 0 if self._until is None else self._until - time.monotonic()
+                if left <= 0:
+                    raise self._no_capacity("there is nothing more to try")
+                empty = set(self._search.choices)
+                await self._release(empty)
+                self._progress.note(f"Nothing is left to try. Again in {min(left, _PAUSE):.0f}s.")
+                await asyncio.sleep(min(left, _PAUSE))
+                self._search.refused.clear()
+                continue
+            empty = set(move)
+            await self._release(empty)
+            await self._emptied(empty)
+            try:
+                await self._aws.plan(move)
+                return move
+            except BadInput as error:
+                blamed = error.message.removeprefix("pools.").replace(":", ".").partition(".")[0]
+                if blamed not in move:
+                    raise
+                self._refuse(blamed, move[blamed], str(error), "quota" in error.message)
+
+    async def _release(self, pools: Iterable[str]) -> None:
+        """Raises, after releasing the others, if a job has started in one of them."""
+        if self._aws.creation_id is None:
+            return
+        in_use, where = [], (self._aws.account, self._aws.creation_id)
+        for pool in sorted(pools):
+            if self._source and (jobs := await self._drain(self._source, pool)):
+                in_use += jobs
+            elif count := await change(sweeping.empty_pool, *where, pool):
+                self._progress.note(f"Gave back {counted(count, 'node')} of pool '{pool}'.")
+        if in_use:
+            raise ClusterError(
+                f"Nodes cannot be given back, because jobs have started on them: {named(in_use)}.",
+                "Run `up` again when they have ended.",
+            )
+
+    async def _drain(self, source: AwsSource, pool: str) -> list[str]:
+        async with self._up.machines(source) as machines:
+            drained = await drain(machines, [n for n in await source.nodes() if n.pool == pool])
+            await undrain(machines, drained.idle if drained.busy else [])
+        return drained.jobs
+
+    async def _emptied(self, pools: Collection[str]) -> None:
+        started, where = time.monotonic(), (self._aws.account, self._aws.creation_id or "")
+        for pool in pools:
+            while not await ask(sweeping.is_empty, *where, pool):
+                if (waited := time.monotonic() - started) > _EMPTIED_WITHIN:
+                    raise ClusterError(f"The nodes of pool '{pool}' have not ended in 30 minutes.")
+                self._progress.waiting(f"Waiting for the nodes of pool '{pool}' to end")
+                await asyncio.sleep(poll_interval(waited))
+                await change(sweeping.empty_pool, *where, pool)  # a launch may have been under way
+        self._progress.waiting(None)
+
+    async def _restore_minimums(self) -> AwsSource | None:
+        """Emptying a pool lowers its minimum behind Pulumi's back, and its state may have seen."""
+        assert self._source
+        account, source = self._aws.account, self._source
+        live = await ask(groups.describe, account, source.identity)
+        lowered = {
+            name: group.min_size
+            for pool, planned in self._plan.pools.items()
+            for group in planned.groups
+            if (name := Names(source.identity).group(pool, group.market)) in live
+            and live[name].minimum < group.min_size
+        }
+        for name, minimum in lowered.items():
+            await change(groups.set_minimum, account, name, minimum)
+        return await self._apply({}) if lowered else None
+
+    async def _grow_in_place(self, source: AwsSource) -> None:
+        sizes = await source.sizes()
+        for name, pool in source.output.pools.items():
+            count = sizes[name] if pool.aws_scales_in else max(sizes[name], pool.nodes)
+            left = None if self._until is None else self._until - time.monotonic()
+            wait = left if left and left > _PAUSE else None
+            await source.capacity.acquire(name, count, self._progress, wait=wait)
+
+    def _no_capacity(self, why: str) -> ClusterError:
+        tried = [
+            f"  {pool}: {choice}: {reason.partition('. ')[0].rstrip('.')}."
+            for (pool, choice), reason in self._reasons.items()
+        ]
+        return ClusterError(
+            "\n".join([f"AWS did not grant a whole cluster, and {why}.", *tried]),
+            "`up --wait 2h` keeps trying. More `zones` or instance types, `market: spot-first`, "
+            "a `reservation` or another region would give it more to try.",
+        )
+
+    async def _give_up(self) -> None:
+        flags = f"--stack {self._up.stack}"
+        try:
+            if self._aws.creation_id is None:
+                self._aws.learn(await State.read(self._up.project, self._up.stack))
+            try:
+                await self._release(self._search.choices)
+            finally:
+                for pool, (size, kept) in self._anchored.items():
+                    if self._source and pool in self._source.pools:
+                        await self._source.capacity.give_back(pool, size, kept, self._progress)
+        except MusterError as error:
+            self._progress.warn(f"{error.message} Check what bills with `status {flags}`.")
+        if self._aws.creation_id and not self._up.ephemeral:
+            billed = self._plan.gateway or self._plan.network.nat_subnet
+            extra = " Its gateway and NAT go on billing." if billed else ""
+            self._progress.note(f"The rest of the stack stays until `down {flags}`.{extra}")

@@ -1,0 +1,85 @@
+"""What `up` would make, and at what price. It writes nothing."""
+
+import asyncio
+import os
+import re
+from pathlib import Path
+from typing import Literal
+
+from infra.model.config import NAMESPACE, StackConfig
+from infra.model.errors import BadInput
+from infra.model.hardware import Interface
+from infra.model.plan import Plan
+from infra.model.record import Record
+from runner.stack.engine import State
+from runner.stack.pulumi_cli import Project, StackIsNotUp, short_name
+from runner.stack.settings import Config, Settings, namespaced
+
+PathLike = str | os.PathLike[str]
+
+
+class LocalPool(Record):
+    nodes: int
+    min_nodes: int
+    max_nodes: int
+    accelerators: int = 0
+    interfaces: tuple[Interface, ...] = ()
+
+
+class LocalPlan(Record):
+    """The fields of a `Plan` that mean something on this machine."""
+
+    version: int = 1
+    stack: str
+    access: Literal["local"] = "local"
+    pools: dict[str, LocalPool]
+    hourly_usd: float = 0.0
+    full_hourly_usd: float = 0.0
+    warnings: tuple[str, ...] = ()
+
+
+def local_plan(config: StackConfig, stack: str) -> LocalPlan:
+    pools = {
+        name: LocalPool(nodes=pool.nodes, min_nodes=pool.min_nodes, max_nodes=pool.maximum)
+        for name, pool in sorted(config.pools.items())
+    }
+    return LocalPlan(stack=stack, pools=pools)
+
+
+async def state_of(project: Project, stack: str) -> State | None:
+    """None if Pulumi has no such stack."""
+    try:
+        return await State.read(project, stack)
+    except StackIsNotUp:
+        return None
+
+
+async def plan(
+    stack: str | None, config: Config | PathLike | None, project_dir: PathLike | None
+) -> Plan | LocalPlan:
+    """A `config` with no `stack` is planned as a new stack, and needs no Pulumi."""
+    settings, state, name = None, None, "new"
+    if isinstance(config, str | os.PathLike):
+        settings = Settings.of_file(Path(config))
+        name = named[1] if (named := re.fullmatch(r"Pulumi\.(.+)", Path(config).stem)) else name
+        config = settings.values
+    if stack is None and config is not None:
+        settings = settings or Settings.parse(namespaced(config), "The config")
+        project_name = _project_name(project_dir)
+    else:
+        project = Project(project_dir)
+        project_name, name = project.name, await asyncio.to_thread(project.named, stack)
+        settings = await asyncio.to_thread(Settings.of_stack, project, name, config)
+        state = await state_of(project, name)
+    if settings.config.backend == "local":
+        return local_plan(settings.config, short_name(name))
+    from runner.stack.aws_stack import AwsStack
+
+    return await AwsStack(settings, project_name, name, state).plan()
+
+
+def _project_name(project_dir: PathLike | None) -> str:
+    try:
+        return Project(project_dir).name
+    except BadInput:
+        return NAMESPACE

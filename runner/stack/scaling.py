@@ -1,0 +1,128 @@
+"""Resizing a pool, without ever taking a node from a job."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from infra.model.errors import BadInput, ClusterError, suggest
+from runner.cluster.machines import Machines
+from runner.cluster.node import Node
+from runner.cluster.source import Source, StackSource
+from runner.progress import counted, named
+from runner.stack.draining import Drained, drain, undrain
+from runner.stack.status import on_aws
+
+
+@dataclass(frozen=True)
+class Scaled:
+    pool: str
+    size: int
+    added: list[Node]
+    removed: list[Node]
+
+
+def checked_pool(source: Source, name: str | None, count: int) -> str:
+    if not isinstance(source, StackSource):
+        raise BadInput(f"The machines of {source.name} are not Muster's to resize.", "Edit it.")
+    if name is None:
+        workers = [each for each in source.pools if each != source.head] or list(source.pools)
+        if len(workers) > 1:
+            raise BadInput(
+                f"There are several pools in {source.name}: {', '.join(workers)}.",
+                f"Name one, as in `scale {source.flags} {workers[0]}={count}`.",
+            )
+        name = workers[0]
+    if (pool := source.pools.get(name)) is None:
+        raise BadInput(f"There is no pool '{name}' in {source.name}.", suggest(name, source.pools))
+    if not pool.resizable and count != pool.nodes:
+        raise BadInput(
+            f"Pool '{name}' is a fleet, which is fixed at {counted(pool.nodes, 'node')}.",
+            "Use `provision: asg` for a pool that can be resized.",
+        )
+    if not pool.min_nodes <= count <= pool.max_nodes:
+        raise BadInput(
+            f"Pool '{name}' may have {pool.min_nodes} to {pool.max_nodes} nodes, not {count}.",
+            f"Change its `min_nodes` or `max_nodes`, and run `up {source.flags}`.",
+        )
+    return name
+
+
+def leaving_order(nodes: Sequence[Node]) -> list[Node]:
+    """From a pool in node order: the outdated first, then the dearer, then the newest."""
+    return sorted(nodes, key=lambda node: (node.outdated, not node.spot))[::-1]
+
+
+async def scale(
+    machines: Machines, count: int, name: str | None, wait: float | None, force: bool
+) -> Scaled:
+    source, progress = machines.source, machines.progress
+    pool, aws = checked_pool(source, name, count), on_aws(source)
+    if aws and aws.output.pools[pool].aws_scales_in:
+        progress.warn(f"Pool '{pool}' has `scale_on_cpu`, so AWS will go on resizing it.")
+    removed = await shrink(machines, pool, count, force)
+    if aws:
+        added = await aws.capacity.acquire(pool, count, progress, wait=wait)
+    else:
+        added = await source.acquire(pool, count, progress)
+    try:
+        # Those that were here before may be out of reach, and that does not undo a resize.
+        nodes = [node for node in await source.nodes() if node.pool == pool]
+        await machines.ready(added or ([] if removed else nodes))
+    except BaseException:
+        spared = (await drain(machines, added)).busy
+        if gone := await source.remove([node for node in added if node.name not in spared]):
+            progress.note(f"Gave back {counted(len(gone), 'node')} of pool '{pool}'.")
+        raise
+    return Scaled(pool, count, added, removed)
+
+
+async def shrink(machines: Machines, pool: str, count: int, force: bool = False) -> list[Node]:
+    """Down to `count`, or not at all. `force` also takes nodes that cannot be asked."""
+    source = machines.source
+    nodes = [node for node in await source.nodes() if node.pool == pool]
+    leaving = await _drain_some(machines, leaving_order(nodes), len(nodes) - count, force)
+    removed: list[Node] = []
+    try:
+        if (aws := on_aws(source)) and source.pools[pool].resizable:
+            await aws.capacity.trim(pool, count)
+        removed = await source.remove(leaving)
+    finally:
+        await undrain(machines, [node for node in leaving if node not in removed])
+    if staying := [node.name for node in leaving if node not in removed]:
+        raise ClusterError(
+            f"{named(staying)} could not be removed from pool '{pool}'.",
+            f"Its size changed meanwhile. See `status {source.flags}`, and try again.",
+        )
+    return removed
+
+
+async def _drain_some(
+    machines: Machines, candidates: Sequence[Node], wanted: int, force: bool
+) -> list[Node]:
+    """Asks no more nodes than it must, since a drained one turns jobs away."""
+    found, left = Drained(), list(candidates)
+    try:
+        while left and (lacking := wanted - len(found.idle)) > 0:
+            drained, left = await drain(machines, left[:lacking]), left[lacking:]
+            found.idle += drained.idle
+            found.busy |= drained.busy
+            found.silent |= drained.silent
+        leaving = found.idle + [node for node in candidates if force and node.name in found.silent]
+        if len(leaving) < wanted:
+            raise too_busy(machines.source, found, wanted)
+    except BaseException:
+        await undrain(machines, found.idle)
+        raise
+    return leaving[: max(wanted, 0)]
+
+
+def too_busy(source: Source, found: Drained, wanted: int) -> ClusterError:
+    reasons = [f"  {node} runs {named(jobs)}" for node, jobs in found.busy.items()]
+    reasons += [f"  {node} may be running a job: {why}" for node, why in found.silent.items()]
+    fixes = [f"Wait for the jobs, or `cancel {source.flags} JOB`."] * bool(found.busy)
+    if found.silent:
+        fixes.append(
+            f"If your address has changed, run `allow {source.flags}`. "
+            "`scale --force` removes nodes that do not answer."
+        )
+    summary = f"{counted(wanted, 'node')} would have to go, and {len(found.idle)} can:"
+    return ClusterError("\n".join([summary, *reasons[:12]]), " ".join(fixes))

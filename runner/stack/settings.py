@@ -1,0 +1,107 @@
+"""A stack's config: as Pulumi sees it, as a file has it, and as a caller gives it."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+
+from infra.model.config import NAMESPACE, StackConfig, from_pulumi
+from infra.model.errors import BadInput
+from infra.model.files import read_yaml
+from runner.stack.pulumi_cli import Project, StackIsNotUp
+
+Config = Mapping[str, Any] | StackConfig
+"""The `muster:` keys without their prefix, and also `region` or keys like `aws:profile`."""
+_OURS = f"{NAMESPACE}:"
+
+
+@dataclass(frozen=True)
+class Settings:
+    values: Mapping[str, Any]
+    """Every key, with its namespace."""
+    config: StackConfig
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], where: str) -> Self:
+        return cls(values, from_pulumi(values, (), where))
+
+    @classmethod
+    def of_file(cls, path: Path) -> Self:
+        return cls.parse(values_in(path), str(path))
+
+    @classmethod
+    def of_stack(cls, project: Project, stack: str, given: Config | None = None) -> Self:
+        """With `given`, what the stack would have after `write`. It need not exist yet."""
+        file, secret = project.stack_file(stack), []
+        try:
+            shown = json.loads(project.run("config", "--json", "--show-secrets", stack=stack))
+            values = {key: each.get("value") for key, each in shown.items()}
+            secret = [key for key, each in shown.items() if each.get("secret")]
+        except StackIsNotUp:
+            if given is None and not file.exists():
+                raise
+            values = _project_values(project) | (values_in(file) if file.exists() else {})
+        if given is None:
+            return cls(values, from_pulumi(values, secret, file.name))
+        others = {key: value for key, value in values.items() if not key.startswith(_OURS)}
+        return cls.parse(_project_values(project) | others | namespaced(given), "The config")
+
+
+def namespaced(given: Config) -> dict[str, Any]:
+    if isinstance(given, StackConfig):
+        given = given.given()
+    if not isinstance(given, Mapping):
+        raise BadInput("The config should be a mapping, with `pools` among its keys.")
+    return {
+        "aws:region" if key == "region" else key if ":" in str(key) else f"{_OURS}{key}": value
+        for key, value in given.items()
+    }
+
+
+def values_in(path: Path) -> dict[str, Any]:
+    """A Pulumi stack file, what `import --json` prints, or the keys alone."""
+    document = read_yaml(path) or {}
+    if isinstance(document, dict) and "config" in document:
+        region = {"region": document["region"]} if document.get("region") else {}
+        inner = document["config"] or {}
+        document = region | inner if isinstance(inner, dict) else inner
+    if not isinstance(document, dict):
+        raise BadInput(
+            f"{path} is not a stack's config.", "docs/configuration.md begins with an example."
+        )
+    bookkeeping = ("encryptionsalt", "secretsprovider", "encryptedkey", "environment")
+    return namespaced({key: value for key, value in document.items() if key not in bookkeeping})
+
+
+def _project_values(project: Project) -> dict[str, Any]:
+    def value(declared: Any) -> Any:
+        is_declaration = isinstance(declared, dict) and declared.keys() & {"value", "default"}
+        return declared.get("value", declared.get("default")) if is_declaration else declared
+
+    declared = read_yaml(project.file).get("config") or {}
+    return {k if ":" in k else f"{project.name}:{k}": value(each) for k, each in declared.items()}
+
+
+def write(project: Project, stack: str, given: Config, checked: StackConfig) -> None:
+    """Replaces the file's `muster:` keys, and keeps its salt and the keys of other namespaces."""
+    file = project.stack_file(stack)
+    document = (read_yaml(file) if file.exists() else None) or {}
+    ours = (_OURS,) if project.name != NAMESPACE else (_OURS, "")
+    kept = {
+        key: value
+        for key, value in (document.get("config") or {}).items()
+        if "".join(key.rpartition(":")[:2]) not in ours
+    }
+    others = {key: value for key, value in namespaced(given).items() if not key.startswith(_OURS)}
+    # Pulumi has no null, and to Muster an absent key means the same.
+    values = kept | others | _without_nulls(namespaced(checked))
+    file.write_text(yaml.safe_dump(document | {"config": values}, sort_keys=False), "utf-8")
+
+
+def _without_nulls(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_nulls(each) for key, each in value.items() if each is not None}

@@ -1,0 +1,194 @@
+"""`down`: stop at jobs, destroy, and then ask AWS whether that is all."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from infra.model.errors import BadInput, ClusterError, MusterError
+from runner.cluster.machines import Machines
+from runner.cluster.opening import open_stack
+from runner.cluster.source import Source
+from runner.node.paths import JobKeys
+from runner.node.results import STATUS_EVERY
+from runner.progress import Progress, named
+from runner.stack import engine
+from runner.stack.draining import drain, stop_jobs, undrain
+from runner.stack.engine import State
+from runner.stack.pulumi_cli import Project, StackIsLocked
+from runner.stack.settings import values_in
+from runner.stack.status import on_aws
+from runner.store.base import Store
+
+if TYPE_CHECKING:
+    from runner.cluster.aws.inventory import Resource
+    from runner.stack.remains import Remains
+
+_TRIES = 3
+
+
+@dataclass
+class Teardown:
+    stack: str
+    store: str | None = None
+    """Where the results still are."""
+    stopped_jobs: list[str] = field(default_factory=list)
+    swept: "list[Resource]" = field(default_factory=list)
+    """What Pulumi had no record of, or could not delete."""
+    left: "list[Resource]" = field(default_factory=list)
+
+
+class LeftBehind(ClusterError):
+    def __init__(self, teardown: Teardown, reasons: list[str]) -> None:
+        super().__init__(
+            "\n".join([f"Stack '{teardown.stack}' still has these in AWS:", *reasons]),
+            f"Remove what is in their way, and run `down --stack {teardown.stack}` again.",
+        )
+        self.teardown = teardown
+
+
+async def tear_down(project: Project, stack: str, force: bool, progress: Progress) -> Teardown:
+    state, result = await State.read(project, stack), Teardown(stack)
+    if state.protected:
+        raise BadInput(
+            f"Stack '{stack}' has protected resources: {named(state.protected)}.",
+            f"Run `pulumi state unprotect --all --stack {stack}` if they are to go.",
+        )
+    remains = await _remains(project, stack, state, progress)
+    source = await asyncio.to_thread(open_stack, stack, project.root) if state.cluster else None
+    failure = None
+    async with _without_jobs(source, force, progress, result):
+        pulumi = _Pulumi(project, stack, force, progress)
+        # What Pulumi does not know of would keep its deletions waiting for many minutes.
+        in_doubt = state.interrupted
+        with suppress(MusterError):  # a refused look is no reason to keep machines
+            in_doubt = in_doubt or bool(remains and await remains.unrecorded(state))
+        for _ in range(_TRIES):
+            try:
+                if in_doubt:
+                    await pulumi.clear_up(remains)
+                if remains and remains.is_stuck:
+                    break
+                await pulumi.run("destroy")
+                failure = None
+                break
+            except StackIsLocked:
+                raise
+            except ClusterError as error:
+                progress.note(error.message)
+                failure, in_doubt = error, True
+        if remains:
+            await remains.finish()
+            result.swept, result.left = remains.swept, list(remains.left)
+            if remains.left:
+                lines = [f"  {resource}: {why}" for resource, why in remains.left.items()]
+                raise LeftBehind(result, lines)
+        if failure:
+            raise ClusterError(failure.message, f"Run `down --stack {stack}` again.")
+    if source and not remains:
+        for job_id in source.store.folders("jobs/"):
+            source.vault.forget(job_id)
+    return result
+
+
+@dataclass
+class _Pulumi:
+    project: Project
+    stack: str
+    force: bool
+    progress: Progress
+
+    async def run(self, *words: str) -> None:
+        try:
+            await engine.operate(self.project, self.stack, self.progress, *words)
+        except StackIsLocked as locked:
+            await engine.break_lock(self.project, self.stack, locked, self.force, self.progress)
+            await engine.operate(self.project, self.stack, self.progress, *words)
+
+    async def clear_up(self, remains: "Remains | None") -> None:
+        """The first refresh takes the lock, which shows that no `up` is still at work."""
+        try:
+            await self.run("refresh", "--clear-pending-creates")
+        except StackIsLocked:
+            raise
+        except ClusterError as error:  # a broken state must not keep machines billing
+            self.progress.note(error.message)
+        if remains:
+            await remains.sweep(await State.read(self.project, self.stack))
+            await self.run("refresh", "--clear-pending-creates")
+
+
+async def _remains(
+    project: Project, stack: str, state: State, progress: Progress
+) -> "Remains | None":
+    """None for a local stack. A config that no longer parses does not stand in the way."""
+    values, file = {}, project.stack_file(stack)
+    with suppress(BadInput):
+        values = values_in(file)
+    if state.cluster or state.ids:
+        on_this_machine = not any(each["type"].startswith("aws:") for each in state.resources)
+    else:
+        on_this_machine = not values or str(values.get("muster:backend")).lower() == "local"
+    if on_this_machine and not state.home:
+        return None
+    from runner.stack.remains import Remains
+
+    return await asyncio.to_thread(Remains, project.name, stack, state, values, progress)
+
+
+@asynccontextmanager
+async def _without_jobs(
+    source: Source | None, force: bool, progress: Progress, result: Teardown
+) -> AsyncIterator[None]:
+    """No job runs or starts inside. If the block fails, nodes take jobs again."""
+    if source is None:
+        yield
+        return
+    result.store, machines, nodes = source.store.url, Machines(source, progress), []
+    try:
+        nodes = await source.nodes()
+    except MusterError:
+        if on_aws(source):  # a local stack whose folder is lost has no nodes
+            raise
+    try:
+        drained = await drain(machines, nodes, force)
+        marked = [node for node in nodes if node.name not in drained.silent]
+        try:
+            jobs = drained.jobs
+            if drained.silent and not (force or jobs):
+                jobs = await asyncio.to_thread(jobs_that_report, source.store)
+            if jobs and not force:
+                raise ClusterError(
+                    f"Jobs are running on {source.name}: {named(jobs)}.",
+                    f"Wait for them, or run `down --force {source.flags}`, which stops them and "
+                    "keeps their results.",
+                )
+            for name, why in list(drained.silent.items())[:6]:
+                progress.warn(f"{name} could not be asked about its jobs: {why}")
+            if drained.busy:
+                busy = [node for node in nodes if node.name in drained.busy]
+                await stop_jobs(machines, busy, "The stack was taken down with `down --force`.")
+                result.stopped_jobs = jobs
+            yield
+        except BaseException:
+            await undrain(machines, marked)
+            raise
+    finally:
+        await machines.close()
+
+
+def jobs_that_report(store: Store) -> list[str]:
+    """Those with a node that has lately told the store that it is not done."""
+    lately = time.time() - 4 * STATUS_EVERY
+    return [
+        job_id
+        for job_id in store.folders("jobs/")
+        if any(
+            entry.modified > lately
+            and json.loads(store.get(entry.key) or b"{}").get("phase", "done") != "done"
+            for entry in store.list(JobKeys(job_id).statuses)
+        )
+    ]

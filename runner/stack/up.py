@@ -1,0 +1,143 @@
+"""`up`: Pulumi's, and then nodes that have booted."""
+
+import asyncio
+from collections.abc import AsyncIterator, Collection, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from infra.model.config import StackConfig
+from infra.model.errors import BadInput, ClusterError
+from runner.cluster.machines import Machines
+from runner.cluster.opening import open_stack
+from runner.cluster.source import Source, StackSource
+from runner.progress import Progress, named
+from runner.stack import engine, settings
+from runner.stack.draining import drain, undrain
+from runner.stack.planning import state_of
+from runner.stack.pulumi_cli import Project
+from runner.stack.scaling import shrink
+from runner.stack.settings import Config, Settings
+from runner.stack.teardown import tear_down
+
+if TYPE_CHECKING:
+    from runner.stack.hunt import Hunt
+
+
+@dataclass
+class Up:
+    project: Project
+    stack: str
+    progress: Progress
+    ephemeral: bool = False
+    _begun: bool = field(default=False, init=False)
+    _created: bool = field(default=False, init=False)
+    _file_before: bytes | None = field(default=None, init=False)
+
+    async def run(self, config: Config | None, wait: float | None) -> Source:
+        """All that can be refused is refused before the stack or its file is touched."""
+        project, stack = self.project, self.stack
+        chosen = await asyncio.to_thread(Settings.of_stack, project, stack, config)
+        state = await state_of(project, stack)
+        if self.ephemeral and state and (state.ids or state.interrupted):
+            raise BadInput(
+                f"Stack '{stack}' is in use, and an ephemeral cluster is destroyed at its end.",
+                f"Choose another name, or run `down --stack {stack}` first.",
+            )
+        if state and state.cluster and state.cluster.get("backend") != chosen.config.backend:
+            raise BadInput(
+                f"backend: stack '{stack}' is up on {state.cluster.get('backend')}.",
+                f"Run `down --stack {stack}` before changing it.",
+            )
+        hunt: Hunt | None = None
+        if chosen.config.backend == "aws":
+            from runner.stack import aws_stack
+            from runner.stack import hunt as hunting
+
+            aws = aws_stack.AwsStack(chosen, project.name, stack, state)
+            hunt = hunting.Hunt(self, aws, await aws.plan(), wait)
+        file = project.stack_file(stack)
+        self._file_before, self._begun = file.read_bytes() if file.exists() else None, True
+        if config is not None:
+            settings.write(project, stack, config, chosen.config)
+        if state is None:
+            self._created = True
+            project.create_stack(stack)  # on this thread, so that `undo` cannot overtake it
+        before = await self.open() if state and state.cluster else None
+        async with self._making_room(before, chosen.config, hunt.group_names if hunt else ()):
+            if hunt:
+                return await hunt.run(before)
+            await self.pulumi_up()
+        source = await self.open()
+        for name, pool in source.pools.items():
+            await source.acquire(name, pool.nodes, self.progress)
+        await self.booted(source)
+        return source
+
+    async def pulumi_up(self, env: Mapping[str, str] | None = None) -> None:
+        await engine.operate(self.project, self.stack, self.progress, "up", env=env)
+
+    async def open(self) -> Source:
+        return await asyncio.to_thread(open_stack, self.stack, self.project.root)
+
+    @asynccontextmanager
+    async def machines(self, source: Source) -> AsyncIterator[Machines]:
+        machines = Machines(source, self.progress)
+        try:
+            yield machines
+        finally:
+            await machines.close()
+
+    async def booted(self, source: Source) -> None:
+        async with self.machines(source) as machines:
+            await machines.ready(await source.nodes())
+
+    @asynccontextmanager
+    async def _making_room(
+        self, source: Source | None, config: StackConfig, groups: Collection[str]
+    ) -> AsyncIterator[None]:
+        """Pulumi and AWS know nothing of jobs, so the nodes that an edit costs are chosen here."""
+        if not isinstance(source, StackSource):
+            yield
+            return
+        async with self.machines(source) as machines:
+            doomed = [
+                node
+                for node in await source.nodes()
+                if node.pool not in config.pools
+                or (node.group and node.group not in groups)
+                or (config.pools[node.pool].provision == "asg") != source.pools[node.pool].resizable
+            ]
+            drained = await drain(machines, doomed)
+            try:
+                if drained.busy:
+                    raise ClusterError(
+                        f"The new config removes {named(list(drained.busy))}, where jobs run: "
+                        f"{named(drained.jobs)}.",
+                        f"Wait for them, or `cancel {source.flags} JOB`.",
+                    )
+                sizes, staying = await source.sizes(), source.pools.keys() & config.pools.keys()
+                for name in sorted(staying - {node.pool for node in doomed}):
+                    old, new = source.pools[name], config.pools[name]
+                    size = max(new.maximum if new.nodes == old.nodes else new.nodes, old.min_nodes)
+                    if old.resizable and size < sizes[name]:
+                        await shrink(machines, name, size)
+                yield
+            except BaseException:
+                await undrain(machines, drained.idle)
+                raise
+
+    async def undo(self) -> None:
+        """Destroys an ephemeral stack, and leaves the project as it was found."""
+        if not (self.ephemeral and self._begun):
+            return
+        self._begun = False
+        if await state_of(self.project, self.stack):
+            await tear_down(self.project, self.stack, True, self.progress)
+            if self._created:
+                await asyncio.to_thread(self.project.remove_stack, self.stack)
+        file = self.project.stack_file(self.stack)
+        if self._file_before is None:
+            file.unlink(missing_ok=True)
+        else:
+            file.write_bytes(self._file_before)
