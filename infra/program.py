@@ -1,24 +1,47 @@
 """The Pulumi program: config → plan → components → outputs."""
 
+from typing import TYPE_CHECKING
+
 import pulumi
 
-from infra.engine import refusals, stack_config
+from infra.bootstrap import mark
+from infra.engine import pulumi_config, refusals, stack_config
+from infra.model.config import StackConfig
 from infra.model.outputs import ClusterOutput
+
+if TYPE_CHECKING:
+    from infra.local.provider import LocalNodesProvider
 
 
 def run() -> None:
-    config = stack_config()
+    export(*build("muster", stack_config()))
+
+
+def build(
+    name: str,
+    config: StackConfig,
+    opts: pulumi.ResourceOptions | None = None,
+    local_provider: "type[LocalNodesProvider] | None" = None,
+) -> tuple[pulumi.Output[ClusterOutput], pulumi.Output[str]]:
+    """The `cluster` output, and the secret key that logs in to its nodes."""
+    with refusals():
+        branch = mark.in_config(pulumi_config())
+    if branch:
+        # A parent is made first and destroyed last, so a stack that failed halfway has it too.
+        parent = pulumi.ComponentResource(mark.RESOURCE_TYPE, name, None, opts)
+        parent.register_outputs({"mark": branch.text})
+        opts = pulumi.ResourceOptions.merge(opts, pulumi.ResourceOptions(parent=parent))
+        config = config.model_copy(update={"ttl": config.ttl or branch.ttl})
     # Each backend is imported alone: `local` needs neither pulumi_aws nor boto3.
     if config.backend == "local":
-        from infra.local.stack import build
+        from infra.local import stack
 
         with refusals():
-            export(*build(config, pulumi.get_project(), pulumi.get_stack()))
-    else:
-        from infra.aws.components.cluster import AwsCluster
+            return stack.build(config, opts, local_provider)
+    from infra.aws.components.cluster import AwsCluster
 
-        cluster = AwsCluster("muster", config)
-        export(cluster.output, cluster.private_key)
+    cluster = AwsCluster(name, config, opts=opts)
+    return cluster.output, cluster.private_key
 
 
 def export(cluster: pulumi.Output[ClusterOutput], private_key: pulumi.Output[str]) -> None:

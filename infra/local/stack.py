@@ -15,6 +15,7 @@ from infra.local.record import Pool
 from infra.model import places
 from infra.model.config import StackConfig
 from infra.model.errors import BadInput
+from infra.model.files import read_yaml
 from infra.model.outputs import ClusterOutput, LocalOutput, PoolOutput
 
 
@@ -23,42 +24,63 @@ class LocalNodes(Resource, module="muster", name="LocalNodes"):
     directory: pulumi.Output[str]
     private_key: pulumi.Output[str]
 
-    def __init__(self, name: str, inputs: Properties) -> None:
-        options = pulumi.ResourceOptions(additional_secret_outputs=["private_key"])
-        super().__init__(LocalNodesProvider(), name, inputs | dict.fromkeys(OUTPUTS), options)
+    def __init__(
+        self,
+        name: str,
+        inputs: Properties,
+        provider: LocalNodesProvider,
+        opts: pulumi.ResourceOptions | None = None,
+    ) -> None:
+        secret = pulumi.ResourceOptions(additional_secret_outputs=["private_key"])
+        options = pulumi.ResourceOptions.merge(opts, secret)
+        super().__init__(provider, name, inputs | dict.fromkeys(OUTPUTS), options)
 
 
 def build(
-    config: StackConfig, project: str, stack: str
+    config: StackConfig,
+    opts: pulumi.ResourceOptions | None = None,
+    provider: type[LocalNodesProvider] | None = None,
 ) -> tuple[pulumi.Output[ClusterOutput], pulumi.Output[str]]:
     """The `cluster` output, and the secret key that logs in to its nodes."""
+    project, stack = pulumi.get_project(), pulumi.get_stack()
     parent = places.muster_home() / "local" / places.folder_name(project)
     path = node_path(Path(sys.prefix), os.environ.get("PATH", os.defpath))
     lifecycle.check(parent, path)
-    if sys.prefix != sys.base_prefix:
-        link_environment(Path(sys.prefix), Path.cwd())
+    link_environment(Path.cwd())
     pools = {
         name: asdict(Pool(pool.nodes, pool.min_nodes, pool.maximum))
         for name, pool in config.pools.items()
     }
-    nodes = LocalNodes(
-        "nodes", {"parent": str(parent), "stack": stack, "pools": pools, "path": path}
-    )
+    inputs = {"parent": str(parent), "stack": stack, "pools": pools, "path": path}
+    nodes = LocalNodes("nodes", inputs, (provider or LocalNodesProvider)(), opts)
     cluster = pulumi.Output.all(nodes.creation_id, nodes.directory).apply(
         lambda made: describe(config, project, stack, made[0], made[1])
     )
     return cluster, pulumi.Output.secret(nodes.private_key)
 
 
-def link_environment(environment: Path, program_folder: Path) -> None:
+def named_environment(program_folder: Path) -> tuple[Path, str] | None:
+    """The folder of the project's file, and its `virtualenv` option if it has one."""
+    for folder in (program_folder, *program_folder.parents):
+        for file in filter(Path.is_file, (folder / "Pulumi.yaml", folder / "Pulumi.yml")):
+            runtime = read_yaml(file).get("runtime")
+            options = runtime.get("options") if isinstance(runtime, dict) else None
+            return (folder, name) if (name := (options or {}).get("virtualenv")) else None
+    return None
+
+
+def link_environment(program_folder: Path) -> None:
     """Pulumi seeks `virtualenv` beside Pulumi.yaml for the program, but in `main` for providers."""
-    link = program_folder / environment.name
+    if not (named := named_environment(program_folder)):
+        return
+    environment, link = named[0] / named[1], program_folder / named[1]
     if link.exists():
         return
     try:
         if link.is_symlink():
             link.unlink(missing_ok=True)
-        link.symlink_to(os.path.relpath(environment.resolve(), program_folder.resolve()))
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(os.path.relpath(environment, link.parent.resolve()))
     except FileExistsError:
         pass  # another stack's update was quicker
     except OSError as error:
