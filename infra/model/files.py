@@ -18,6 +18,8 @@ MAX_VALUES = 100_000
 Steps = tuple[str | int, ...]
 """The keys and list positions that lead to a value."""
 
+# A line's indentation, dashes and key, up to its value.
+_LAYOUT = re.compile(r"^[- \xa0]*+(?:[^\s#]++(?<=:)[ \xa0]++)?", re.MULTILINE)
 # The tags that a file may use, and what each is read as.
 _KINDS = {"null": "null", "seq": "seq", "map": "map"}
 _KINDS |= dict.fromkeys(("str", "int", "float", "bool", "timestamp"), "str")
@@ -50,7 +52,15 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{path}, line {line}: not UTF-8 text.", "Save it as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return _unfenced(text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def _unfenced(text: str) -> str:
+    """Without the Markdown fence around text from a page or a chat. Lines keep their numbers."""
+    if not text.lstrip().startswith("```") or not text.rstrip().endswith("\n```"):
+        return text
+    before, _, rest = text.rstrip().removesuffix("```").partition("```")
+    return before + "\n" + rest.partition("\n")[2]
 
 
 # libyaml is many times faster, and takes a tab after a value as YAML allows.
@@ -94,6 +104,8 @@ def read_yaml(path: Path) -> Any:
 
 def parse_yaml(text: str, name: str) -> Document:
     """No error repeats a value, which may be a password."""
+    # Web pages lay text out with no-break spaces, which YAML takes for letters.
+    text = _LAYOUT.sub(lambda match: match[0].replace("\xa0", " "), text)
     try:
         _check_size(text)
         loader = _TextLoader(text)

@@ -31,6 +31,8 @@ def refusal(tmp_path, data):
         CLEAN.replace(": ", ":\t"),
         CLEAN.replace("2", "'2'  # two"),
         CLEAN.replace("2", "!!int 2"),
+        CLEAN.replace(" ", "\xa0"),
+        f"```yaml\n{CLEAN}```\n",
         f"---\n{CLEAN}---\n",
     ],
 )
@@ -60,6 +62,10 @@ def test_no_error_repeats_a_value(tmp_path, value):
     said = refusal(tmp_path, f"a: 1\npassword: {value}\n")
     assert "line 2" in said
     assert "hunter2" not in said
+
+
+def test_a_no_break_space_within_a_value_is_kept(tmp_path):
+    assert read_yaml(saved(tmp_path, "a:\xa0b:\xa0c\n")) == {"a": "b:\xa0c"}
 
 
 def aliases(levels, template):
