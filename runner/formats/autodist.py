@@ -115,7 +115,7 @@ def _indices(field: Field) -> tuple[int, ...]:
 
 def _group_of(node: Field, ssh: Field) -> _Group | None:
     groups, wanted = ssh.entries(), node["ssh_config"].word()
-    if any(group and not isinstance(group.value, dict) for group in groups):
+    if any(ssh[key].present for key in _GROUP_KEYS):
         return _group(ssh, UNNAMED_GROUP)  # early files had one block, for every node
     if not wanted:
         if groups:

@@ -69,6 +69,8 @@ def _parse_line(line: str) -> tuple[list[Host], list[str]]:
     if not line:
         return [], []
     first, *rest = line.split(" ")
+    if re.fullmatch(r"[^:]*:", first):  # what follows may be a password, so it is not repeated
+        raise ValueError("this looks like YAML, but the file has no `nodes`")
     options, remarks = _options(rest)
     hosts = []
     for entry in _OUTSIDE_BRACKETS.findall(first):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from itertools import combinations, groupby
 
+from runner.spec.gpu_links import GpuLinks
 from runner.spec.measurements import Measurement
 from runner.spec.nodes import UNKNOWN_NETWORK, NodeSpec
 
@@ -20,7 +21,7 @@ def node_rows(nodes: Sequence[NodeSpec]) -> list[list[object]]:
             _ranges(node.gpus) or None if node.devices_known else "?",
             f"{node.ssh.username}:{node.ssh.port}" if node.ssh else None,
             _network(node),
-            _span([node.gpu_links.between(a, b).gbps for a, b in combinations(node.gpus, 2)]),
+            _between_gpus(node),
             node.switches[-1] if node.switches else None,
         ]
         for node in nodes
@@ -69,8 +70,12 @@ def _network(node: NodeSpec) -> str:
     return "?" if node.network == UNKNOWN_NETWORK else f"{node.network.gbps:g}"
 
 
-def _span(values: list[float]) -> str | None:
-    return "-".join(f"{each:g}" for each in sorted({min(values), max(values)})) if values else None
+def _between_gpus(node: NodeSpec) -> str | None:
+    if not (rates := [node.gpu_links.between(a, b).gbps for a, b in combinations(node.gpus, 2)]):
+        return None
+    if node.gpu_links == GpuLinks():
+        return "?"
+    return "-".join(f"{rate:g}" for rate in sorted({min(rates), max(rates)}))
 
 
 def _ranges(indices: Sequence[int]) -> str:

@@ -105,6 +105,12 @@ def test_a_bad_line_is_refused_by_number(read, line):
         read(f"a\n{line}\n")
 
 
+def test_another_tools_file_is_sent_to_import_without_being_quoted(read):
+    with pytest.raises(BadInput, match=r"looks like YAML.*\n.*run `import`") as caught:
+        read("git_pass: hunter2\n")
+    assert "hunter2" not in str(caught.value)
+
+
 @given(st.text("ab1-.:@[],= \t/%'", max_size=14))
 def test_whatever_is_accepted_is_safe_as_a_folder_and_a_word(text):
     try:

@@ -6,6 +6,7 @@ import yaml
 from moto.ec2.models.instance_types import INSTANCE_TYPES
 
 from runner import BadInput, Connectivity, DeviceSpec, DeviceType, Node, ResourceSpec, SSHConfig
+from runner.spec.drawing import node_rows
 from runner.spec.gpu_links import GpuLinks, links_of_model, parse_nvidia_smi
 from runner.spec.measurements import Measurement
 from runner.spec.nodes import from_node
@@ -114,6 +115,12 @@ def test_nvidia_smi_beats_what_is_usual_for_the_model():
     assert (links.between(1, 2).gbps, links.to_cpu(0).gbps) == (63, 252)
     assert "SYS over PCIe 3 x8" in links.between(1, 2).source
     assert parse_nvidia_smi("nvidia-smi: not found\n0, [N/A], [N/A]", GpuLinks()) == GpuLinks()
+
+
+def test_the_table_shows_no_figure_that_is_only_assumed(spec):
+    known, unknown = node_rows([on_ec2("p5"), spec.node_specs[0]])
+    assert known == ["p5 (chief)", "p5", 8, "0-7", ":22", "3200 (EFA)", "3600", "z"]
+    assert unknown == ["a", "a", 2, "0,2", None, "100", "?", None]
 
 
 def test_autodists_file_reads_back(spec, tmp_path):
