@@ -85,6 +85,8 @@ class Remains:
                 hopeless = blocked and not any(map(sweeping.may_pass, refusals.values()))
                 late = time.monotonic() - started > _GONE_WITHIN
                 if hopeless or late or blocked > _BLOCKED_ROUNDS:
+                    # A refusal may also mean that the thing has just gone.
+                    found = await ask(inventory.find, self._account, creation_id, kinds)
                     return {each: str(refusals.get(each, "still being deleted")) for each in found}
                 await asyncio.sleep(pause)
                 pause = min(pause * 2, 15)

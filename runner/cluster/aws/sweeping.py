@@ -14,13 +14,16 @@ from runner.cluster.aws.inventory import Resource
 MACHINES = ("auto-scaling-group", "fleet", "instance")
 _PASSING = ("Dependency", "InUse", "InProgress", "Conflict", "Contention", "State", "AuthFailure")
 
-Delete = Callable[[Account, str], object]
+Delete = Callable[[Account, str], None]
 
 
 def _by(service: str, operation: str, field: str, **more: Any) -> Delete:
-    def delete(account: Account, name: str) -> object:
+    def delete(account: Account, name: str) -> None:
         value = [name] if field.endswith("Ids") else name
-        return getattr(account.client(service), operation)(**{field: value}, **more)
+        reply = getattr(account.client(service), operation)(**{field: value}, **more)
+        # Calls that take a list report a refusal inside a successful reply.
+        for refused in reply.get("Unsuccessful") or reply.get("UnsuccessfulFleetDeletions") or []:
+            raise ClientError({"Error": refused["Error"]}, operation)
 
     return delete
 

@@ -1,0 +1,76 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from runner.cluster.aws import filling
+from runner.cluster.aws.filling import Group
+
+
+def group(name, desired, members, minimum=0):
+    return Group(name, desired, minimum, tuple(f"{name}-{n}" for n in range(members)))
+
+
+def applied(groups, sizes):
+    return [replace(each, desired=sizes.get(each.name, each.desired)) for each in groups]
+
+
+counts = st.integers(0, 6)
+pools = st.tuples(counts, counts, counts, counts).map(
+    lambda n: [group("spot", n[0] + n[1], n[0]), group("on-demand", n[2] + n[3], n[2])]
+)
+
+
+def test_growth_goes_to_spot_until_spot_refuses():
+    pool = [group("spot", 1, 1), group("on-demand", 1, 1)]
+    assert filling.raised(pool, 5, set()) == {"spot": 4}
+    pool[0] = group("spot", 4, 2)
+    assert filling.raised(pool, 5, {"spot"}) == {"spot": 2, "on-demand": 3}
+
+
+def test_the_last_group_goes_on_asking():
+    assert filling.raised([group("only", 4, 1)], 4, {"only"}) == {}
+
+
+@given(pools, counts, st.sets(st.sampled_from(["spot", "on-demand"])))
+def test_raising_drops_no_member_and_a_second_caller_adds_nothing(pool, size, refused):
+    size = max(size, filling.total(pool))
+    after = applied(pool, filling.raised(pool, size, refused))
+    assert filling.total(after) == size
+    assert all(each.desired >= len(each.members) for each in after)
+    assert filling.raised(after, size, refused) == {}
+
+
+@given(pools, counts)
+def test_trimming_drops_only_what_was_not_granted(pool, size):
+    after = applied(pool, filling.trimmed(pool, size))
+    members = sum(len(each.members) for each in pool)
+    assert filling.total(after) == max(members, min(size, filling.total(pool)))
+    assert all(each.desired >= len(each.members) for each in after)
+
+
+def test_trimming_keeps_the_minimum():
+    assert filling.trimmed([group("only", 4, 0, minimum=2)], 0) == {"only": 2}
+
+
+@pytest.mark.parametrize(
+    ("reason", "quota"),
+    [
+        ("We currently do not have sufficient p5.48xlarge capacity in the zone", False),
+        ("Could not launch Spot Instances. UnfulfillableCapacity - Unable to fulfill", False),
+        ("There is no Spot capacity available that matches your request.", False),
+        ("Your Spot request price of 0.1 is lower than the minimum", False),
+        ("You have requested more vCPU capacity than your current vCPU limit of 0", True),
+        ("Max spot instance count exceeded", True),
+    ],
+)
+def test_a_shortage_is_believed_at_once(reason, quota):
+    assert filling.is_refused([reason])
+    assert filling.is_quota(reason) == quota
+
+
+def test_another_failure_may_pass():
+    reason = "Value (muster-x-node) for parameter iamInstanceProfile.name is invalid."
+    assert not filling.is_refused([reason] * 2)
+    assert filling.is_refused([reason] * 3)
