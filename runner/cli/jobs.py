@@ -8,9 +8,10 @@ import click
 
 from infra.model.durations import format_duration
 from runner.cli import common
+from runner.cli.queue import controller, submit  # noqa: F401
 
 if TYPE_CHECKING:
-    from runner import Cluster, JobInfo
+    from runner import Cluster, JobInfo, Outcome
 
 
 @click.command()
@@ -72,7 +73,12 @@ def logs(cluster: "Cluster", job: str | None, follow: bool, rank: tuple[int, ...
 @common.json_option
 @common.with_cluster(results_only=True)
 def wait(cluster: "Cluster", job: str, as_json: bool) -> int:
-    """Wait for a job, restart it as it allows, and exit with its status."""
+    """Wait for a job, restart it as it allows, and exit with its status.
+
+    For a sweep's group, the status is that of the first job that did not succeed.
+    """
+    if _is_group(job):
+        return _print_outcomes(cluster.wait_group(job), as_json)
     return common.print_outcome(cluster.job(job).wait(), as_json)
 
 
@@ -81,8 +87,24 @@ def wait(cluster: "Cluster", job: str, as_json: bool) -> int:
 @common.json_option
 @common.with_cluster(results_only=True)
 def cancel(cluster: "Cluster", job: str, as_json: bool) -> None:
-    """Stop a job, and wait until none of its processes is left."""
-    common.print_outcome(cluster.job(job).cancel(), as_json)
+    """Stop a job or a sweep's group, and wait until none of its processes is left."""
+    if _is_group(job):
+        _print_outcomes(cluster.cancel_group(job), as_json)
+    else:
+        common.print_outcome(cluster.job(job).cancel(), as_json)
+
+
+def _is_group(name: str) -> bool:
+    from runner.queue.submitting import GROUP_ID
+
+    return GROUP_ID.fullmatch(name) is not None
+
+
+def _print_outcomes(outcomes: "list[Outcome]", as_json: bool) -> int:
+    if as_json:
+        common.print_json(outcomes)
+    codes = [common.print_outcome(outcome, as_json=False) for outcome in outcomes]
+    return next(filter(None, codes), 0)
 
 
 @click.command()

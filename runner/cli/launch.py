@@ -39,9 +39,9 @@ def launch(
         if outcome:
             return common.print_outcome(outcome, as_json)
         common.print_json({"id": handle.id}) if as_json else click.echo(handle.id)
-        wait = f"`wait {handle.id} {cluster.flags}`"
         progress().note(f"Follow it with `logs {handle.id} --follow {cluster.flags}`.")
-        if handle.restarts:
+        if handle.restarts and not cluster.ensure_controller():
+            wait = f"`wait {handle.id} {cluster.flags}`"
             progress().warn(f"It restarts only while {wait} or a controller is following it.")
         return 0
 

@@ -7,18 +7,21 @@ import sys
 import click
 
 from infra.model.errors import MusterError
-from runner.cli import describing, everyday, jobs, launch, lifecycle, nodes
+from runner.cli import branches, describing, everyday, jobs, launch, lifecycle, nodes, project
 from runner.cli.common import Terminated
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="muster", message="muster %(version)s")
 def muster() -> None:
     """Run commands and jobs across a short-lived cluster."""
 
 
-for module in (launch, jobs, nodes, lifecycle, everyday, describing):
+# `branches` comes after `lifecycle`, whose `up` and `down` it extends.
+for module in (launch, jobs, nodes, lifecycle, everyday, describing, project, branches):
     for command in vars(module).values():
         if isinstance(command, click.Command):
+            project.add_completions(command)
             muster.add_command(command)
 
 
@@ -30,6 +33,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, _terminate)
     # A shell starts a background command with SIGINT ignored, and scripts still send it.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # For a project that names no virtualenv: the python3 on PATH may not be the one with Muster.
+    os.environ.setdefault("PULUMI_PYTHON_CMD", sys.executable)
     try:
         status = muster.main(standalone_mode=False)
     except click.ClickException as error:

@@ -8,15 +8,15 @@ from runner.cluster.archive import ArchiveSource
 from runner.cluster.describing import AsyncDescribing, Describing
 from runner.cluster.everyday import AsyncEveryday, Everyday
 from runner.cluster.hosts import HostsSource
-from runner.cluster.jobs import AsyncJobs, Jobs
 from runner.cluster.lifecycle import AsyncLifecycle, Lifecycle
 from runner.cluster.opening import open_stack
+from runner.cluster.queueing import AsyncQueueing, Queueing
 from runner.progress import Progress
 
 PathLike = str | os.PathLike[str]
 
 
-class AsyncCluster(AsyncJobs, AsyncLifecycle, AsyncEveryday, AsyncDescribing):
+class AsyncCluster(AsyncQueueing, AsyncLifecycle, AsyncEveryday, AsyncDescribing):
     """Leaving it closes our connections. Jobs and machines go on."""
 
     @classmethod
@@ -50,7 +50,7 @@ class AsyncCluster(AsyncJobs, AsyncLifecycle, AsyncEveryday, AsyncDescribing):
         await self.close()
 
 
-class Cluster(Jobs, Lifecycle, Everyday, Describing):
+class Cluster(Queueing, Lifecycle, Everyday, Describing):
     """Leaving it closes our connections. Jobs and machines go on."""
 
     _async_class = AsyncCluster

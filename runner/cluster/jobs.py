@@ -10,6 +10,7 @@ from runner.jobs.handle import AsyncJobHandle, JobHandle
 from runner.jobs.ledger import JOB_ID, Ledger, all_records, matching
 from runner.jobs.records import JobInfo, Record
 from runner.node.task import Task
+from runner.queue.board import Board, Reasons
 
 
 class AsyncJobs(AsyncBase):
@@ -28,7 +29,10 @@ class AsyncJobs(AsyncBase):
 
     async def jobs(self) -> list[JobInfo]:
         """Oldest first."""
-        return await together(self._handle(record).info() for record in await self._records())
+        reasons = Reasons(self._source)
+        return await together(
+            self._handle(record).info(reasons) for record in await self._records()
+        )
 
     async def job(self, wanted: str | None = None) -> AsyncJobHandle:
         """By id, the end of one, or name. The newest by default."""
@@ -57,9 +61,8 @@ class AsyncJobs(AsyncBase):
         return [
             record
             for record, first in zip(records, firsts, strict=True)
-            if not first
-            or not first.nodes
-            or self._source.owns(record.cluster, [m.name for m in first.nodes])
+            if Board(self._source).lists(record)
+            or (first and self._source.owns(record.cluster, [m.name for m in first.nodes]))
         ]
 
 

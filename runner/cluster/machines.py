@@ -42,6 +42,13 @@ class Machines:
         await together(agent.close() for agent in self._agents.values())
         await self.connections.close()
 
+    async def forget(self, name: str) -> None:
+        """Lets go of a node that has left, for a caller that lives longer than many nodes."""
+        self._facts.pop(name, None)
+        self._starting.pop(name, None)
+        if agent := self._agents.pop(name, None):
+            await agent.close()
+
     async def select(self, on: str | Iterable[str] | None) -> list[Node]:
         """The nodes that `on` names: nodes, pools or `chief`, listed or joined by commas."""
         nodes = await self.source.nodes()

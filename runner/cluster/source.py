@@ -14,6 +14,9 @@ from runner.node.task import Aws, Cause
 from runner.progress import Progress
 from runner.store.base import Store, Vault
 
+UNKNOWN = ""
+"""The identity of a store that is read alone, whose stack may or may not be up."""
+
 
 @dataclass(frozen=True)
 class Pool:
@@ -24,6 +27,7 @@ class Pool:
     sample: Node
     """What a node of this pool looks like, for checking a job before any is paid for."""
     resizable: bool = True
+    idle_timeout: float | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,10 @@ class NotYet(ClusterError):
     """A node cannot be reached, for a reason that may pass while it boots."""
 
 
+class NoCapacity(ClusterError):
+    """The nodes were asked for, and not granted."""
+
+
 class Source(ABC):
     name: str
     """For messages: `stack 'dev'`."""
@@ -57,6 +65,7 @@ class Source(ABC):
     vault: Vault
     head: str | None = None
     job_defaults: Mapping[str, Any] = {}
+    queues: Mapping[str, Sequence[str]] = {}
     nodes_reach_store = True
     boots = False
     """Whether its nodes take time to boot, and say when they have."""
@@ -90,6 +99,9 @@ class Source(ABC):
         """
         return []
 
+    async def stop_asking(self, pool: str) -> None:  # noqa: B027
+        """Lowers a pool's size to the nodes that it has."""
+
     async def gone(self, names: Collection[str], identity: str) -> dict[str, tuple[Cause, str]]:
         """Those of a job's nodes that are known to be dead and not just out of reach, and why."""
         live = {node.name for node in await self.nodes()} if identity == self.identity else set()
@@ -122,6 +134,7 @@ class StackSource(Source):
         self.flags = f"--stack {output.stack}"
         self.identity = output.creation_id
         self.head = output.head
+        self.queues = output.queues
         self.job_defaults = output.job_defaults
         self.pools = {
             name: Pool(
@@ -131,6 +144,7 @@ class StackSource(Source):
                 pool.max_nodes,
                 self.sample(name),
                 not pool.fleet_id,
+                pool.idle_timeout,
             )
             for name in sorted(output.pools, key=lambda name: (name != output.head, name))
             for pool in [output.pools[name]]

@@ -4,8 +4,9 @@ import asyncio
 import time
 from contextlib import suppress
 
-from infra.model.errors import ClusterError, MusterError
+from infra.model.errors import BadInput, ClusterError, MusterError
 from runner.cluster.machines import Machines
+from runner.cluster.source import UNKNOWN
 from runner.job import Job
 from runner.jobs import nodes
 from runner.jobs.ledger import Ledger
@@ -17,6 +18,10 @@ from runner.jobs.watch import Cursor, Watch, nodes_of, show_stored
 from runner.output import Output
 from runner.remote.workdir import Snapshot
 from runner.store.base import StoreError, StoreOutage
+
+
+class Unstartable(ClusterError):
+    """Waiting will not help."""
 
 
 class Course:
@@ -33,9 +38,14 @@ class Course:
         """Until the job has ended. Without `restarts` it waits for somebody else to make them."""
         while True:
             try:
-                outcome, attempts = await self._catch_up(output, cursor)
+                outcome, attempts = await self.catch_up(output, cursor)
                 if outcome:
                     return outcome
+                if not attempts and self._has_outlived_its_stack():
+                    fix = (
+                        f"`cancel {self.record.id}` ends it. Submit it again on a stack that is up."
+                    )
+                    raise BadInput(f"Job {self.record.id} is queued on a stack that is gone.", fix)
                 if attempts:
                     verdict = await Watch(
                         self._machines, self.record, attempts[-1], output, cursor
@@ -52,7 +62,7 @@ class Course:
     ) -> tuple[Outcome | None, list[Attempt], Verdict | None]:
         """The outcome, or else the verdict on an attempt that waits to be restarted."""
         cursor: Cursor = {}
-        outcome, attempts = await self._catch_up(output, cursor)
+        outcome, attempts = await self.catch_up(output, cursor)
         verdict = None
         if attempts and not outcome:
             verdict = await Watch(self._machines, self.record, attempts[-1], output, cursor).look()
@@ -69,9 +79,9 @@ class Course:
         if may_restart(verdict, len(attempts), self._job.restarts) and not out_of_time:
             if await self.ledger.is_cancelled():
                 verdict = CANCELLED
-            elif self._source.identity not in ("", self.record.cluster):
-                pass  # its stack is no more
-            elif not restarts or not self._source.identity:
+            elif self._has_outlived_its_stack():
+                pass
+            elif not restarts or self.record.queue or self._source.identity == UNKNOWN:
                 return None
             else:
                 try:
@@ -82,19 +92,26 @@ class Course:
                         raise
                     reason = f"It could not be restarted: {error.message}"
                     verdict = verdict.model_copy(update={"warnings": [*verdict.warnings, reason]})
-            # Taking the next attempt for nobody is what makes sure that nobody starts it.
-            closing = Attempt(number=len(attempts), started=time.time(), nodes=[], previous=verdict)
-            if not await self.ledger.win(closing):
-                return None
+            return await self.close(attempts, verdict)
         return await self._conclude(attempts, verdict)
+
+    async def close(self, attempts: list[Attempt], verdict: Verdict) -> Outcome | None:
+        """Ends a job that could have had another attempt, by winning that attempt for nobody."""
+        closing = Attempt(number=len(attempts), started=time.time(), nodes=[], previous=verdict)
+        return await self._conclude(attempts, verdict) if await self.ledger.win(closing) else None
+
+    def _has_outlived_its_stack(self) -> bool:
+        return self._source.identity not in (UNKNOWN, self.record.cluster)
 
     async def _conclude(self, attempts: list[Attempt], verdict: Verdict) -> Outcome:
         ran = [attempt for attempt in attempts if attempt.nodes]
-        if self._job.secrets and self.record.cluster == self._source.identity:
-            await asyncio.to_thread(self._source.vault.forget, self.record.id)
+        if self._job.secrets and (self._job.restarts or self.record.queue):
+            await asyncio.to_thread(self._source.vault.forget, self.record.id, self.record.cluster)
         outcome = await self.ledger.conclude(
             outcome_of(self.record.id, verdict, len(ran), time.time())
         )
+        if self.record.marker:
+            await asyncio.to_thread(self._source.store.delete, self.record.marker)
         if self.record.down and ran:
             with suppress(MusterError):
                 used = await nodes_of(self._machines, self.record, ran[-1])
@@ -116,12 +133,12 @@ class Course:
             else {}
         )
         if set(secrets) != set(self._job.secrets):
-            raise ClusterError("Its secrets are no longer kept.")
+            raise Unstartable("Its secrets are no longer kept.")
         # Our own files may have been edited since, so they serve only if the store has no copy.
         stored = await asyncio.to_thread(self.ledger.has_code)
         return Submission(self.record, None if stored else self._snapshot, secrets)
 
-    async def _catch_up(
+    async def catch_up(
         self, output: Output | None, cursor: Cursor
     ) -> tuple[Outcome | None, list[Attempt]]:
         """Shows the logs of the attempts that are over."""

@@ -3,7 +3,6 @@
 import asyncio
 import io
 import os
-import time
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -15,10 +14,11 @@ from runner.concurrency import Blocking, blocking, together
 from runner.jobs import results
 from runner.jobs.course import Course
 from runner.jobs.records import Attempt, JobInfo, Outcome
-from runner.jobs.start import tell
+from runner.jobs.supervisors import tell
 from runner.jobs.verdict import CANCELLED
 from runner.jobs.watch import Cursor, nodes_of
 from runner.output import LabelledOutput, Output
+from runner.queue.board import Reasons
 
 
 class AsyncJobHandle:
@@ -29,6 +29,7 @@ class AsyncJobHandle:
         self._shown: Cursor = {}
         self.id = course.record.id
         self.restarts = int(course.record.job.get("restarts", 0))
+        self.group = course.record.group
 
     async def wait(self, output: Output | None = None) -> Outcome:
         """Follows the job to its end, restarting it as `restarts` allows.
@@ -51,10 +52,12 @@ class AsyncJobHandle:
         await self.logs(LabelledOutput(buffer, buffer, ranks=ranks))
         return buffer.getvalue().decode(errors="replace")
 
-    async def info(self) -> JobInfo:
+    async def info(self, reasons: Reasons | None = None) -> JobInfo:
         outcome, attempts, verdict = await self._course.look()
         record, waiting = self._course.record, None
-        if verdict and not outcome:
+        if not outcome and record.queue and (verdict or not attempts):
+            waiting = await (reasons or Reasons(self._machines.source)).of(record)
+        elif not outcome and verdict:
             waiting = "for `wait` or the controller to restart it"
         previous = verdict or (attempts[-1].previous if attempts else None)
         ending = outcome or previous
@@ -76,9 +79,7 @@ class AsyncJobHandle:
             return
         await self._ledger.ask_to_cancel()
         if not (attempts := await self._ledger.attempts()):
-            await self._ledger.win(
-                Attempt(number=0, started=time.time(), nodes=[], previous=CANCELLED)
-            )
+            await self._course.close([], CANCELLED)
             attempts = await self._ledger.attempts()
         with suppress(MusterError):
             event = {"event": "stop", "cause": "cancelled", "text": ""}
@@ -156,6 +157,10 @@ class JobHandle(Blocking[AsyncJobHandle]):
     @property
     def restarts(self) -> int:
         return self._inner.restarts
+
+    @property
+    def group(self) -> str | None:
+        return self._inner.group
 
     wait = blocking(AsyncJobHandle.wait)
     logs = blocking(AsyncJobHandle.logs)

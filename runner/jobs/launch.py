@@ -21,6 +21,7 @@ from runner.jobs.start import tasks_on
 from runner.jobs.submission import Submission, prepare
 from runner.node.task import Task
 from runner.progress import counted
+from runner.queue.board import Board
 
 
 async def _plan(machines: Machines, job: Job) -> tuple[Job, Submission, dict[str, int]]:
@@ -71,6 +72,8 @@ async def launch(machines: Machines, job: Job, resume: str | None, down: bool) -
     record = submission.record.model_copy(
         update={"down": down, "resumed_from": earlier and earlier.id}
     )
+    if job.restarts or down:  # what a controller can do for it
+        record = record.model_copy(update={"marker": Board(source).marker(record.id)})
     ledger = Ledger(source.store, record.id)
     handle = AsyncJobHandle(machines, Course(machines, record, submission.snapshot))
     await asyncio.to_thread(source.store.prepare)
@@ -87,6 +90,8 @@ async def launch(machines: Machines, job: Job, resume: str | None, down: bool) -
         raise
     finally:
         machines.progress.waiting(None)
+    if record.marker:
+        await asyncio.to_thread(source.store.put, record.marker, b"")
     assert attempt, "nobody else knows a new job's id"
     ranks = 1 if job.launcher == "ray" else sum(member.processes for member in attempt.nodes)
     machines.progress.note(

@@ -13,7 +13,7 @@ from runner.jobs.records import VERSION, Attempt, Outcome, Record, Versioned
 from runner.node.logformat import PAGE
 from runner.node.paths import JobKeys
 from runner.node.task import Status
-from runner.store.base import Store, StoreError
+from runner.store.base import Damaged, Store
 
 R = TypeVar("R", bound=Versioned)
 JOB_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
@@ -35,9 +35,7 @@ def decode(kind: type[R], data: bytes, where: str) -> R:
             raise BadInput(f"{where} was written by a newer Muster.", "Upgrade Muster.")
         return kind.model_validate(fields)
     except (ValueError, KeyError, TypeError):
-        raise StoreError(
-            f"{where} is damaged.", "Remove that job's folder from the store."
-        ) from None
+        raise Damaged(f"{where} is damaged.", "Remove that job's folder from the store.") from None
 
 
 class Ledger:

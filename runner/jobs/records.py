@@ -40,6 +40,8 @@ class Record(Versioned):
     queue: str | None = None
     priority: int = 0
     group: str | None = None
+    marker: str | None = None
+    """The key that lists it for the controller, until it has ended."""
 
 
 class Failure(Stored):
@@ -81,6 +83,7 @@ class Attempt(Versioned):
     number: int
     started: float
     nodes: list[Member]
+    ports: dict[str, int] = Field(default_factory=dict)
     previous: Verdict | None = None
     token: str = ""
     """Tells two racers' attempts apart."""

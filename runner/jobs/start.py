@@ -15,13 +15,13 @@ from runner.concurrency import together
 from runner.job import Job
 from runner.jobs import collecting
 from runner.jobs.claiming import Claims
-from runner.jobs.identity import new_identity
 from runner.jobs.ledger import Ledger
 from runner.jobs.records import Attempt, Member, Record, Verdict
 from runner.jobs.submission import Submission
+from runner.jobs.supervisors import start_supervisors
 from runner.jobs.tasks import tasks_for
 from runner.launchers.base import Share
-from runner.node.task import Cause, Start, Task, failure, new_status
+from runner.node.task import Task
 from runner.remote import sync
 from runner.remote.agent import NodeError
 
@@ -63,23 +63,16 @@ async def start_attempt(
                 *(_connect_to_store(machines, ledger, share.node, task) for share, task in pairs),
             ]
         )
-        members = [_member(share) for share in shares]
         attempt = Attempt(
             number=number,
             started=time.time(),
-            nodes=members,
+            nodes=[_member(share) for share in shares],
+            ports={name: port for each in ports for name, port in each.items()},
             previous=previous,
             token=os.urandom(8).hex(),
         )
-        all_ports = {name: port for each in ports for name, port in each.items()}
-        identity = new_identity()
-        starts = [
-            Start(task=task, ports=all_ports, secrets=submission.secrets, identity=identity)
-            for task in tasks
-        ]
-        starting = asyncio.create_task(
-            _win_and_start(machines, ledger, record, attempt, shares, starts)
-        )
+        nodes = [share.node for share in shares]
+        starting = asyncio.create_task(_win_and_start(machines, submission, attempt, nodes, tasks))
         try:
             won = await asyncio.shield(starting)
         except asyncio.CancelledError:
@@ -91,6 +84,21 @@ async def start_attempt(
         if not won:
             await _release_unused(claims, ledger, number)
     return attempt if won else None
+
+
+async def finish_starting(
+    machines: Machines, submission: Submission, attempts: Sequence[Attempt]
+) -> None:
+    """Does what is left if the last attempt's winner was killed while starting its nodes."""
+    attempt, live = attempts[-1], {node.name: node for node in await machines.source.nodes()}
+    if all(member.name in live for member in attempt.nodes):
+        nodes = await machines.ready([live[member.name] for member in attempt.nodes])
+        shares = [
+            Share(node, m.processes, m.slots) for node, m in zip(nodes, attempt.nodes, strict=True)
+        ]
+        elapsed = time.time() - attempts[0].started if attempt.number else 0
+        tasks = await tasks_on(machines, submission.record, attempt.number, shares, elapsed)
+        await start_supervisors(machines, submission, attempt, nodes, tasks)
 
 
 async def _release_unused(claims: Claims, ledger: Ledger, number: int) -> None:
@@ -151,54 +159,15 @@ async def _connect_to_store(machines: Machines, ledger: Ledger, node: Node, task
 
 async def _win_and_start(
     machines: Machines,
-    ledger: Ledger,
-    record: Record,
+    submission: Submission,
     attempt: Attempt,
-    shares: Sequence[Share],
-    starts: Sequence[Start],
+    nodes: Sequence[Node],
+    tasks: Sequence[Task],
 ) -> bool:
+    ledger = Ledger(machines.source.store, submission.record.id)
     if not await ledger.win(attempt):
         return False
-    await ledger.add_record(record)  # second, so that no listed job lacks its attempt
-    who = {"job_id": record.id, "attempt": attempt.number}
-
-    async def start(node_rank: int) -> dict[str, object] | None:
-        """A node that cannot start fails the attempt like one that is lost a moment later."""
-        node = shares[node_rank].node
-        try:
-            await machines.call(node, "start", start=starts[node_rank])
-        except MusterError as error:
-            cause: Cause = "supervisor" if isinstance(error, NodeError) else "node_lost"
-            cause = "disk_full" if "No space left" in error.message else cause
-            status = new_status()
-            status["phase"], status["failures"] = "done", [failure(node.name, cause, error.message)]
-            await ledger.put_status(attempt.number, node_rank, status)
-            with suppress(MusterError):
-                await machines.call(node, "release", **who)
-            return {"event": "lost", "node_rank": node_rank, "cause": cause, "text": error.message}
-        return None
-
-    losses = await together(map(start, range(len(shares))))
-    for event in filter(None, losses):
-        started = [share.node for share, loss in zip(shares, losses, strict=True) if not loss]
-        await tell(machines, started, record.id, attempt.number, event)
+    if not submission.record.queue and attempt.number == 0:
+        await ledger.add_record(submission.record)  # second, so that it never lacks its attempt
+    await start_supervisors(machines, submission, attempt, nodes, tasks)
     return True
-
-
-async def tell(
-    machines: Machines,
-    nodes: Sequence[Node],
-    job_id: str,
-    attempt: int,
-    event: Mapping[str, object],
-) -> int:
-    """Passes an event to the supervisors that can be reached soon. Returns how many heard it."""
-
-    async def one(node: Node) -> bool:
-        with suppress(MusterError, TimeoutError):
-            async with asyncio.timeout(8):
-                agent = await machines.agent(node)
-                return bool(await agent.call("tell", job_id=job_id, attempt=attempt, event=event))
-        return False
-
-    return sum(await together(map(one, nodes)))

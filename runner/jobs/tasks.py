@@ -77,6 +77,8 @@ def tasks_for(
                 activate="\n".join(activate) or None,
                 container=cast(Container, job.container.model_dump()) if job.container else None,
                 limits=limits,
+                restarts_left=job.restarts - attempt,
+                leave=record.down,
                 store=store,
                 aws=aws[node_rank],
             )

@@ -13,10 +13,9 @@ from runner.job import Job
 from runner.jobs import collecting
 from runner.jobs.ledger import Ledger
 from runner.jobs.records import Attempt, Record, Verdict
-from runner.jobs.start import tell
+from runner.jobs.supervisors import tell
 from runner.jobs.verdict import judge
 from runner.node import logformat
-from runner.node.claims import LEASE
 from runner.node.task import Cause, Failure, Status, failure
 from runner.output import Output
 from runner.progress import named
@@ -28,6 +27,7 @@ _COLLECT_EVERY = 2.0
 _STORE_SILENCE = 120.0
 """Beyond `lost_after`. A live node rewrites its status in the store every 30 s."""
 _LEAST_PATIENCE = 120.0
+_START_PATIENCE = 120.0
 
 Cursor = dict[tuple[int, int], int]
 """(attempt, node rank) → how much of that log has been shown."""
@@ -282,8 +282,10 @@ class Watch:
             for found in other.status["failures"] if other.status and other is not trail else ():
                 if found["node"] == trail.name and found["cause"] == "node_lost":
                     return "node_lost", found["excerpt"]
+        if self._record.queue and trail.never_started and not any(t.status for t in self._trails):
+            return None  # a controller was killed as it started this, and the next will finish
         quiet_for = time.time() - written.get(trail.rank, self._attempt.started)
-        if trail.never_started and quiet_for > LEASE:
+        if trail.never_started and quiet_for > _START_PATIENCE:
             return "node_lost", f"The job never started on {trail.name}, or its files are gone."
         if not self._carries and quiet_for > self._lost_after + _STORE_SILENCE:
             return (

@@ -67,6 +67,7 @@ def blank_launches(shares: Sequence[Share]) -> list[Launch]:
                 rank_variable=["RANK"],
                 ports=[] if node_rank else ["heartbeat_port", "master_port"],
                 files={"hostfile": hosts},
+                tokens=[],
                 mpi_hosts=[],
             )
         )

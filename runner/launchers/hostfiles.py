@@ -11,6 +11,11 @@ def _lines(template: str) -> Callable[[Sequence[Node]], str]:
     return lambda nodes: "".join(template.format(n.hostname, n.slots) + "\n" for n in nodes)
 
 
+def _mpich(nodes: Sequence[Node]) -> str:
+    hosts = (f"[{node.hostname}]" if ":" in node.hostname else node.hostname for node in nodes)
+    return "".join(f"{host}:{node.slots}\n" for host, node in zip(hosts, nodes, strict=True))
+
+
 def _json(nodes: Sequence[Node]) -> str:
     fields = ("name", "pool", "address", "slots")
     listed = [{field: getattr(node, field) for field in fields} for node in nodes]
@@ -19,7 +24,7 @@ def _json(nodes: Sequence[Node]) -> str:
 
 FORMATS = {
     "openmpi": _lines("{} slots={}"),
-    "mpich": _lines("{}:{}"),
+    "mpich": _mpich,
     "deepspeed": _lines("{} slots={}"),
     "plain": _lines("{}"),
     "json": _json,

@@ -39,11 +39,12 @@ def plan(shares: Sequence[Share]) -> list[Launch]:
             OMPI_ALLOW_RUN_AS_ROOT="1",
             OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1",
             OMPI_MCA_plm="rsh",
-            OMPI_MCA_plm_rsh_agent=_RSH,
+            OMPI_MCA_plm_rsh_agent=f"/bin/sh {_RSH}",  # every node must have the first word
             OMPI_MCA_plm_rsh_no_tree_spawn="1",
             OMPI_MCA_orte_default_hostfile="{run_dir}/hosts.openmpi",
+            OMPI_MCA_orte_leave_session_attached="1",  # or a daemon's errors are lost
             OMPI_MCA_if_base_do_not_resolve="1",
-            PRTE_MCA_plm_ssh_agent=_RSH,
+            PRTE_MCA_plm_ssh_agent=f"/bin/sh {_RSH}",
             PRTE_MCA_plm_ssh_no_tree_spawn="1",
             PRTE_MCA_prte_default_hostfile="{run_dir}/hosts.openmpi",
             HYDRA_LAUNCHER="rsh",

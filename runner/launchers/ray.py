@@ -15,16 +15,19 @@ def plan(shares: Sequence[Share]) -> list[Launch]:
         [Share(share.node, int(share is shares[0]), share.slots) for share in shares]
     )
     address = shares[0].node.address + ":{ray_port}"
-    head = ["--head", "--port={ray_port}", "--temp-dir={run_dir}/ray", "--include-dashboard=false"]
+    head = ["--head", "--port={ray_port}", "--include-dashboard=false"]
     for share, launch in zip(shares, launches, strict=True):
         role = head if share is shares[0] else [f"--address={address}"]
         own = [
             f"--node-ip-address={share.node.address}",
+            "--temp-dir={run_dir}/ray",  # or nodes that share a machine share its sockets
             "--disable-usage-stats",
             *_resources(share),
         ]
         launch["services"] = [process("ray", "start", "--block", *role, *own)]
         launch["env"]["RAY_ADDRESS"] = address
+        launch["tokens"] = ["RAY_AUTH_TOKEN"]
+        launch["defaults"]["RAY_AUTH_MODE"] = "token"
         launch["defaults"]["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"
     launches[0]["ports"].append("ray_port")
     wait = ("python3", "{code}/ray_ready.py", str(len(shares)))

@@ -79,10 +79,21 @@ class Agent:
             snapshot.unpack(self._node, pack)
         self._path(path).unlink()
 
-    def start(self, start: Start) -> None:
+    def start(self, start: Start) -> dict[str, Any]:
+        """Starts the attempt unless it has started. Gives its identity, if it still runs."""
         task = start["task"]
         attempt = self._node.attempt(task["job_id"], task["attempt"])
-        _daemon("start", attempt, json.dumps(start).encode())
+        if not attempt.start.exists():
+            if "busy" in claims.claim(attempt, task["slots"], task["node_slots"], []):
+                return {"busy": True, "identity": None}
+            _daemon("start", attempt, json.dumps(start).encode())
+        patience = time.monotonic() + 10  # a rival's start may be under way
+        while not attempt.start.exists() and time.monotonic() < patience:
+            time.sleep(0.02)
+        try:
+            return {"busy": False, "identity": attempt.run.identity.read_text()}
+        except FileNotFoundError:
+            return {"busy": False, "identity": None}
 
     def follow(
         self, job_id: str, attempt: int, offset: int | None, known: int, wait: float
@@ -134,6 +145,7 @@ class Agent:
     def forget(self, job_id: str) -> None:
         self.forget_results(job_id)
         shutil.rmtree(self._node.jobs / job_id, ignore_errors=True)
+        claims.note_unsent(self._node, job_id, False)
 
     def _path(self, relative: str) -> Path:
         return self._node.root / relative

@@ -10,13 +10,14 @@ import os
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypedDict
 
 from . import disk
 from .paths import AttemptDir, NodeDir
 
-LEASE = 120.0
+LEASE = 20.0
+"""Short, since its holder may have been killed. One that is alive keeps renewing it."""
 # Below the range that Linux and macOS use for outgoing connections, and above Ray's workers.
 _PORTS = range(20000, 32000)
 
@@ -115,6 +116,8 @@ def releasing(paths: AttemptDir) -> Iterator[bool]:
             yield all(held["job_id"] == paths.job_id for held in started)
         finally:
             disk.remove(paths.claim)
+            with suppress(OSError):
+                (paths.node.claims / "last-busy").touch()
 
 
 def is_orphan(paths: AttemptDir) -> bool:
@@ -137,7 +140,23 @@ def orphans(node: NodeDir) -> list[AttemptDir]:
 
 def describe(node: NodeDir) -> dict[str, Any]:
     with _held(node) as live:
-        return {"claims": live, "draining": (node.claims / "draining").exists()}
+        last_busy = node.claims / "last-busy"
+        if live or (node.claims / "unsent").exists() or not last_busy.exists():
+            last_busy.touch()
+        return {
+            "claims": live,
+            "draining": (node.claims / "draining").exists(),
+            "unsent": (node.claims / "unsent").exists(),
+            "idle_for": time.time() - last_busy.stat().st_mtime,
+        }
+
+
+def note_unsent(node: NodeDir, job_id: str, unsent: bool) -> None:
+    """A node that holds the only copy of a job's results is not idle."""
+    path = node.claims / "unsent"
+    with _held(node), suppress(OSError):
+        jobs = set(disk.read_json(path) or ()) - {job_id} | ({job_id} if unsent else set())
+        disk.write_json(path, sorted(jobs)) if jobs else disk.remove(path)
 
 
 def drain(node: NodeDir, force: bool) -> list[str]:

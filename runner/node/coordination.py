@@ -19,6 +19,8 @@ class Report(TypedDict):
     phase: Phase
     failures: list[Failure]
     silent_for: float
+    daemon_over: bool
+    """The MPI daemon that this node was asked to start has ended."""
 
 
 class Directive(TypedDict):

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from . import disk, processes
@@ -25,6 +26,8 @@ class Crew:
         self._launchers: list[subprocess.Popen[bytes]] = []
         self._services: list[subprocess.Popen[bytes]] = []
         self._shims: dict[int, int] = {}
+        self._daemon: subprocess.Popen[bytes] | None = None
+        self._stand_ins: list[int] = []
         self._codes: dict[int, int] = {}
         self._kill_at: float | None = None
 
@@ -52,6 +55,19 @@ class Crew:
         (self._services if service else self._launchers).append(
             self.spawn(process, self._paths.work)
         )
+
+    def start_daemon(self, process: Callable[[], Process]) -> None:
+        """MPI's daemon for this node. The first node keeps asking, and it starts once."""
+        if self._daemon is None and not self.stopping:
+            self.start(process())
+            self._daemon = self._launchers[-1]
+
+    def daemon_is_over(self) -> bool:
+        return self._daemon is not None and self._daemon.poll() is not None
+
+    def spare(self, pid: int) -> None:
+        """Marks a process as part of the launcher, which must outlast the ranks."""
+        self._stand_ins.append(pid)
 
     def rank_started(self, rank: int, shim: int) -> None:
         self._shims[rank] = shim
@@ -125,7 +141,9 @@ class Crew:
 
     def _workers(self) -> set[int]:
         launchers = [each.pid for each in self._launchers + self._services]
-        return processes.workers(self.members(), launchers, self._shims.values())
+        return processes.workers(
+            self.members(), launchers, [*self._shims.values(), *self._stand_ins]
+        )
 
     def _adopter(self) -> int:
         return self._guardian if os.getppid() == self._guardian else os.getpid()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from . import disk
@@ -29,18 +30,33 @@ def complaints(log: bytes, interfaces: int) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-class NcclFiles:
-    """Follows the files into which we have NCCL write, to keep its INFO lines out of the log."""
+class NcclWatch:
+    """Reads the job's output, and the files into which we have NCCL write its INFO lines."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        interfaces: int,
+        warn: Callable[[str], None],
+        note: Callable[[str], None],
+    ) -> None:
         self._folder = folder
+        self._interfaces = interfaces
+        self._warn = warn
+        self._note = note
         self._read: dict[Path, int] = {}
 
-    def new_lines(self) -> bytes:
-        lines = b""
+    def check(self, log: bytes) -> None:
+        if b"NCCL" in log:
+            for complaint in complaints(log, self._interfaces):
+                self._warn(complaint)
+
+    def read_files(self) -> None:
         for path in self._folder.iterdir():
             data = disk.read_range(path, self._read.get(path, 0), 4 << 20)
             whole = data[: data.rfind(b"\n") + 1]
             self._read[path] = self._read.get(path, 0) + len(whole)
-            lines += whole
-        return lines
+            self.check(whole)
+            for line in whole.decode(errors="replace").splitlines():
+                if "NCCL WARN" in line:
+                    self._note(line)

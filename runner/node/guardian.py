@@ -6,9 +6,12 @@ another that stops the job. If both die, the next agent to look starts a guardia
 
 from __future__ import annotations
 
+import fcntl
+import hashlib
 import json
 import os
 import resource
+import shutil
 import signal
 import sys
 import tempfile
@@ -28,8 +31,17 @@ def main(action: str, root: str, job_id: str, attempt: str) -> None:
         return
     if action == "start" and not paths.start.exists():
         start: Start = json.load(sys.stdin)
-        pipes = _furnish(start, paths)
-        slots = claims.confirm(paths)["slots"]
+        for name in start["task"]["launch"]["tokens"]:
+            token = hashlib.sha256((name + start["identity"]).encode()).hexdigest()
+            start["secrets"].setdefault(name, token)
+        try:
+            pipes = _furnish(start, paths)
+            slots = claims.confirm(paths)["slots"]
+        except BaseException:
+            with suppress(OSError):
+                shutil.rmtree(paths.run.root)
+            shutil.rmtree(paths.root)
+            raise
         _detach(paths)
         _guard(start, paths, pipes, slots, None)
     elif action == "recover" and paths.claim.exists():
@@ -50,7 +62,8 @@ def _furnish(start: Start, paths: AttemptDir) -> relay.Pipes:
             ballast.write(bytes(relay.BALLAST))
     run = RunDir(Path(tempfile.mkdtemp(prefix="muster-", dir="/tmp")))
     paths.run_link.symlink_to(run.root)
-    disk.try_lock(run.running)  # makes it; the lock also keeps tmp cleaners away from the file
+    run.running.touch()
+    fcntl.flock(os.open(run.root, os.O_RDONLY), fcntl.LOCK_SH)  # keeps systemd's cleaner away
     for folder in (run.stacks, run.nccl, run.spawn):
         folder.mkdir()
     for pipe in (run.events, run.lifeline):

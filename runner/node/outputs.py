@@ -36,18 +36,6 @@ def _version(seen: os.stat_result) -> list[int]:
     return [seen.st_size, seen.st_mtime_ns, seen.st_ino]
 
 
-def just_written(folder: Path) -> set[str]:
-    """Files that a process killed just now may have been in the middle of.
-
-    A rename moves the change time past the last write, which shows that the writer had finished.
-    """
-    return {
-        name
-        for name, seen in scan(folder).items()
-        if time.time() - seen.st_mtime < 2 * SETTLE and seen.st_ctime_ns == seen.st_mtime_ns
-    }
-
-
 class Outputs:
     def __init__(self, store: Objects, paths: AttemptDir, node_rank: int) -> None:
         self._store = store

@@ -56,11 +56,12 @@ def _send_outputs(
     def send() -> None:
         if crash:
             results.outputs.take_over()
-        unsent.update(results.outputs.send(lambda: supervisor.unfinished, final=True))
+        unsent.update(results.outputs.send(lambda: supervisor.writes.unfinished, final=True))
 
     if reason := results.insist(send):
         text = f"The outputs could not be stored ({reason}). They are in {paths.output}."
         supervisor.warn(text)
+        claims.note_unsent(paths.node, paths.job_id, True)
         supervisor.status["failures"].append(failure(task["node"]["name"], "store", text))
         return True
     if unsent:
@@ -100,4 +101,8 @@ def release(task: Task, paths: AttemptDir, status: Status) -> None:
                 aws.protect(task["aws"]["region"], group, task["aws"]["instance_id"], False)
         with suppress(OSError):
             shutil.rmtree(paths.run.root)
+        # Another node's failure may yet call for a restart, which then grows the pool again.
+        if task["leave"] and task["aws"] and (status["succeeded"] or not task["restarts_left"]):
+            with suppress(OSError):
+                (paths.node.claims / "leave").touch()
         disk.write_json(paths.status, status)

@@ -12,17 +12,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from . import causes, disk, efa, facts, outputs, stacks
+from . import causes, disk, efa, facts, stacks
 from .coordination import Report
 from .crew import Crew
 from .environment import Environment
 from .logformat import NO_RANK
+from .outputs import SETTLE
 from .paths import AttemptDir
 from .prepare import Preparation, StepFailed
 from .relay import Relay
 from .results import Results
-from .task import Cause, Failure, Start, Status, failure
+from .task import Cause, Failure, Process, Start, Status, failure
 from .team import Follower, Leader
+from .writes import Writes
 
 # What is left of AWS's or systemd's patience once results have had time to be sent.
 _SHORT_NOTICE: dict[Cause, float] = {"spot_reclaim": 75.0, "shutdown": 45.0}
@@ -37,19 +39,19 @@ class Supervisor:
         self._paths, self._relay, self._results = paths, relay, results
         self.status = status
         self.crew = Crew(self._task, paths)
-        self.unfinished: set[str] = set()
-        """Output files that a process may have died in the middle of."""
+        self.writes = Writes(self.crew, paths.output)
         self._own: list[Failure] = list(status["failures"])
-        self._open_files: set[str] = set()
         self._saved = ""
         self._events = b""
-        self._daemon_started = False
         self._leave_at: float | None = None
         self._oom_kills = facts.oom_kills()
 
     async def run(self, slots: list[int]) -> None:
         await self._connect()
         self._environment = Environment(self._start, self._paths, slots)
+        interfaces, nccl_files = self._task["efa_interfaces"], self._paths.run.nccl
+        self._nccl = efa.NcclWatch(nccl_files, interfaces, self.warn, self._relay.note)
+        self._relay.observer = self._nccl.check if interfaces else None
         self._watch()
         preparing = asyncio.ensure_future(self._prepare())
         await self._until(lambda: self._team.directive["go"] or self._stop_cause() is not None)
@@ -60,6 +62,7 @@ class Supervisor:
         self.status["succeeded"] = self.status["phase"] == "running" and self._ranks_succeeded()
         if not self.status["succeeded"]:
             await self._stop()
+        self._nccl.read_files()
         self.status["phase"] = "finished"
         await self._until(lambda: self._team.directive["sweep"] or self._is_leaving())
         self.crew.terminate_leftovers()
@@ -68,7 +71,7 @@ class Supervisor:
 
     async def run_after_crash(self, how: str) -> None:
         """In place of a supervisor that died: ends its processes, and tells the other nodes."""
-        self.unfinished = self.crew.being_written() | outputs.just_written(self._paths.output)
+        self.writes.everything_died()
         if not self.status["succeeded"]:
             self._own.append(failure(self._name, "supervisor", how))
         self.status["failures"] = self._own
@@ -103,17 +106,24 @@ class Supervisor:
             self._check_launchers()
             silence = time.monotonic() - self._relay.last_output
             self._team.exchange(
-                Report(phase=self.status["phase"], failures=self._own, silent_for=silence)
+                Report(
+                    phase=self.status["phase"],
+                    failures=self._own,
+                    silent_for=silence,
+                    daemon_over=self.crew.daemon_is_over(),
+                )
             )
-            if self._team.daemon_command and not self._daemon_started and not self.crew.stopping:
-                self._daemon_started = True
-                self.crew.start(self._environment.shell_command(self._team.daemon_command))
+            if self._team.daemon_command and self.status["phase"] == "running":
+                self.crew.start_daemon(self._daemon_process)
             self._save_status()
             if condition():
                 return
             eager = self.crew.all_succeeded() or time.monotonic() - began < 1
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._woken.wait(), 0.02 if eager else 0.2)
+
+    def _daemon_process(self) -> Process:
+        return self._environment.shell_command(self._team.daemon_command or "")
 
     def _save_status(self) -> None:
         self.status["failures"] = list(self._team.failures)
@@ -188,35 +198,17 @@ class Supervisor:
     def _launch(self) -> None:
         self.status["phase"] = "running"
         self._relay.last_output = time.monotonic()
-        self._results.repeat(lambda: self._results.outputs.send(self._being_written))
+        self._results.repeat(lambda: self._results.outputs.send(self.writes.unsafe))
         self._sampler = asyncio.ensure_future(self._keep_sampling())
         for kind in ("services", "launchers"):
             for process in self._task["launch"][kind]:
                 self.crew.start(self._environment.command(process), service=kind == "services")
 
-    def _being_written(self) -> set[str]:
-        return self.crew.being_written() | self._open_files | self.unfinished
-
     async def _keep_sampling(self) -> None:
-        """Notes which outputs are open, as that cannot be asked once a process is dead."""
-        nccl = efa.NcclFiles(self._paths.run.nccl)
-        if self._task["efa_interfaces"]:
-            self._relay.observer = self._check_nccl
         while self.status["phase"] == "running":
-            await asyncio.sleep(outputs.SETTLE)
-            with suppress(OSError):
-                if os.listdir(self._paths.output):
-                    self._open_files = await asyncio.to_thread(self.crew.being_written)
-            if lines := nccl.new_lines():
-                self._check_nccl(lines)
-                for line in lines.decode(errors="replace").splitlines():
-                    if "NCCL WARN" in line:
-                        self._relay.note(line)
-
-    def _check_nccl(self, log: bytes) -> None:
-        if b"NCCL" in log:
-            for complaint in efa.complaints(log, self._task["efa_interfaces"]):
-                self.warn(complaint)
+            await asyncio.sleep(SETTLE)
+            await asyncio.to_thread(self.writes.sample)
+            self._nccl.read_files()
 
     def warn(self, text: str) -> None:
         if text not in self.status["warnings"]:
@@ -245,7 +237,7 @@ class Supervisor:
         grace = limits["grace"]
         if cause == "deadline":
             grace = limits["deadline_grace"] / 2  # the other half is for sending results
-        self._open_files = await asyncio.to_thread(self.crew.being_written)
+        await asyncio.to_thread(self.writes.sample)
         self.crew.terminate(min(grace, _SHORT_NOTICE.get(cause, grace) if cause else grace))
         await self._until(self.crew.has_stopped)
 
@@ -298,6 +290,7 @@ class Supervisor:
             name = self._task["nodes"][event["node_rank"]]
             self._team.lose(event["node_rank"], failure(name, event["cause"], event["text"]))
         elif kind == "spawn" and isinstance(self._team, Leader):
+            self.crew.spare(event["pid"])
             command = (self._paths.run.spawn / event["host"]).read_text()
             self._team.start_daemon(self._task["launch"]["mpi_hosts"].index(event["host"]), command)
 
@@ -307,12 +300,6 @@ class Supervisor:
             oom = facts.oom_kills() > self._oom_kills
             found = causes.diagnose(self._name, rank, code, self._relay.tail(rank), oom)
             if code < 0 or code in (137, 139) or found["cause"] == "disk_full":
-                self._distrust_recent_files(sudden=code != -signal.SIGTERM)
+                by_us = code == -signal.SIGTERM and self.crew.stopping
+                self.writes.process_died(since_last_sample=not by_us)
             self._fail(found)
-
-    def _distrust_recent_files(self, sudden: bool) -> None:
-        """We looked just before our own TERM, but any other death comes between two looks."""
-        recent = (
-            outputs.just_written(self._paths.output) if sudden or not self.crew.stopping else set()
-        )
-        self.unfinished |= (self._open_files | recent) - self.crew.being_written()

@@ -56,6 +56,8 @@ class Launch(TypedDict):
     """Where a started process finds its rank: the first of these that is set."""
     ports: list[str]
     files: dict[str, str]
+    tokens: list[str]
+    """Variables that get a secret, new for each attempt and the same on all its nodes."""
     mpi_hosts: list[str]
     """What mpirun calls the job's nodes, in order."""
 
@@ -118,6 +120,9 @@ class Task(TypedDict):
     activate: str | None
     container: Container | None
     limits: Limits
+    restarts_left: int
+    leave: bool
+    """The node is to remove itself once the job has ended."""
     store: str | None
     """None where the node cannot reach the store, and keeps results for a runner to collect."""
     aws: Aws | None

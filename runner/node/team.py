@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import tempfile
 import time
 from collections.abc import Callable
@@ -122,6 +123,11 @@ class Leader(Team):
     def _note(self, node_rank: int, report: Report) -> None:
         self._reports[node_rank], self._heard[node_rank] = report, time.monotonic()
         self._add(report["failures"])
+        if report["daemon_over"] and self._daemons.pop(node_rank, ""):
+            host = self._task["launch"]["mpi_hosts"][node_rank]
+            waiting_rsh = os.open(self._paths.run.spawn / f"{host}.over", os.O_RDWR)
+            os.write(waiting_rsh, b"\n")
+            os.close(waiting_rsh)
 
     def _direct(self, node_rank: int) -> None:
         if node_rank in self._links:
@@ -176,7 +182,7 @@ class Follower(Team):
 
     def exchange(self, report: Report) -> None:
         self._add(report["failures"])
-        news = (report["phase"], len(report["failures"]))
+        news = (report["phase"], len(report["failures"]), report["daemon_over"])
         if self._link and (news != self._sent or self._beat_is_due()):
             self._sent = news
             self._link.send(report)

@@ -15,6 +15,10 @@ class StoreOutage(StoreError):
     """It did not answer, which may pass."""
 
 
+class Damaged(StoreError):
+    pass
+
+
 class Store(Objects, Protocol):
     url: str
 
@@ -40,4 +44,5 @@ class Vault(Protocol):
 
     def keep(self, job_id: str, secrets: dict[str, str]) -> None: ...
     def read(self, job_id: str) -> dict[str, str]: ...
-    def forget(self, job_id: str) -> None: ...
+    def forget(self, job_id: str, cluster: str | None = None) -> None:
+        """`cluster` is the creation id of the stack that ran it, if that is not this one."""

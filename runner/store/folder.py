@@ -77,7 +77,7 @@ class FileVault:
     def read(self, job_id: str) -> dict[str, str]:
         return dict((disk.read_json(self._path(job_id)) or {}).get("secrets", {}))
 
-    def forget(self, job_id: str) -> None:
+    def forget(self, job_id: str, cluster: str | None = None) -> None:
         disk.remove(self._path(job_id))
 
     def _path(self, job_id: str) -> Path:

@@ -33,18 +33,18 @@ class SsmVault:
                 )
 
     def read(self, job_id: str) -> dict[str, str]:
-        found = self._parameters(job_id, decrypted=True)
+        found = self._parameters(job_id, self._creation_id, decrypted=True)
         return {name.rpartition("/")[2]: json.loads(value) for name, value in found.items()}
 
-    def forget(self, job_id: str) -> None:
-        for name in self._parameters(job_id, decrypted=False):
+    def forget(self, job_id: str, cluster: str | None = None) -> None:
+        for name in self._parameters(job_id, cluster or self._creation_id, decrypted=False):
             with _explained():
                 self._client.delete_parameters(Names=[name])
 
-    def _parameters(self, job_id: str, decrypted: bool) -> dict[str, str]:
+    def _parameters(self, job_id: str, cluster: str, decrypted: bool) -> dict[str, str]:
         with _explained():
             pages = self._client.get_paginator("get_parameters_by_path").paginate(
-                Path=secrets_parameter(self._creation_id, job_id), WithDecryption=decrypted
+                Path=secrets_parameter(cluster, job_id), WithDecryption=decrypted
             )
             return {item["Name"]: item["Value"] for page in pages for item in page["Parameters"]}
 

@@ -1,0 +1,87 @@
+"""Starting an attempt's supervisors, and passing them events."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from infra.model.errors import MusterError
+from runner.cluster.machines import Machines
+from runner.cluster.node import Node
+from runner.concurrency import together
+from runner.jobs.claiming import Busy
+from runner.jobs.identity import new_identity
+from runner.jobs.ledger import Ledger
+from runner.jobs.records import Attempt
+from runner.jobs.submission import Submission
+from runner.node.task import Cause, Start, Task, failure, new_status
+from runner.remote.agent import NodeError
+
+
+async def start_supervisors(
+    machines: Machines,
+    submission: Submission,
+    attempt: Attempt,
+    nodes: Sequence[Node],
+    tasks: Sequence[Task],
+) -> None:
+    """Each starts once, however many callers there are."""
+    record, identity = submission.record, new_identity()
+    ledger = Ledger(machines.source.store, record.id)
+
+    async def start(node_rank: int) -> str | None:
+        request = Start(
+            task=tasks[node_rank],
+            ports=attempt.ports,
+            secrets=submission.secrets,
+            identity=identity,
+        )
+        answer = await machines.call(nodes[node_rank], "start", start=request)
+        if answer["busy"]:
+            raise Busy(f"Another job took the slots on {nodes[node_rank].name} first.")
+        return str(answer["identity"]) if answer["identity"] else None
+
+    async def start_or_fail(node_rank: int) -> dict[str, object] | None:
+        """A node that cannot start fails the attempt like one that is lost a moment later."""
+        try:
+            await start(node_rank)
+            return None
+        except MusterError as error:
+            if record.queue and not isinstance(error, NodeError):
+                raise  # the controller will try again
+            cause: Cause = "supervisor" if isinstance(error, NodeError | Busy) else "node_lost"
+            cause = "disk_full" if "No space left" in error.message else cause
+            status = new_status()
+            status["phase"] = "done"
+            status["failures"] = [failure(nodes[node_rank].name, cause, error.message)]
+            await ledger.put_status(attempt.number, node_rank, status)
+            return {"event": "lost", "node_rank": node_rank, "cause": cause, "text": error.message}
+
+    if record.queue:
+        # Two controllers may both be here. The first to reach the first node gave the identity.
+        with suppress(NodeError):
+            if (in_use := await start(0)) is None:
+                return
+            identity = in_use
+    losses = await together(map(start_or_fail, range(len(nodes))))
+    started = [node for node, loss in zip(nodes, losses, strict=True) if not loss]
+    for event in filter(None, losses):
+        await tell(machines, started, record.id, attempt.number, event)
+
+
+async def tell(
+    machines: Machines,
+    nodes: Sequence[Node],
+    job_id: str,
+    attempt: int,
+    event: Mapping[str, object],
+) -> int:
+    """Passes an event to the supervisors that can be reached soon. Returns how many heard it."""
+
+    async def one(node: Node) -> bool:
+        with suppress(MusterError, TimeoutError):
+            async with asyncio.timeout(8):
+                agent = await machines.agent(node)
+                return bool(await agent.call("tell", job_id=job_id, attempt=attempt, event=event))
+        return False
+
+    return sum(await together(map(one, nodes)))

@@ -1,0 +1,1 @@
+"""The job queue: a pure decision, and the loop that applies it."""

@@ -1,0 +1,106 @@
+"""The queue in the store: a marker for each job that has not ended, and the controller's notes.
+
+A job's marker goes when it ends, so reading the queue costs the same however many have run.
+"""
+
+import asyncio
+import hashlib
+import os
+import time
+
+from pydantic import Field
+
+from runner.cluster.source import UNKNOWN, Source
+from runner.jobs.ledger import decode, encode
+from runner.jobs.records import Record, Stored, Versioned
+
+NOTES_EVERY = 20.0
+_DEAD_AFTER = 90.0
+
+
+class PoolNotes(Stored):
+    trouble: str | None = None
+    until: float | None = None
+    """When to try again. None while there is trouble means not until somebody says so."""
+    failed_boots: list[str] = Field(default_factory=list)
+    """The nodes that have failed to boot since one last booted."""
+    retry_request: str = ""
+    """The last one made before the pool was given up."""
+
+
+class Notes(Versioned):
+    """What one controller leaves for `jobs`, and for the next controller. Nothing depends on it."""
+
+    at: float = 0.0
+    reasons: dict[str, list[str]] = Field(default_factory=dict)
+    """Why → the jobs that wait for that reason."""
+    pools: dict[str, PoolNotes] = Field(default_factory=dict)
+
+    @property
+    def alive(self) -> bool:
+        return time.time() - self.at < _DEAD_AFTER
+
+
+class Board:
+    def __init__(self, source: Source) -> None:
+        self._store = source.store
+        owner = source.identity
+        if not source.nodes_reach_store:  # all hostfiles share a store, and each has its own queue
+            place = os.path.realpath(source.name) if os.path.exists(source.name) else source.name
+            owner = "hosts-" + hashlib.sha256(os.fsencode(place)).hexdigest()[:12]
+        self._jobs = f"queue/{owner}/jobs/"
+        self._notes = f"queue/{owner}/notes.json"
+        self._retry = f"queue/{owner}/retry"
+
+    def marker(self, job_id: str) -> str:
+        return self._jobs + job_id
+
+    def lists(self, record: Record) -> bool:
+        return record.marker == self.marker(record.id)
+
+    async def job_ids(self) -> set[str]:
+        entries = await asyncio.to_thread(list, self._store.list(self._jobs))
+        return {entry.key.removeprefix(self._jobs) for entry in entries}
+
+    async def drop(self, job_id: str) -> None:
+        await asyncio.to_thread(self._store.delete, self.marker(job_id))
+
+    async def ask_to_retry(self) -> None:
+        await asyncio.to_thread(self._store.put, self._retry, os.urandom(8).hex().encode())
+
+    async def retry_request(self) -> str:
+        """Differs after each `ask_to_retry`."""
+        return (await asyncio.to_thread(self._store.get, self._retry) or b"").decode()
+
+    async def notes(self) -> Notes:
+        data = await asyncio.to_thread(self._store.get, self._notes)
+        return decode(Notes, data, f"{self._store.url}/{self._notes}") if data else Notes()
+
+    async def put_notes(self, notes: Notes) -> None:
+        await asyncio.to_thread(self._store.put, self._notes, encode(notes))
+
+
+class Reasons:
+    """Why queued jobs wait. It reads the notes once, however many jobs it is asked about."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._reading: asyncio.Task[dict[str, str] | None] | None = None
+
+    async def of(self, record: Record) -> str:
+        if self._source.identity == UNKNOWN:
+            return "in its queue"
+        if self._source.identity != record.cluster:
+            return "on a stack that is gone; `cancel` ends it"
+        self._reading = self._reading or asyncio.create_task(self._read())
+        if (reasons := await self._reading) is None:
+            return f"for a controller: run `controller {self._source.flags}`"
+        return reasons.get(record.id, "for the controller's next round")
+
+    async def _read(self) -> dict[str, str] | None:
+        notes = await Board(self._source).notes()
+        return (
+            {job: why for why, jobs in notes.reasons.items() for job in jobs}
+            if notes.alive
+            else None
+        )

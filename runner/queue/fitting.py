@@ -1,0 +1,113 @@
+"""Which queue a job is in, which of its pools could ever run it, and a sweep's jobs. Pure."""
+
+import itertools
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from infra.model.errors import BadInput, suggest
+from runner.cluster.node import Node
+from runner.cluster.source import Pool
+from runner.job import Job
+from runner.jobs.placement import share_of
+from runner.progress import counted
+
+DEFAULT_QUEUE = "default"
+LARGEST_SWEEP = 1000
+
+
+def queues_of(
+    configured: Mapping[str, Sequence[str]], pools: Mapping[str, Pool], head: str | None
+) -> Mapping[str, Sequence[str]]:
+    """A cluster with no `queues` has one, of all its pools but the head."""
+    return configured or {DEFAULT_QUEUE: [name for name in pools if name != head] or list(pools)}
+
+
+def queue_for(job: Job, queues: Mapping[str, Sequence[str]]) -> str:
+    if job.queue is not None:
+        if job.queue not in queues:
+            raise BadInput(f"There is no queue '{job.queue}'.", suggest(job.queue, queues))
+        return job.queue
+    fitting = [name for name, pools in queues.items() if job.pool is None or job.pool in pools]
+    if not fitting:
+        known = [pool for pools in queues.values() for pool in pools]
+        raise BadInput(f"No queue has a pool '{job.pool}'.", suggest(job.pool or "", known))
+    if len(fitting) > 1 and DEFAULT_QUEUE not in fitting:
+        raise BadInput("There are several queues.", f"Give --queue {' or '.join(sorted(fitting))}.")
+    return fitting[0] if len(fitting) == 1 else DEFAULT_QUEUE
+
+
+def slots_of(job: Job) -> int | None:
+    return job.slots_per_node or (None if job.launcher in ("shell", "ray") else job.nproc_per_node)
+
+
+def why_never(job: Job, pool: Pool, nodes: Sequence[Node]) -> str | None:
+    """None if the pool could run the job at its full size."""
+    count = job.nodes or 1
+    if job.pool not in (None, pool.name):
+        return f"the job asks for pool '{job.pool}'"
+    possible = (
+        [pool.sample] * min(pool.max_nodes, count)
+        if pool.resizable
+        else [n for n in nodes if n.pool == pool.name]
+    )
+    if len(possible) < count:
+        return f"it may have only {counted(len(possible), 'node')}"
+    need = slots_of(job) or 0
+    if sum(node.slots is None or node.slots >= need for node in possible) < count:
+        return f"too few of its nodes have {need} slots"
+    return None
+
+
+def check_fits(job: Job, queue: str, pools: Sequence[Pool], nodes: Sequence[Node]) -> None:
+    reasons = {pool.name: why_never(job, pool, nodes) for pool in pools}
+    if all(reasons.values()):
+        listed = "; ".join(f"in '{name}', {why}" for name, why in reasons.items())
+        raise BadInput(
+            f"No pool of queue '{queue}' could ever run the job: {listed}.",
+            "Ask for less, or raise `max_nodes`.",
+        )
+    share_of(job, pools[0].sample.with_slots(slots_of(job) or 1))  # refuses keys that contradict
+
+
+def sweep(job: Job, values: Mapping[str, Sequence[object]]) -> list[Job]:
+    """A job for every combination, with `{KEY}` filled in its command, `env` values and name."""
+    keys = job.given()
+    fillable = str([keys.get(key) for key in ("run", "env", "name")])
+    for key, choices in values.items():
+        if f"{{{key}}}" not in fillable:
+            raise BadInput(
+                f"The sweep's key {key} is not used.", f"Write {{{key}}} in the command."
+            )
+        if isinstance(choices, str) or not choices:
+            raise BadInput(f"The sweep's key {key} needs a list of values.", f"Write {key}=a,b,c.")
+    if (count := math.prod(map(len, values.values()))) > LARGEST_SWEEP:
+        raise BadInput(
+            f"The sweep has {count:,} jobs, and the limit is {LARGEST_SWEEP:,}.", "Split it."
+        )
+    combinations = itertools.product(*(map(str, choices) for choices in values.values()))
+    return [Job(**_filled(keys, dict(zip(values, each, strict=True)))) for each in combinations]
+
+
+def _filled(keys: dict[str, Any], values: Mapping[str, str]) -> dict[str, Any]:
+    def fill(text: str) -> str:
+        return re.sub(r"\{([^{}]+)\}", lambda match: values.get(match[1], match[0]), text)
+
+    filled = dict(keys)
+    if isinstance(run := keys.get("run"), str):
+        # Quoting would be wrong wherever the user has quoted it already, so only plain words pass.
+        for key, value in values.items():
+            if f"{{{key}}}" in run and not re.fullmatch(r"[\w@%+=:,./-]*", value):
+                raise BadInput(
+                    f"The sweep's value {value!r} would be read as bash.",
+                    "Give the command as a list, or pass the value in `env`.",
+                )
+        filled["run"] = fill(run)
+    elif run:
+        filled["run"] = [fill(word) for word in run]
+    if "env" in keys:
+        filled["env"] = {name: fill(value) for name, value in keys["env"].items()}
+    if "name" in keys:
+        filled["name"] = fill(keys["name"])
+    return filled

@@ -1,0 +1,93 @@
+"""What the controller sees of the nodes in one round."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from infra.model.errors import MusterError
+from runner.cluster.machines import BootFailed, Machines
+from runner.cluster.node import Node
+from runner.concurrency import together
+from runner.queue.decision import Machine
+
+_ANSWER_WITHIN = 5.0
+
+
+@dataclass
+class Sight:
+    nodes: dict[str, Node] = field(default_factory=dict)
+    machines: list[Machine] = field(default_factory=list)
+    claimed: set[str] = field(default_factory=set)
+    """Jobs that hold a claim or a lease somewhere."""
+    draining: list[Node] = field(default_factory=list)
+    """Idle nodes whose remover was interrupted."""
+    failed: list[BootFailed] = field(default_factory=list)
+    booted: set[str] = field(default_factory=set)
+    """Pools in which a node has just been seen to boot."""
+
+
+class Survey:
+    def __init__(self, machines: Machines, wake: Callable[[], None]) -> None:
+        self._machines = machines
+        self._wake = wake
+        self._readying: dict[str, asyncio.Task[list[Node]]] = {}
+        self._seen_ready: set[str] = set()
+        self._unreachable: set[str] = set()
+
+    async def look(self, pools: Sequence[str]) -> Sight:
+        sight = Sight({n.name: n for n in await self._machines.source.nodes() if n.pool in pools})
+        for name in self._readying.keys() - sight.nodes.keys():
+            _dismiss(self._readying.pop(name))
+            self._seen_ready.discard(name)
+            self._unreachable.discard(name)
+            await self._machines.forget(name)
+        new = [node for node in sight.nodes.values() if node.name not in self._readying]
+        for node in new:
+            self._readying[node.name] = asyncio.create_task(self._machines.ready([node]))
+            self._readying[node.name].add_done_callback(
+                lambda task: task.cancelled() or task.exception() or self._wake()
+            )
+        if new:  # most are up already, and should not be taken for booting
+            await asyncio.wait([self._readying[node.name] for node in new], timeout=1.5)
+        sight.machines = await together(self._examine(node, sight) for node in sight.nodes.values())
+        return sight
+
+    async def close(self) -> None:
+        for task in self._readying.values():
+            _dismiss(task)
+
+    async def _examine(self, node: Node, sight: Sight) -> Machine:
+        readying, slots = self._readying[node.name], node.slots or 1
+        unusable = Machine(node.name, node.pool, slots, free=0, ready=False)
+        if not readying.done():
+            booting = node.name not in self._unreachable
+            return Machine(node.name, node.pool, slots, free=slots * booting, ready=False)
+        try:
+            (node,) = readying.result()
+            async with asyncio.timeout(_ANSWER_WITHIN):
+                said = await (await self._machines.agent(node)).call("claims")
+        except BootFailed as error:
+            sight.failed.append(error)
+            return unusable
+        except (MusterError, TimeoutError) as error:
+            if readying.exception():
+                del self._readying[node.name]
+                if node.name not in self._unreachable:
+                    self._machines.progress.warn(str(error))
+                self._unreachable.add(node.name)
+            return unusable
+        if node.name not in self._seen_ready:
+            self._seen_ready.add(node.name)
+            sight.booted.add(node.pool)
+        sight.claimed.update(claim["job_id"] for claim in said["claims"])
+        if said["draining"]:
+            sight.draining += [] if said["claims"] else [node]
+            return unusable
+        slots, taken = node.slots or 1, sum(len(claim["slots"]) for claim in said["claims"])
+        idle_for = -1 if said["unsent"] else said["idle_for"]
+        return Machine(node.name, node.pool, slots, max(slots - taken, 0), idle_for=idle_for)
+
+
+def _dismiss(task: asyncio.Task[list[Node]]) -> None:
+    if not task.cancel() and not task.cancelled():
+        task.exception()

@@ -1,0 +1,204 @@
+"""The controller's view of the unfinished jobs. All of it is a cache of the store."""
+
+import asyncio
+import time
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+
+from infra.model.errors import BadInput, MusterError
+from runner.cluster.machines import Machines
+from runner.cluster.node import Node
+from runner.concurrency import together
+from runner.job import Job
+from runner.jobs.claiming import Busy
+from runner.jobs.course import Course, Unstartable
+from runner.jobs.ledger import Ledger
+from runner.jobs.records import Attempt, Failure, Outcome, Verdict
+from runner.jobs.report import headline
+from runner.jobs.start import finish_starting, start_attempt
+from runner.jobs.watch import Watch, nodes_of
+from runner.queue import fitting
+from runner.queue.board import Board
+from runner.queue.decision import Placement, Waiting
+from runner.remote.agent import NodeError
+from runner.store.base import Damaged
+
+_FAILED_STARTS_TOLERATED = 5
+_RECORD_DUE_WITHIN = 600.0
+
+
+@dataclass
+class _Tended:
+    course: Course
+    job: Job
+    attempts: list[Attempt] = field(default_factory=list)
+    verdict: Verdict | None = None
+    """On its last attempt, while it waits for the next."""
+    follower: asyncio.Task[None] | None = None
+    failed_starts: int = 0
+    not_before: float = 0.0
+
+
+class Jobs:
+    def __init__(self, machines: Machines, wake: Callable[[], None]) -> None:
+        self._machines, self._source = machines, machines.source
+        self._board = Board(machines.source)
+        self._wake = wake
+        self._jobs: dict[str, _Tended] = {}
+        self._without_record: dict[str, float] = {}
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    async def refresh(self, ids: Collection[str]) -> None:
+        for job_id in self._jobs.keys() - ids:
+            follower = self._jobs[job_id].follower
+            if follower is None or follower.done():  # else it is just finishing
+                del self._jobs[job_id]
+        await together(self._load(job_id) for job_id in set(ids) - self._jobs.keys())
+
+    async def recheck(self, ids: Collection[str]) -> bool:
+        """Whether another controller, or a cancellation, has moved any of these waiting jobs on."""
+        waiting = [
+            self._jobs[each] for each in ids if each in self._jobs and not self._jobs[each].follower
+        ]
+        moved = await together(each.course.ledger.attempt(len(each.attempts)) for each in waiting)
+        for tended, attempt in zip(waiting, moved, strict=True):
+            if attempt:
+                self._follow(tended, just_started=False)
+        return any(moved)
+
+    def waiting(self, nodes: Sequence[Node]) -> list[Waiting]:
+        source = self._source
+        queues = fitting.queues_of(source.queues, source.pools, source.head)
+        fits: dict[tuple[object, ...], tuple[str, ...]] = {}
+        found = []
+        for tended in self._jobs.values():
+            record, job = tended.course.record, tended.job
+            if tended.follower is None and tended.not_before <= time.monotonic():
+                shape = (record.queue, job.pool, record.nodes, slots := fitting.slots_of(job))
+                if shape not in fits:
+                    names = queues.get(record.queue or "", ())
+                    fits[shape] = tuple(
+                        n for n in names if not fitting.why_never(job, source.pools[n], nodes)
+                    )
+                found.append(
+                    Waiting(
+                        record.id, fits[shape], record.nodes, slots, record.priority, record.created
+                    )
+                )
+        return found
+
+    async def start(self, placement: Placement, nodes: Sequence[Node]) -> None:
+        tended, progress = self._jobs[placement.job], self._machines.progress
+        try:
+            submission = await tended.course.submission()
+            counts = {placement.pool: len(nodes)}
+            won = await start_attempt(
+                self._machines, submission, nodes, counts, tended.attempts, tended.verdict
+            )
+        except Busy:
+            tended.not_before = time.monotonic() + 0.5
+        except MusterError as error:
+            await self._start_failed(tended, error)
+        else:
+            if won:
+                progress.note(f"Job {placement.job} started on {', '.join(placement.nodes)}.")
+            self._follow(tended, just_started=bool(won))
+
+    async def _start_failed(self, tended: _Tended, error: MusterError) -> None:
+        """An outage is waited out. What is wrong with the job itself fails it, in the end."""
+        self._machines.progress.warn(f"Cannot start job {tended.course.record.id}: {error}")
+        tended.failed_starts += isinstance(error, BadInput | NodeError | Unstartable)
+        tended.not_before = time.monotonic() + 2 ** min(tended.failed_starts + 1, 5)
+        if tended.failed_starts >= _FAILED_STARTS_TOLERATED:
+            failure = Failure(node="its nodes", cause="setup", excerpt=str(error))
+            await tended.course.close(tended.attempts, Verdict(failure=failure))
+
+    async def close(self) -> None:
+        followers = [each.follower for each in self._jobs.values() if each.follower]
+        for follower in followers:
+            follower.cancel()
+        await asyncio.gather(*followers, return_exceptions=True)
+
+    async def _load(self, job_id: str) -> None:
+        ledger = Ledger(self._source.store, job_id)
+        try:
+            record = await ledger.record()
+            tended = _Tended(Course(self._machines, record), Job(**record.job)) if record else None
+        except (BadInput, Damaged) as error:  # one job that cannot be read must not stop the rest
+            if job_id not in self._without_record:
+                self._machines.progress.warn(str(error))
+            self._without_record[job_id] = float("inf")
+            return
+        if tended is None:
+            if (
+                time.monotonic() - self._without_record.setdefault(job_id, time.monotonic())
+                > _RECORD_DUE_WITHIN
+            ):
+                await self._board.drop(job_id)
+            return
+        started = await ledger.attempt(0)
+        self._without_record.pop(job_id, None)
+        self._jobs[job_id] = tended
+        if started:
+            self._follow(tended, just_started=False)
+
+    def _follow(self, tended: _Tended, just_started: bool) -> None:
+        tended.follower = asyncio.create_task(self._keep_following(tended, just_started))
+
+    async def _keep_following(self, tended: _Tended, just_started: bool) -> None:
+        job_id, progress = tended.course.record.id, self._machines.progress
+        while True:
+            try:
+                outcome = await self._see_attempt_out(tended, just_started)
+                if outcome:
+                    await self._board.drop(job_id)
+                    progress.note(outcome.report().partition("\n")[0])
+                else:
+                    tended.follower = None
+                return self._wake()
+            except Exception as error:  # nothing that happens to one job may end its tending
+                progress.warn(f"Cannot follow job {job_id}, and will try again: {error}")
+                just_started = False
+                await asyncio.sleep(5)
+
+    async def _see_attempt_out(self, tended: _Tended, just_started: bool) -> Outcome | None:
+        """None if the job is to wait in its queue for another attempt."""
+        course = tended.course
+        if not course.record.queue:
+            return await course.follow(None, {}, restarts=True)
+        outcome, attempts = await course.catch_up(None, {})
+        if outcome:
+            return outcome
+        finishing = (
+            None if just_started else asyncio.create_task(self._finish_starting(course, attempts))
+        )
+        try:
+            verdict = await Watch(self._machines, course.record, attempts[-1]).until_ended()
+        finally:
+            if finishing:
+                finishing.cancel()
+        present = await nodes_of(self._machines, course.record, attempts[-1])
+        lost = [
+            n
+            for n in present.values()
+            if n.name in verdict.lost and self._source.pools[n.pool].resizable
+        ]
+        if lost:
+            await self._source.remove(lost, replace=True)
+        if outcome := await course.decide(attempts, verdict, restarts=False):
+            return outcome
+        tended.attempts, tended.verdict = attempts, verdict
+        if verdict.failure:
+            self._machines.progress.note(
+                f"Job {course.record.id} goes back in its queue: {headline(verdict.failure)}."
+            )
+        return None
+
+    async def _finish_starting(self, course: Course, attempts: list[Attempt]) -> None:
+        while True:
+            try:
+                return await finish_starting(self._machines, await course.submission(), attempts)
+            except MusterError:
+                await asyncio.sleep(2)
