@@ -1,0 +1,22 @@
+import pytest
+
+from tests.e2e.drills import Drill
+
+
+@pytest.fixture
+def drill_on(tmp_path):
+    made = []
+
+    def make(hosts):
+        made.append(Drill(hosts, tmp_path))
+        return made[-1]
+
+    yield make
+    for each in made:
+        each.cluster.close()
+
+
+@pytest.fixture
+def drill(loopback_hosts, drill_on):
+    """Two nodes of two slots."""
+    return drill_on(loopback_hosts(2, slots=2))

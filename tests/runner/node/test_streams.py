@@ -1,0 +1,58 @@
+"""The log's format, masking, and reading NCCL's lines."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from runner.node import efa, logformat
+from runner.node.masking import Masker
+
+FRAMES = st.lists(
+    st.tuples(st.sampled_from([1, 2, 3]), st.integers(-1, 9999), st.binary(max_size=30))
+)
+
+
+@given(FRAMES, st.integers(0, 400))
+def test_a_log_cut_anywhere_resumes_with_nothing_lost_or_repeated(frames, cut):
+    log = b"".join(logformat.encode(*frame) for frame in frames)
+    first, offset = logformat.decode(log[:cut])
+    assert first + logformat.decode(log[offset:])[0] == frames
+
+
+def test_a_frame_that_a_killed_writer_left_half_written_is_found(tmp_path):
+    whole = logformat.encode(1, 0, b"whole\n")
+    assert whole == b"\x01\x01\0\0\0\0\0\0\0\x06whole\n"
+    (tmp_path / "log").write_bytes(whole + whole[:-1])
+    assert logformat.whole_size(str(tmp_path / "log")) == len(whole)
+
+
+@given(st.lists(st.text("abx\n", max_size=6), max_size=12))
+def test_a_secret_is_masked_wherever_the_writes_are_cut(pieces):
+    masker = Masker(["abab", "bba"])
+    shown = b"".join(masker.feed(piece.encode()) for piece in pieces) + masker.finish()
+    at_once = Masker(["abab", "bba"])
+    assert shown == at_once.feed("".join(pieces).encode()) + at_once.finish()
+    assert b"abab" not in shown
+    assert b"bba" not in shown
+
+
+def test_each_line_of_a_key_is_masked_and_other_output_is_not_held_back():
+    masker = Masker(["first-line\nsecond-line\n", ""])
+    assert masker.feed(b"key: second-line\r\n42%") == b"key: ***\r\n42%"
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        (b"NCCL INFO Using network AWS Libfabric\n", []),
+        (b"NCCL INFO NET/OFI Selected Provider is efa (found 32 nics)\n", []),
+        (b"NCCL INFO Using network Socket\n", ["EFA IS NOT IN USE"]),
+        (b"NCCL INFO NET/OFI Selected provider is tcp (found 2 nics)\n", ["EFA IS NOT IN USE"]),
+        (
+            b"NCCL INFO NET/OFI Selected provider is efa, fabric is efa-direct (found 4 nics)\n",
+            ["EFA IS PARTLY IN USE"],
+        ),
+    ],
+)
+def test_what_nccl_says_of_efa(line, expected):
+    assert [text.partition(":")[0] for text in efa.complaints(line, 32)] == expected

@@ -1,0 +1,132 @@
+"""One suite for both stores: what jobs and the queue rely on."""
+
+import asyncio
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+
+from runner import BadInput, Cluster
+from runner.cluster.archive import ArchiveSource
+from runner.jobs.ledger import Ledger
+from runner.jobs.records import Attempt
+from runner.node import logformat
+from runner.queue.board import Board, Notes
+from runner.store.base import StoreError
+from runner.store.folder import Folder
+from runner.store.s3 import S3
+
+
+@pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.slow)])
+def store(request, tmp_path):
+    if request.param == "folder":
+        made = Folder(tmp_path / "store")
+    else:
+        cloud = request.getfixturevalue("shared_cloud")
+        made = S3(f"s3://ours/{os.urandom(4).hex()}/stack", cloud.client("s3"), cloud.account)
+    made.prepare()
+    return made
+
+
+def test_objects_are_put_listed_copied_and_deleted(store):
+    assert (store.get("a/b/1"), list(store.list("a/")), store.folders("a/")) == (None, [], [])
+    store.put("a/b/1", b"one")
+    store.put("ab/2", b"")
+    store.copy("a/c/1", store, "a/b/1")
+    assert sorted(entry[:2] for entry in store.list("a/")) == [("a/b/1", 3), ("a/c/1", 3)]
+    assert store.folders("a/") == ["b", "c"]
+    store.delete_all("a/b/")
+    store.delete("a/none")
+    assert (store.get("a/b/1"), store.get("a/c/1"), store.get("ab/2")) == (None, b"one", b"")
+
+
+def test_of_many_who_race_for_an_attempt_exactly_one_wins(store):
+    def race(token):
+        return asyncio.run(
+            Ledger(store, "j").win(Attempt(number=0, started=0, nodes=[], token=str(token)))
+        )
+
+    with ThreadPoolExecutor(8) as pool:
+        won = list(pool.map(race, range(8)))
+    assert won.count(True) == 1
+    assert asyncio.run(Ledger(store, "j").attempt(0)).token == str(won.index(True))
+
+
+def test_the_queue_lists_only_its_own_unfinished_jobs(store):
+    ours, recreated = (
+        Board(SimpleNamespace(store=store, identity=name, nodes_reach_store=True)) for name in "ab"
+    )
+
+    async def use():
+        for job_id in ("1", "2"):
+            store.put(ours.marker(job_id), b"")
+        await ours.drop("1")
+        await ours.put_notes(Notes(reasons={"why": ["2"]}))
+        return await ours.job_ids(), await recreated.job_ids(), (await ours.notes()).reasons
+
+    assert asyncio.run(use()) == ({"2"}, set(), {"why": ["2"]})
+
+
+VERSION_1 = {
+    "record.json": {
+        "id": "20260101-000000-aaaaaa",
+        "created": 1,
+        "cluster": "c",
+        "job": {"run": ["x"]},
+        "command": ["x"],
+        "code_hash": "h",
+        "nodes": 1,
+    },
+    "plans/0.json": {
+        "number": 0,
+        "started": 1,
+        "nodes": [{"name": "n", "pool": "p", "slots": 1, "processes": 1}],
+    },
+    "status/0/0.json": {
+        "phase": "done",
+        "succeeded": True,
+        "failures": [],
+        "stacks": {},
+        "warnings": [],
+        "log_size": 16,
+    },
+    "manifests/0.0.json": {
+        "attempt": 0,
+        "node_rank": 0,
+        "files": {"w": {"object": "o", "link": None, "size": 2, "mode": 420, "mtime_ns": 1}},
+        "partial": {},
+        "deleted": [],
+    },
+}
+
+
+def test_version_1_of_a_job_opens_and_a_later_one_is_refused(store, tmp_path):
+    root = "jobs/20260101-000000-aaaaaa/"
+    for key, fields in VERSION_1.items():
+        store.put(root + key, json.dumps({"version": 1, **fields}).encode())
+    store.put(root + "objects/o", b"42")
+    store.put(root + "logs/0/0/00000000", logformat.encode(1, 0, b"hello\n"))
+    source = ArchiveSource((store, None), "", BadInput("no nodes"), "")
+    with Cluster(Cluster._async_class(source)) as cluster:
+        handle = cluster.job()
+        assert (handle.text(), handle.wait().state) == ("[n rank 0] hello\n", "succeeded")
+        assert [file.read_bytes() for file in handle.fetch(tmp_path / "out")] == [b"42"]
+        store.put(root + "record.json", b'{"version": 2}')
+        with pytest.raises(BadInput, match="newer Muster"):
+            cluster.jobs()
+
+
+@pytest.mark.slow
+def test_our_bucket_is_made_private_and_encrypted_and_nobody_elses_is_made(shared_cloud):
+    client = shared_cloud.client("s3")
+    S3("s3://fresh/p", client, shared_cloud.account).prepare()
+    assert all(
+        client.get_public_access_block(Bucket="fresh")["PublicAccessBlockConfiguration"].values()
+    )
+    assert client.get_bucket_encryption(Bucket="fresh")["ServerSideEncryptionConfiguration"][
+        "Rules"
+    ]
+    with pytest.raises(StoreError, match="s3://theirs/p"):
+        S3("s3://theirs/p", client).prepare()
