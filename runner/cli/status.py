@@ -71,8 +71,8 @@ def remarks(found: "Status") -> list[str]:
                 f"Pool '{name}' has {pool.outdated} outdated, on an earlier image or type. "
                 "Scaling down removes those first."
             )
-    so_far = "an unknown sum" if found.cost_usd is None else f"about ${found.cost_usd:,.2f}"
-    lines.append(f"Machines cost {dollars(found.hourly_usd)} now, and {so_far} so far.")
+    so_far = "unknown" if found.cost_usd is None else f"about ${found.cost_usd:,.2f}"
+    lines.append(f"Machines: {dollars(found.hourly_usd)} now. Cost so far: {so_far}.")
     when, billing = format_deadline(found.deadline), ", ".join(map(str, found.bills_after_deadline))
     if found.expired:
         lines.append(f"It expired at {when}. Run `down {flags}`, then `up {flags}` for a new one.")

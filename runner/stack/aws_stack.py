@@ -1,10 +1,11 @@
 """An AWS stack by its config and its state, whether or not it has outputs yet."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from infra.aws.account import Account
 from infra.aws.prepare import prepare
 from infra.aws.state import creation_id_in
+from infra.model import costs
 from infra.model.errors import BadInput
 from infra.model.held import Choice
 from infra.model.plan import Plan
@@ -40,4 +41,16 @@ class AwsStack:
                 "Put `aws:region` and your profile back. To move it, run `down` first.",
             )
         names = (self._project, self._stack, self.creation_id)
-        return prepare(self.account, self.config, *names, steering)
+        plan = prepare(self.account, self.config, *names, steering)
+        return plan.model_copy(update={"warnings": [*plan.warnings, *self._regrowth(plan)]})
+
+    def _regrowth(self, plan: Plan) -> Iterator[str]:
+        """The one thing that `up` pays for beyond the plan."""
+        for name, pool in plan.pools.items():
+            wanted = self.config.pools[name]
+            if pool.nodes < wanted.nodes and not (wanted.scale_on_cpu and pool.nodes):
+                price = costs.dollars(costs.times(wanted.nodes, pool.node_hourly_usd))
+                yield (
+                    f"pools.{name}: it is down to {pool.nodes}, where `pulumi up` leaves it. "
+                    f"Muster's `up` brings it back to {wanted.nodes}, for {price}."
+                )

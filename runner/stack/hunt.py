@@ -9,12 +9,12 @@ import time
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, cast
 
-from infra.aws.state import read_held, read_live
+from infra.aws.state import instances, read_held, tags_of
 from infra.model import costs
 from infra.model.errors import BadInput, ClusterError, MusterError
-from infra.model.facts import Live
 from infra.model.held import Choice, steering_env
 from infra.model.names import Names
+from infra.model.outputs import TAG_CLUSTER, TAG_POOL
 from infra.model.plan import Plan
 from runner.cluster.aws import filling, groups, sweeping
 from runner.cluster.aws.account import ask, change
@@ -72,25 +72,27 @@ class Hunt:
 
     async def _sort_pools(self) -> set[str]:
         """Returns the pools that a plain `pulumi up` would leave without nodes."""
-        creation_id, source, empty = self._aws.creation_id, self._source, set()
-        live = Live()
+        account, creation_id, empty = self._aws.account, self._aws.creation_id, set()
+        live, running = {}, []
         if creation_id:
-            live = await ask(read_live, self._aws.account, Names(creation_id))
-        nodes = await source.nodes() if source else []
+            live = await ask(groups.describe, account, creation_id)
+            running = await ask(instances, account, {f"tag:{TAG_CLUSTER}": creation_id})
         for name, pool in self._plan.pools.items():
-            had, wanted = [n for n in nodes if n.pool == name], self._aws.config.pools[name].nodes
-            asked = sum(live.groups[g.name].desired for g in pool.groups if g.name in live.groups)
+            had = [each["InstanceId"] for each in running if tags_of(each).get(TAG_POOL) == name]
+            asked = sum(live[group.name].desired for group in pool.groups if group.name in live)
+            wanted = self._aws.config.pools[name].nodes
             whole = len(had) >= min(asked or wanted, wanted)
-            if not wanted or (had and (whole or await self._is_in_use(name))):
-                self._anchored[name] = (max(asked, len(had)), [n.instance_id or "" for n in had])
+            if not wanted or (had and (whole or await self._may_be_in_use(name))):
+                self._anchored[name] = (max(asked, len(had)), had)
             elif creation_id and not (pool.groups and pool.nodes):
                 empty.add(name)
         movable = self._plan.pools.keys() - self._anchored.keys()
         self._search = Search({name: self._plan.pools[name].choices for name in sorted(movable)})
         return empty
 
-    async def _is_in_use(self, pool: str) -> bool:
-        assert self._source
+    async def _may_be_in_use(self, pool: str) -> bool:
+        if self._source is None:  # with no outputs, its nodes cannot be asked
+            return True
         async with self._up.machines(self._source) as machines:
             drained = await drain(
                 machines, [n for n in await self._source.nodes() if n.pool == pool]
@@ -118,8 +120,6 @@ class Hunt:
                 raise self._no_capacity("--wait ran out")
 
     async def _apply(self, steering: dict[str, Choice]) -> AwsSource:
-        for pool, choice in steering.items():
-            self._progress.note(f"Pool '{pool}': trying {choice}.")
         await self._up.pulumi_up(steering_env(steering))
         self._source = source = cast(AwsSource, await self._up.open())
         self._aws.creation_id = source.identity
@@ -154,13 +154,17 @@ class Hunt:
             await self._release(empty)
             await self._emptied(empty)
             try:
-                await self._aws.plan(move)
-                return move
+                planned = (await self._aws.plan(move)).pools
             except BadInput as error:
                 blamed = error.message.removeprefix("pools.").replace(":", ".").partition(".")[0]
                 if blamed not in move:
                     raise
                 self._refuse(blamed, move[blamed], str(error), "quota" in error.message)
+                continue
+            for pool, choice in move.items():
+                count, price = planned[pool].nodes, costs.dollars(planned[pool].hourly_usd)
+                self._progress.note(f"Pool '{pool}': trying {count} x {choice}, {price}.")
+            return move
 
     async def _release(self, pools: Iterable[str]) -> None:
         """Raises, after releasing the others, if a job has started in one of them."""

@@ -90,7 +90,7 @@ async def tear_down(project: Project, stack: str, force: bool, progress: Progres
             raise ClusterError(failure.message, f"Run `down --stack {stack}` again.")
     if source and not remains:
         for job_id in source.store.folders("jobs/"):
-            source.vault.forget(job_id)
+            source.vault.forget(job_id, source.identity)
     return result
 
 

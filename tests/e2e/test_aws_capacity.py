@@ -46,8 +46,10 @@ def test_one_of_two_granted_is_released(stack):
     said = stack.refused(125, "up")
     for zone in (A, B):
         assert f"cannot have g6.8xlarge (on-demand) in {zone}: We currently do not have" in said
+    assert "Gave back 1 node of pool 'gpu'." in said
     assert granted(stack) == [A]
     assert (stack.ids(), stack.asked_for("gpu")) == (head, 0)
+    assert "brings it back to 2, for $4.03/hour" in stack.run("plan").stderr
 
 
 def test_a_node_that_does_not_answer_does_not_stop_down(stack):

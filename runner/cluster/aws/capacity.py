@@ -189,7 +189,8 @@ class Capacity:
             "Ask for a higher quota in the Service Quotas console, or use fewer nodes."
             if filling.is_quota(reason)
             else f"`scale {flags} --wait 1h {pool}={count}` keeps asking. "
-            f"`up {flags}` tries other zones, types and markets for a pool that is short or empty."
+            f"`up {flags}` tries other zones, types and markets, but moves no pool that has "
+            "its `nodes`: scale that to 0 first."
         )
         return ClusterError(
             f"Pool '{pool}' got {have} of {counted(count, 'node')}. "

@@ -107,12 +107,12 @@ def may_pass(error: ClientError) -> bool:
 
 def empty_pool(account: Account, creation_id: str, pool: str) -> int:
     """Ends all of a pool's instances, below its minimum too. Returns how many were running."""
+    alive = [key for key, state in _states(account, creation_id, pool).items() if state in ALIVE]
     for name, group in groups.describe(account, creation_id, pool).items():
         if group.minimum:
             groups.set_minimum(account, name, 0)
         if group.desired:
             groups.resize(account, name, 0)
-    alive = [key for key, state in _states(account, creation_id, pool).items() if state in ALIVE]
     for start in range(0, len(alive), 500):
         account.client("ec2").terminate_instances(InstanceIds=alive[start : start + 500])
     return len(alive)
