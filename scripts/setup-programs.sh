@@ -70,6 +70,8 @@ get_test_programs() {
         say "Could not install MPICH; its tests cannot run"
     have shellcheck || is_root || { from_conda shellcheck shellcheck && link shellcheck shellcheck; } ||
         true
+    have actionlint || { from_conda actionlint 'actionlint>=1.7.8' && link actionlint actionlint; } ||
+        for_tests actionlint "" "" actionlint
     for_tests shellcheck shellcheck ShellCheck shellcheck
     for_tests git git git git
     for_tests ps procps procps-ng ""

@@ -63,4 +63,4 @@ if ! [ -x "$VENV/bin/python" ] || [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]
 fi
 
 # pip does not compile an editable project, and PYTHONDONTWRITEBYTECODE may stop imports doing so.
-"$VENV/bin/python" -m compileall -qq infra runner || true
+"$VENV/bin/python" -m compileall -qq infra muster runner || true

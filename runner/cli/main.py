@@ -7,7 +7,17 @@ import sys
 import click
 
 from infra.model.errors import MusterError
-from runner.cli import branches, describing, everyday, jobs, launch, lifecycle, nodes, project
+from runner.cli import (
+    branches,
+    describing,
+    everyday,
+    jobs,
+    launch,
+    lifecycle,
+    nodes,
+    project,
+    queue,
+)
 from runner.cli.common import Terminated
 
 
@@ -18,7 +28,7 @@ def muster() -> None:
 
 
 # `branches` comes after `lifecycle`, whose `up` and `down` it extends.
-for module in (launch, jobs, nodes, lifecycle, everyday, describing, project, branches):
+for module in (launch, jobs, queue, nodes, lifecycle, everyday, describing, project, branches):
     for command in vars(module).values():
         if isinstance(command, click.Command):
             project.add_completions(command)

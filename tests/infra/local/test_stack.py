@@ -62,3 +62,21 @@ def test_a_local_stack_from_up_to_destroy(tmp_path):
         assert not any(map(is_alive, pids))
         assert not nodes.directory.exists()
         assert project.processes() == []
+
+
+@pytest.mark.parametrize(
+    ("runtime", "links"),
+    [("python", []), ("{name: python, options: {virtualenv: envs/a}}", ["envs/a"])],
+)
+def test_providers_get_a_link_to_the_environment_only_if_the_project_names_one(
+    tmp_path, runtime, links
+):
+    from infra.local.stack import link_environment
+
+    main = tmp_path / "main"
+    for folder in (main, tmp_path / "envs" / "a"):
+        folder.mkdir(parents=True)
+    (tmp_path / "Pulumi.yaml").write_text(f"name: p\nruntime: {runtime}")
+    link_environment(main)
+    made = [path.resolve() for path in main.rglob("*") if path.is_symlink()]
+    assert made == [tmp_path.resolve() / link for link in links]

@@ -1,0 +1,2 @@
+config:
+  embedded:local: true

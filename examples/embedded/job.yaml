@@ -1,0 +1,3 @@
+name: read
+launcher: shell
+run: echo "$MUSTER_NODE would read $DATASET"

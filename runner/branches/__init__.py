@@ -1,0 +1,4 @@
+"""Stacks made from a template, a stack per branch, and the steps that CI runs on one.
+
+Each call blocks, and runs an event loop of its own.
+"""

@@ -1,0 +1,26 @@
+"""From a branch to the name of its stack."""
+
+import hashlib
+import re
+import unicodedata
+
+from infra.model.errors import BadInput
+
+_SHAPE = re.compile(r"br-(?:[a-z0-9-]+-)?[0-9a-f]{16}")
+
+
+def stack_name(branch: str) -> str:
+    """Readable, and unique by a digest. It is lower case, as some file systems fold names.
+
+    Stacks are found again by this name, so the rule can never change.
+    """
+    if not branch:
+        raise BadInput("The branch's name is empty.", "Give one, such as feat/faster-loader.")
+    digest = hashlib.sha256(branch.encode("utf-8", "surrogateescape")).hexdigest()[:16]
+    plain = unicodedata.normalize("NFKD", branch).encode("ascii", "ignore").decode().lower()
+    slug = "-".join(re.findall("[a-z0-9]+", plain))[:32].rstrip("-")
+    return "-".join(filter(None, ["br", slug, digest]))
+
+
+def looks_like_a_branchs(stack: str) -> bool:
+    return bool(_SHAPE.fullmatch(stack))

@@ -1,0 +1,55 @@
+"""What AWS has under this project's tags, with no stack behind it. It only reads."""
+
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from infra.model.names import identity_path
+from infra.model.outputs import TAG_CLUSTER, TAG_PROJECT, TAG_STACK
+
+# A cluster that has anything left that bills, or that counts against a small quota, has one.
+_TELLING_KINDS = (
+    "auto-scaling-group",
+    "instance",
+    "nat-gateway",
+    "elastic-ip",
+    "volume",
+    "launch-template",
+    "key-pair",
+    "security-group",
+    "vpc",
+)
+
+
+@dataclass(frozen=True)
+class Orphan:
+    stack: str
+    region: str
+    resources: list[str]
+    may_be_elsewhere: bool
+    """It was never destroyed, so its state was either lost or is in another Pulumi backend."""
+
+
+def find(project: str, region: str, profile: str | None, live: Collection[str]) -> list[Orphan]:
+    """`live` names the stacks that Pulumi holds resources for."""
+    from infra.aws.state import read_parameter, tags_of
+    from runner.cluster.aws import inventory
+    from runner.cluster.aws.account import Account, explained
+
+    with explained(), ThreadPoolExecutor(8) as threads:
+        account, ours = Account(region, profile), {TAG_PROJECT: project}
+        found = threads.map(lambda kind: inventory.tagged(account, kind, ours), _TELLING_KINDS)
+        tags = [tags_of(each) for described in found for each in described.values()]
+        clusters = {
+            (t[TAG_STACK], t[TAG_CLUSTER]) for t in tags if {TAG_STACK, TAG_CLUSTER} <= t.keys()
+        }
+        return [
+            Orphan(
+                stack,
+                region,
+                [str(each) for each in inventory.find(account, creation_id)],
+                bool(read_parameter(account, f"{identity_path(project, stack)}/{creation_id}")),
+            )
+            for stack, creation_id in sorted(clusters)
+            if stack not in live
+        ]

@@ -1,0 +1,128 @@
+"""`reap`: branch stacks that have expired, or whose branch is gone."""
+
+import json
+import os
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Literal
+
+from infra.bootstrap import mark
+from infra.model.errors import BadInput, MusterError
+from runner.branches import files, git, orphans, stacks
+from runner.branches.names import looks_like_a_branchs, stack_name
+from runner.branches.orphans import Orphan
+from runner.progress import Progress
+from runner.stack.pulumi_cli import Project, short_name
+from runner.stack.settings import values_in
+
+Reason = Literal["expired", "branch gone"]
+Place = tuple[str, str | None]
+"""A region, and the profile that reaches it."""
+
+
+@dataclass
+class BranchStack:
+    stack: str
+    branch: str
+    deadline: datetime | None = None
+    reason: Reason | None = None
+    """None for one that stays."""
+    destroyed: bool = False
+    error: str | None = None
+
+
+@dataclass
+class Reaping:
+    stacks: list[BranchStack] = field(default_factory=list)
+    orphans: list[Orphan] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    version: int = 1
+
+
+def reason_to_reap(
+    branch: str, deadline: datetime, live: Collection[str] | None, now: datetime
+) -> Reason | None:
+    """`live` is None where the branches are not known."""
+    if deadline <= now:
+        return "expired"
+    return "branch gone" if live is not None and branch not in live else None
+
+
+def reap(
+    *,
+    destroy: bool = False,
+    force: bool = False,
+    project_dir: str | os.PathLike[str] | None = None,
+    progress: Progress | None = None,
+) -> Reaping:
+    """Lists every branch stack, and with `destroy` removes those that are due.
+
+    One that has not expired is left while a job runs on it, unless `force`. One stack's failure
+    does not spare the rest.
+    """
+    project, result = Project(project_dir), Reaping()
+    places = _configured_places(project)
+    names = sorted(filter(looks_like_a_branchs, _listed(project)))
+    live = _live_branches(project, result) if names else None
+    for name in names:
+        entry = BranchStack(name, "")
+        try:
+            state = files.read_state(project, name)
+            found = mark.in_state(state.resources) if state else None
+            # A copy of a branch stack's file carries the mark to a stack of another name.
+            if not (state and found and stack_name(found.branch) == name):
+                continue
+            if state.home and all(region != state.home[0] for region, _ in places):
+                places.add((state.home[0], None))
+            entry.branch, entry.deadline = found.branch, stacks.deadline_of(state, found)
+            entry.reason = reason_to_reap(found.branch, entry.deadline, live, datetime.now(UTC))
+            if destroy and entry.reason:
+                forced = force or entry.reason == "expired"
+                stacks.down(found.branch, force=forced, project_dir=project.root, progress=progress)
+                entry.destroyed = True
+        except MusterError as error:
+            entry.error = str(error)
+        result.stacks.append(entry)
+    _find_orphans(project, places, result)
+    return result
+
+
+def _listed(project: Project) -> dict[str, bool]:
+    """Each stack, and whether it may have resources."""
+    listed = json.loads(project.run("stack", "ls", "--json"))
+    return {
+        short_name(each["name"]): each.get("resourceCount") != 0
+        or bool(each.get("updateInProgress"))
+        for each in listed
+    }
+
+
+def _live_branches(project: Project, result: Reaping) -> set[str] | None:
+    try:
+        return git.live_branches(project.root)
+    except MusterError as error:
+        result.warnings.append(f"No branch is taken to be gone. {error.message}")
+        return None
+
+
+def _configured_places(project: Project) -> set[Place]:
+    places = set()
+    for file in project.root.glob(f"Pulumi.*{project.file.suffix}"):
+        with suppress(BadInput):
+            values = values_in(file)
+            region, profile = values.get("aws:region"), values.get("aws:profile")
+            if isinstance(region, str) and isinstance(profile, str | None):
+                places.add((region, profile))
+    return places
+
+
+def _find_orphans(project: Project, places: set[Place], result: Reaping) -> None:
+    live = [name for name, has_resources in _listed(project).items() if has_resources]
+    for region, profile in sorted(places, key=str):
+        try:
+            found = orphans.find(project.name, region, profile, live)
+            result.orphans += [each for each in found if each not in result.orphans]
+        except MusterError as error:
+            result.warnings.append(f"{region} was not searched for leftovers. {error.message}")

@@ -1,0 +1,156 @@
+"""Planning, making and removing a stack that comes from a template."""
+
+import os
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
+
+from infra.bootstrap import mark
+from infra.bootstrap.mark import Mark
+from infra.model.errors import BadInput, MusterError
+from runner.branches import files
+from runner.branches.names import looks_like_a_branchs, stack_name
+from runner.branches.templates import Derived, Recipe, derive
+from runner.cluster.api import Cluster
+from runner.progress import Progress
+from runner.stack.access import Span
+from runner.stack.engine import State
+from runner.stack.pulumi_cli import Project
+
+if TYPE_CHECKING:
+    from infra.model.plan import Plan
+    from runner.stack.planning import LocalPlan
+    from runner.stack.teardown import Teardown
+
+PathLike = str | os.PathLike[str]
+
+
+def plan(recipe: Recipe, *, project_dir: PathLike | None = None) -> "Plan | LocalPlan":
+    """What `up` would make and cost. It makes nothing."""
+    project = Project(project_dir)
+    state = files.read_state(project, recipe.name)
+    values = derive(project, recipe, state).values
+    files.restore_secrets_settings(project, recipe.name, state)
+    if _has_expired(state):  # `up` will start it afresh
+        return Cluster.plan(None, values, project_dir=project.root)
+    return Cluster.plan(recipe.name, values, project_dir=project.root)
+
+
+def up(
+    recipe: Recipe,
+    *,
+    wait: Span | None = None,
+    project_dir: PathLike | None = None,
+    progress: Progress | None = None,
+) -> Cluster:
+    """Makes the stack, or brings it into line with its template, and returns it booted."""
+    project, name, progress = Project(project_dir), recipe.name, progress or Progress()
+    state = files.read_state(project, name)
+    derived = derive(project, recipe, state)
+    files.restore_secrets_settings(project, name, state)
+    if _has_expired(state):
+        progress.note(f"Stack '{name}' has expired, so it is made anew.")
+        _remove(project, name, True, progress)
+        state, derived = None, derive(project, recipe, None)
+    if state and state.cluster and derived.config.allow_from is None:
+        _let_the_caller_in(project, name, derived, progress)
+    try:
+        if state is None:
+            _create(project, name, derived.secrets_provider)
+        _write(project, recipe, derived)
+        return Cluster.up(
+            name, derived.values, wait=wait, project_dir=project.root, progress=progress
+        )
+    except BaseException:
+        if state is None:
+            _remove_if_empty(project, name)
+        raise
+
+
+def down(
+    branch: str,
+    *,
+    force: bool = False,
+    project_dir: PathLike | None = None,
+    progress: Progress | None = None,
+) -> "Teardown | None":
+    """Destroys a branch's stack, and removes it from Pulumi. None if the branch has no stack."""
+    project, name = Project(project_dir), stack_name(branch)
+    if (state := files.read_state(project, name)) is None:
+        return None
+    if state.ids and not mark.in_state(state.resources):
+        raise BadInput(
+            f"Stack '{name}' was not made by --branch.",
+            f"Run `down --stack {name}` if it is to go.",
+        )
+    files.restore_secrets_settings(project, name, state)
+    return _remove(project, name, force, progress or Progress())
+
+
+def branch_of(stack: str, *, project_dir: PathLike | None = None) -> str | None:
+    """The branch that a stack was made for, if it was."""
+    state = files.read_state(Project(project_dir), stack) if looks_like_a_branchs(stack) else None
+    found = mark.in_state(state.resources) if state else None
+    return found.branch if found and stack_name(found.branch) == stack else None
+
+
+def deadline_of(state: State, found: Mark) -> datetime:
+    """On AWS the live one, which `extend` may have moved."""
+    if applied := (state.cluster or {}).get("aws"):
+        from infra.aws.state import read_parameter
+        from infra.model.held import NO_DEADLINE, parse_deadline
+        from runner.cluster.aws.account import Account, explained
+
+        with explained():
+            account = Account(applied["region"], applied.get("profile"), applied["account"])
+            text = read_parameter(account, applied["deadline_parameter"])
+        with suppress(ValueError):
+            if deadline := parse_deadline(text or NO_DEADLINE):
+                return deadline
+    return datetime.fromtimestamp(found.created + found.ttl, UTC)
+
+
+def _has_expired(state: State | None) -> bool:
+    if state and (found := mark.in_state(state.resources)):
+        return deadline_of(state, found).timestamp() <= time.time()
+    return False
+
+
+def _let_the_caller_in(project: Project, name: str, derived: Derived, progress: Progress) -> None:
+    """SSH is open to whoever made the stack, and each run of CI has another address."""
+    if derived.config.backend == "aws" and derived.config.access != "private":
+        with Cluster.from_stack(name, project_dir=project.root, progress=progress) as cluster:
+            cluster.allow(duration="6h")
+
+
+def _create(project: Project, name: str, secrets_provider: str | None) -> None:
+    project.stack_file(name).unlink(missing_ok=True)  # an earlier stack's, with its key
+    chosen = [f"--secrets-provider={secrets_provider}"] if secrets_provider else []
+    project.run("stack", "init", "--no-select", *chosen, stack=name)
+
+
+def _write(project: Project, recipe: Recipe, derived: Derived) -> None:
+    """`Cluster.up` writes the rest. What the template has lost since the last time goes here."""
+    origin = {key: each for key, each in derived.values.items() if not key.startswith("muster:")}
+    document = files.read_document(project, recipe.name)
+    files.write_document(project, recipe.name, document | {"config": origin})
+    for key in derived.secret_keys:
+        project.run("config", "cp", key, f"--dest={recipe.name}", stack=recipe.template)
+
+
+def _remove(project: Project, name: str, force: bool, progress: Progress) -> "Teardown":
+    done = Cluster.down(name, force=force, project_dir=project.root, progress=progress)
+    project.remove_stack(name)
+    project.stack_file(name).unlink(missing_ok=True)
+    return done
+
+
+def _remove_if_empty(project: Project, name: str) -> None:
+    with suppress(MusterError):
+        state = files.read_state(project, name)
+        if state and (state.ids or state.interrupted):
+            return
+        if state:
+            project.run("stack", "rm", "--yes", "--force", stack=name)
+        project.stack_file(name).unlink(missing_ok=True)

@@ -1,0 +1,124 @@
+"""A stack's config, derived from a template stack's. It writes nothing."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from infra.bootstrap import mark
+from infra.bootstrap.mark import Mark
+from infra.model.config import NAMESPACE, StackConfig
+from infra.model.errors import BadInput, suggest
+from runner.branches import files
+from runner.branches.names import stack_name
+from runner.stack.access import Span, seconds_in
+from runner.stack.engine import State
+from runner.stack.pulumi_cli import Project, check_name, short_name
+from runner.stack.settings import Settings, values_in
+
+DEFAULT_TTL = 4 * 3600.0
+_ORIGIN = "muster-origin:"
+_TEMPLATE_KEY = f"{_ORIGIN}template"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A stack to make from `template`: the one named `stack`, or the one for `branch`."""
+
+    template: str
+    stack: str | None = None
+    branch: str | None = None
+    ttl: Span | None = None
+    """In place of the template's. A branch stack with neither gets four hours."""
+    network: str | None = None
+    """A VPC to share, in place of a new one for each stack."""
+    secrets_provider: str | None = None
+    """For a new stack, in place of the template's."""
+
+    @property
+    def name(self) -> str:
+        if (self.stack is None) == (self.branch is None):
+            raise BadInput(
+                "A stack made from a template needs one name.",
+                "Give either --stack NAME or --branch BRANCH.",
+            )
+        return check_name(self.stack) if self.stack is not None else stack_name(self.branch or "")
+
+
+@dataclass(frozen=True)
+class Derived:
+    values: dict[str, Any]
+    """With their namespaces."""
+    config: StackConfig
+    secret_keys: list[str]
+    """Those that only Pulumi can copy, since each stack has a key of its own."""
+    secrets_provider: str | None
+
+
+def derive(project: Project, recipe: Recipe, state: State | None) -> Derived:
+    """`state` is that of the stack to be made, if it exists."""
+    file = project.stack_file(check_name(recipe.template))
+    if not file.exists():
+        known = project.root.glob(f"Pulumi.*{file.suffix}")
+        raise BadInput(
+            f"There is no {file.name} to make a stack from.",
+            suggest(recipe.template, (each.stem.removeprefix("Pulumi.") for each in known)),
+        )
+    earlier = _check_target(project, recipe, state)
+    values = values_in(file)
+    secret = [k for k, v in values.items() if _has_secret(v) and not k.startswith(f"{NAMESPACE}:")]
+    plain = {k: v for k, v in values.items() if k not in secret and not k.startswith(_ORIGIN)}
+    config = _adjusted(Settings.parse(plain, file.name).config, recipe)
+    values = {key: value for key, value in plain.items() if not key.startswith(f"{NAMESPACE}:")}
+    values |= {f"{NAMESPACE}:{key}": value for key, value in config.given().items()}
+    values[_TEMPLATE_KEY] = recipe.template
+    if recipe.branch is not None:
+        created = earlier.created if earlier else round(time.time())
+        values[mark.CONFIG_KEY] = Mark(recipe.branch, created, config.ttl or DEFAULT_TTL).text
+    inherited = files.read_document(project, recipe.template).get("secretsprovider")
+    return Derived(values, config, secret, recipe.secrets_provider or inherited)
+
+
+def _adjusted(config: StackConfig, recipe: Recipe) -> StackConfig:
+    keys = config.given()
+    if recipe.ttl is not None:
+        keys["ttl"] = f"{seconds_in(recipe.ttl, least=1):.0f}s"
+    elif recipe.branch is not None and config.ttl is None:
+        keys["ttl"] = f"{DEFAULT_TTL:.0f}s"
+    if recipe.network is not None and config.backend == "aws":
+        if config.uses_existing_vpc and config.network.vpc_id != recipe.network:
+            raise BadInput(
+                f"Stack '{recipe.template}' already names the network that its copies share.",
+                "Leave out --network (MUSTER_NETWORK in CI), or the template's own.",
+            )
+        network = {k: v for k, v in (keys.get("network") or {}).items() if k != "cidr"}
+        keys["network"] = network | {"vpc_id": recipe.network}
+    return StackConfig.parse(keys, f"The config from '{recipe.template}'")
+
+
+def _check_target(project: Project, recipe: Recipe, state: State | None) -> Mark | None:
+    """Refuses to take over a stack that was made in another way. Returns the mark that it has."""
+    name = recipe.name
+    if short_name(name) == short_name(recipe.template):
+        raise BadInput(f"Stack '{name}' cannot be its own template.", "Leave out --from.")
+    own = files.read_document(project, name).get("config") or {}
+    if own and _TEMPLATE_KEY not in own:
+        raise BadInput(
+            f"{project.stack_file(name).name} has a config of its own, which --from would replace.",
+            "Choose another name, or delete that file.",
+        )
+    found = mark.in_state(state.resources) if state else None
+    if found and found.branch != recipe.branch:
+        raise BadInput(f"Stack '{name}' belongs to branch {found.branch!r}.", "Use --branch.")
+    if recipe.branch is not None and not found and state and state.ids:
+        raise BadInput(
+            f"Stack '{name}' is in use, and --branch did not make it.",
+            f"Run `down --stack {name}` first.",
+        )
+    return found
+
+
+def _has_secret(value: object) -> bool:
+    if isinstance(value, Mapping):
+        return set(value) == {"secure"} or any(map(_has_secret, value.values()))
+    return isinstance(value, list) and any(map(_has_secret, value))

@@ -1,0 +1,169 @@
+"""`stack-name`, `reap` and `ci`, and what `up` and `down` take for templates and branches."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from infra.model.errors import BadInput, ClusterError
+from runner.cli import common, lifecycle
+from runner.cli.status import show_status
+
+if TYPE_CHECKING:
+    from runner.branches.ci import Run
+    from runner.branches.reaping import BranchStack, Reaping
+
+_branch_option = click.option("--branch", metavar="BRANCH", help="That git branch's own stack.")
+
+
+def _extending(plain: click.Command) -> Callable[[common.Command], click.Command]:
+    """A command with the name, help and options of `plain`, and the decorated function's too."""
+    return click.command(plain.name, help=plain.help, params=list(plain.params))
+
+
+@_extending(lifecycle.up)
+@click.option("--from", "template", metavar="STACK", help="Take the config from this stack's file.")
+@_branch_option
+@click.option("--ttl", type=common.DURATION, help="In place of the template's [a branch: 4h].")
+@click.option("--network", metavar="VPC_ID", help="Share this VPC, in place of a new one.")
+@click.option("--secrets-provider", metavar="URL", help="For a new stack [the template's].")
+def up(template: str | None, **options: Any) -> Any:
+    ours = {key: options.pop(key) for key in ("branch", "ttl", "network", "secrets_provider")}
+    if template is None:
+        if given := [key.replace("_", "-") for key, value in ours.items() if value is not None]:
+            raise BadInput(f"--{given[0]} needs a template.", "Add --from STACK, as in --from dev.")
+        return click.get_current_context().invoke(lifecycle.up, **options)
+    from runner.branches import stacks
+    from runner.branches.templates import Recipe
+    from runner.cli.display import progress
+
+    recipe = Recipe(template, options["stack"], **ours)
+    with stacks.up(recipe, wait=options["wait"], progress=progress()) as cluster:
+        progress().note(f"It is up. Name it with --stack {recipe.name}")
+        return show_status(cluster.status(), options["as_json"])
+
+
+@_extending(lifecycle.down)
+@_branch_option
+def down(branch: str | None, **options: Any) -> Any:
+    if branch is not None and options["stack"] is not None:
+        raise BadInput("--stack and --branch each name a stack.", "Give only one of them.")
+    from runner.branches import stacks
+    from runner.cli.display import progress
+
+    if options["stack"]:  # this checkout may lack the file of a branch's stack
+        branch = stacks.branch_of(options["stack"])
+    if branch is None:
+        return click.get_current_context().invoke(lifecycle.down, **options)
+    done = stacks.down(branch, force=options["force"], progress=progress())
+    if options["as_json"]:
+        return common.print_json(done)
+    if done is None:
+        return click.echo(f"Branch {branch!r} has no stack.")
+    kept = f" Logs and outputs stay in {done.store}." if done.store else ""
+    return click.echo(f"Nothing is left of stack '{done.stack}'.{kept}")
+
+
+@click.command("stack-name", context_settings={"ignore_unknown_options": True})
+@click.argument("branch")
+def stack_name(branch: str) -> None:
+    """Print the name of a git branch's stack."""
+    from runner.branches import names
+
+    click.echo(names.stack_name(branch))
+
+
+@click.command()
+@click.option("--yes", is_flag=True, help="Destroy them.")
+@click.option("--force", is_flag=True, help="Also stop jobs on stacks that have not expired.")
+@common.json_option
+def reap(yes: bool, force: bool, as_json: bool) -> None:
+    """List branch stacks that have expired or whose branch is gone, and leftovers in AWS."""
+    from runner.branches import reaping
+    from runner.cli.display import progress
+
+    found = reaping.reap(destroy=yes, force=force, progress=progress())
+    common.print_json(found) if as_json else _show(found)
+    for warning in found.warnings:
+        progress().warn(warning)
+    if failed := [f"{each.stack}: {each.error}" for each in found.stacks if each.error]:
+        raise ClusterError("\n".join(failed))
+
+
+def _show(found: "Reaping") -> None:
+    from infra.model.held import format_deadline
+
+    def row(each: "BranchStack") -> tuple[object, ...]:
+        state = "destroyed" if each.destroyed else "failed" if each.error else "due"
+        return each.stack, each.branch, format_deadline(each.deadline), each.reason, state
+
+    due = [each for each in found.stacks if each.reason or each.error]
+    if due:
+        common.print_table(("STACK", "BRANCH", "DEADLINE", "REASON", "STATE"), map(row, due))
+    else:
+        click.echo(f"No branch stack is due ({len(found.stacks)} in use).")
+    if any(not (each.destroyed or each.error) for each in due):
+        click.echo("\n`reap --yes` destroys them.")
+    for orphan in found.orphans:
+        click.echo(f"\nStack {orphan.stack!r} no longer exists, and has these in {orphan.region}:")
+        click.echo("\n".join(f"  {each}" for each in orphan.resources))
+        if orphan.may_be_elsewhere:
+            click.echo("It was never destroyed, so another Pulumi backend may hold its state.")
+
+
+@click.group()
+def ci() -> None:
+    """The steps of the workflows that `init --github` writes."""
+
+
+def _step(work: common.Command) -> None:
+    @ci.command(work.__name__.lstrip("_"))
+    @functools.wraps(work)
+    def step() -> Any:
+        from runner.branches.ci import Run
+        from runner.branches.settings import CiSettings
+        from runner.cli.display import progress
+
+        return work(Run(CiSettings.from_env(os.environ), progress()))
+
+
+@_step
+def _plan(run: "Run") -> None:
+    """Check the job's file, and price the branch's stack."""
+    from infra.model.costs import dollars
+
+    run.plan()
+    for pool in run.record.pools:
+        click.echo(f"{pool.name}: {pool.nodes} x {pool.machine}, {dollars(pool.hourly_usd)}")
+
+
+@_step
+def _up(run: "Run") -> None:
+    """Make the stack."""
+    run.up()
+
+
+@_step
+def _launch(run: "Run") -> int:
+    """Run the job, and exit as it does."""
+    from runner import LabelledOutput
+
+    outcome = run.launch(LabelledOutput())
+    return common.print_outcome(outcome, as_json=False) if outcome else 0
+
+
+@_step
+def _down(run: "Run") -> None:
+    """Stop the job, and destroy the stack unless it is to be kept."""
+    run.down()
+
+
+@_step
+def _report(run: "Run") -> None:
+    """Save the job's log, and write the job summary."""
+    from runner.branches.summary import result
+
+    run.report()
+    click.echo(f"Result: {result(run.record)}.")

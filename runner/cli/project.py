@@ -1,0 +1,79 @@
+"""`init` and `completion`."""
+
+import os
+import shlex
+from pathlib import Path
+from typing import Any
+
+import click
+from click.shell_completion import CompletionItem, get_completion_class
+
+from runner.cli import common
+
+
+@click.command()
+@click.option("--github", is_flag=True, help="Also write workflows for a stack per pull request.")
+@click.option("--name", metavar="NAME", help="The Pulumi project's name [the folder's].")
+@click.option(
+    "--requirement", metavar="TEXT", help="What the workflows give pip [where Muster came from]."
+)
+@common.json_option
+@click.argument("folder", default=".", type=click.Path(file_okay=False))
+def init(
+    folder: str, github: bool, name: str | None, requirement: str | None, as_json: bool
+) -> None:
+    """Add a Pulumi project, two stacks and a job to FOLDER. Overwrites nothing."""
+    from runner.cli.display import progress
+    from runner.project import scaffold
+
+    done = scaffold.init(folder, name=name, github=github, requirement=requirement)
+    if as_json:
+        common.print_json(done)
+        return
+    for verb, paths in (("Wrote", done.written), ("Kept", done.kept)):
+        for path in paths:
+            click.echo(f"{verb} {os.path.relpath(path)}")
+    for note in done.notes:
+        progress().warn(note)
+    steps = [f"cd {shlex.quote(folder)}"] if done.root != Path.cwd() else []
+    steps += [
+        "pulumi login --local          # unless you already use a Pulumi backend",
+        "export PULUMI_CONFIG_PASSPHRASE='a passphrase of your own'",
+        "pulumi stack init local",
+        "pulumi up",
+        "muster launch",
+        "pulumi destroy",
+    ]
+    progress().note("\n  ".join(["\nTo run the job on two free nodes on this machine:", *steps]))
+
+
+@click.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+@click.pass_context
+def completion(context: click.Context, shell: str) -> None:
+    """Print a completion script, as in: eval "$(muster completion zsh)"."""
+    script = get_completion_class(shell)
+    assert script
+    click.echo(script(context.find_root().command, {}, "muster", "_MUSTER_COMPLETE").source())
+
+
+class _StackName(click.types.StringParamType):
+    def shell_complete(self, ctx: Any, param: Any, incomplete: str) -> list[CompletionItem]:
+        """From the files of the nearest project, since asking Pulumi would take seconds."""
+        folders = (Path.cwd(), *Path.cwd().parents)
+        root = next((each for each in folders if any(each.glob("Pulumi.y*ml"))), Path.cwd())
+        names = {file.stem.removeprefix("Pulumi.") for file in root.glob("Pulumi.*.y*ml")}
+        return [CompletionItem(name) for name in sorted(names) if name.startswith(incomplete)]
+
+
+class _FileName(click.types.StringParamType):
+    def shell_complete(self, ctx: Any, param: Any, incomplete: str) -> list[CompletionItem]:
+        return [CompletionItem(incomplete, type="file")]
+
+
+def add_completions(command: click.Command) -> None:
+    for option in command.params:
+        if option.type is click.STRING and option.name in ("stack", "template"):
+            option.type = _StackName()
+        elif option.type is click.STRING and option.metavar in ("FILE", "DIR"):
+            option.type = _FileName()

@@ -1,0 +1,1 @@
+"""`init`: what a repository needs in order to use an installed Muster."""
