@@ -1,8 +1,4 @@
-"""Muster's runner: find a cluster's nodes, and run commands and jobs across them.
-
-with Cluster.from_stack("dev") as cluster:
-    outcome = cluster.launch(Job(run=["train.py"])).wait()
-"""
+"""Muster's runner: find a cluster's nodes, and run commands and jobs across them."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -14,6 +10,8 @@ if TYPE_CHECKING:
     from runner.cluster.api import AsyncCluster as AsyncCluster
     from runner.cluster.api import Cluster as Cluster
     from runner.cluster.node import Node as Node
+    from runner.doctor.report import Finding as Finding
+    from runner.doctor.report import Report as Report
     from runner.formats.importing import import_file as import_file
     from runner.formats.stack_file import Imported as Imported
     from runner.job import Job as Job
@@ -24,6 +22,8 @@ if TYPE_CHECKING:
     from runner.output import LabelledOutput as LabelledOutput
     from runner.progress import Progress as Progress
     from runner.remote.command import Result as Result
+    from runner.remote.copying import Copied as Copied
+    from runner.remote.forwarding import Forward as Forward
     from runner.spec.devices import Bandwidth as Bandwidth
     from runner.spec.devices import Connectivity as Connectivity
     from runner.spec.devices import DeviceSpec as DeviceSpec
@@ -36,6 +36,7 @@ _EXPORTS = {
     "infra.model.errors": ("BadInput", "ClusterError", "MusterError"),
     "runner.cluster.api": ("AsyncCluster", "Cluster"),
     "runner.cluster.node": ("Node",),
+    "runner.doctor.report": ("Finding", "Report"),
     "runner.formats.importing": ("import_file",),
     "runner.formats.stack_file": ("Imported",),
     "runner.job": ("Job",),
@@ -44,6 +45,8 @@ _EXPORTS = {
     "runner.output": ("LabelledOutput",),
     "runner.progress": ("Progress",),
     "runner.remote.command": ("Result",),
+    "runner.remote.copying": ("Copied",),
+    "runner.remote.forwarding": ("Forward",),
     "runner.spec.devices": ("Bandwidth", "Connectivity", "DeviceSpec", "DeviceType", "SSHConfig"),
     "runner.spec.resource_spec": ("ResourceSpec",),
 }

@@ -29,6 +29,7 @@ class Hardware(_Output):
 
     cpus: int
     """Physical cores."""
+    vcpus: int | None = None
     accelerator: Literal["nvidia", "neuron"] | None = None
     accelerators: int = 0
     """What a process can be given: GPUs, or NeuronCores."""

@@ -187,6 +187,7 @@ class PoolPlanner:
     def _hardware(self, machine: InstanceType) -> Hardware:
         return Hardware(
             cpus=machine.cores,
+            vcpus=machine.vcpus,
             accelerator=machine.accelerator,
             accelerators=machine.accelerators,
             efa_interfaces=efa_count(interfaces(machine, images.uses_efa(self.pool, machine))),

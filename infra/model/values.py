@@ -3,6 +3,7 @@
 import base64
 import ipaddress
 import re
+import unicodedata
 from collections.abc import Callable
 from typing import Annotated
 
@@ -104,6 +105,7 @@ def _mount_point(path: str) -> str:
 
 def _tag_text(longest: int) -> Callable[[str], str]:
     def check(text: str) -> str:
+        text = unicodedata.normalize("NFC", text)  # macOS may store an accent apart from its letter
         # EC2 takes any character, but the same tags go on IAM roles and SSM parameters.
         if len(text) > longest or not re.fullmatch(r"[\w .:/=+@-]*", text):
             raise ValueError(

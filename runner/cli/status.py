@@ -1,24 +1,53 @@
 """`status`."""
 
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import click
 
 from infra.model.durations import format_duration
+from infra.model.errors import ClusterError
 from runner.cli import common
 
 if TYPE_CHECKING:
     from runner import Cluster, Node
+    from runner.cluster.queueing import QueueState
     from runner.stack.status import Status
+
+_WATCH_EVERY = 3.0
 
 
 @click.command()
+@click.option("--watch", "-w", is_flag=True, help="Keep showing it, with the queue, until Ctrl-C.")
 @common.json_option
 @common.with_cluster()
-def status(cluster: "Cluster", as_json: bool) -> None:
+def status(cluster: "Cluster", watch: bool, as_json: bool) -> None:
     """Show the nodes, the pools, the time left and the cost. Needs no SSH."""
-    show_status(cluster.status(), as_json)
+    if not watch:
+        return show_status(cluster.status(), as_json)
+    while True:
+        try:
+            found, queue = cluster.status(), cluster.queue_state()
+            click.clear()  # only on a terminal
+            if as_json:
+                common.print_json({**vars(found), "queue": queue})
+            else:
+                show_status(found, as_json=False)
+                _show_queue(queue)
+        except ClusterError as error:
+            click.echo(f"warning: {error.message}", err=True)
+        time.sleep(_WATCH_EVERY)
+
+
+def _show_queue(queue: "QueueState") -> None:
+    controller = "A controller is alive" if queue.controller_alive else "No controller is alive"
+    click.echo(
+        f"\nQueue: {queue.running} running, {sum(queue.waiting.values())} waiting. {controller}."
+    )
+    for why, count in queue.waiting.items():
+        click.echo(f"  {count} waiting {why}")
+    click.echo()
 
 
 def show_status(found: "Status", as_json: bool) -> None:

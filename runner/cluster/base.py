@@ -9,6 +9,7 @@ from infra.model.errors import ClusterError, MusterError
 from runner.cluster.machines import Machines
 from runner.cluster.node import Node
 from runner.cluster.source import NotYet, Source
+from runner.cluster.topology import ring_order
 from runner.concurrency import Blocking, blocking, together
 from runner.launchers.hostfiles import renderer
 from runner.output import Output
@@ -46,7 +47,7 @@ class AsyncBase:
 
     async def hostfile(self, format: str = "openmpi", on: str | Iterable[str] | None = None) -> str:
         """`openmpi`, `mpich`, `deepspeed`, `plain` or `json`. Connects only to count slots."""
-        render, nodes = renderer(format), await self._machines.select(on)
+        render, nodes = renderer(format), ring_order(await self._machines.select(on))
         unknown = [node for node in nodes if node.slots is None and format.lower() != "plain"]
         counted = {node.name: node.slots for node in await self._machines.ready(unknown)}
         return render([node.with_slots(counted.get(node.name, node.slots)) for node in nodes])

@@ -12,6 +12,7 @@ from runner.cluster.machines import Machines
 from runner.cluster.node import Node
 from runner.cluster.source import NotYet
 from runner.concurrency import together
+from runner.jobs.ledger import Ledger
 from runner.progress import counted, named
 from runner.remote.connections import Unreachable
 
@@ -92,6 +93,8 @@ async def stop_jobs(machines: Machines, nodes: Sequence[Node], why: str) -> None
                         await _ask(machines, node, "release", **job)
                     elif key not in told and await _ask(machines, node, "tell", **job, event=event):
                         told.add(key)
+                        # Or whoever follows it would grow the pool again to restart it.
+                        await Ledger(machines.source.store, job_id).ask_to_cancel()
                 await asyncio.sleep(0.25)
             return True
         return False

@@ -15,6 +15,7 @@ from runner.cluster.aws.filling import Group
 from runner.cluster.aws.wishes import Board, Wish
 from runner.cluster.machines import Machines
 from runner.cluster.node import Node
+from runner.cluster.source import NoCapacity
 from runner.progress import Progress, counted, named
 from runner.stack.draining import drain
 
@@ -192,7 +193,7 @@ class Capacity:
             f"`up {flags}` tries other zones, types and markets, but moves no pool that has "
             "its `nodes`: scale that to 0 first."
         )
-        return ClusterError(
+        return NoCapacity(
             f"Pool '{pool}' got {have} of {counted(count, 'node')}. "
             f"{reason or 'AWS has given no reason.'}",
             fix,

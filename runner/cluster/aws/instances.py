@@ -37,6 +37,7 @@ def sample_node(output: ClusterOutput, pool: str, instance_type: str | None = No
     return replace(
         node,
         slots=settings.slots or hardware.accelerators or hardware.cpus,
+        cpus=hardware.vcpus,
         accelerator=hardware.accelerator,
         accelerators=hardware.accelerators,
         efa_interfaces=hardware.efa_interfaces,

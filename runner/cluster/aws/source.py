@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from datetime import datetime
 
 from infra.aws import state
@@ -21,6 +22,7 @@ from runner.cluster.aws.instances import (
     sample_node,
     tags_of,
 )
+from runner.cluster.aws.topology import switches_of
 from runner.cluster.node import Node
 from runner.cluster.source import Login, NotYet, StackSource
 from runner.node.task import Aws, Cause
@@ -44,6 +46,7 @@ class AwsSource(StackSource):
         self.capacity = Capacity(self)
         self.ended: set[str] = set()
         """Instances that we ended, which EC2 goes on calling `running` for a while."""
+        self._switches: dict[str, tuple[str, ...]] = {}
         self._host_keys: dict[str, tuple[str, ...]] = {}
         self._described: tuple[float, list[Instance]] = (float("-inf"), [])
         self._describing = asyncio.Lock()
@@ -66,11 +69,20 @@ class AwsSource(StackSource):
         return list(pages.search("Reservations[].Instances[]"))
 
     async def nodes(self) -> list[Node]:
-        return [
+        live = [
             node
             for node in nodes_of(self.output, await self.instances())
             if node.state != "leaving" and node.instance_id not in self.ended
         ]
+        # Only machines with EFA have a topology, and two have no order to choose.
+        placed = [n.instance_id or "" for n in live if n.efa_interfaces and n.state == "running"]
+        if len(placed) > 2 and (new := [each for each in placed if each not in self._switches]):
+            found = await asyncio.to_thread(switches_of, self.account.client("ec2"), new)
+            self._switches.update({each: found.get(each, ()) for each in new})
+        return [replace(n, switches=self._switches.get(n.instance_id or "", ())) for n in live]
+
+    async def stop_asking(self, pool: str) -> None:
+        await self.capacity.trim(pool, self.pools[pool].min_nodes)
 
     async def sizes(self) -> dict[str, int]:
         return await self.capacity.sizes()
