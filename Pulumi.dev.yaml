@@ -6,3 +6,4 @@ config:
     gpu:
       instance_type: g6.8xlarge
       nodes: 2
+      idle_timeout: 30m  # an idle node leaves, and `launch` brings it back

@@ -2,6 +2,7 @@
 # Prepares a node or the gateway, once, as root. It ends by leaving `ready` or `failed`.
 # The settings are assigned above this text, and none of them is secret.
 : "${SSH_USER:?}" "${SSH_PORT:?}" "${AUTHORIZED_KEYS:?}" "${FSTAB_LINES=}" "${BOOT_COMMANDS=}"
+: "${IDLE_PROGRAM=}" "${IDLE_ARGUMENTS=}"
 
 set -euo pipefail
 umask 022
@@ -136,6 +137,25 @@ configure_sshd() {
     systemctl restart ssh || systemctl restart sshd
 }
 
+# Before mounts and boot commands, so that a node on which they fail or hang still leaves.
+watch_for_idleness() {
+    printf '%s' "$IDLE_PROGRAM" >"$STATE/idle.py"
+    cat >/etc/systemd/system/muster-idle.service <<END
+[Unit]
+Description=Remove this node from its pool once it is idle
+StartLimitIntervalSec=0
+[Service]
+User=$SSH_USER
+ExecStart=$(command -v python3) -I $STATE/idle.py $IDLE_ARGUMENTS
+Restart=on-failure
+RestartSec=10
+[Install]
+WantedBy=multi-user.target
+END
+    systemctl daemon-reload
+    systemctl enable --now muster-idle.service
+}
+
 # Only disks of instance storage that hold nothing at all.
 blank_instance_disks() {
     local name model
@@ -221,6 +241,10 @@ begin "starting the host key's timer"
 repeat_host_key
 begin "installing python3"
 has python3 || install_package python3 python3
+if [ -n "$IDLE_PROGRAM" ]; then
+    begin "starting the idle watcher"
+    watch_for_idleness
+fi
 begin "preparing instance storage"
 prepare_scratch
 mount_all

@@ -1,17 +1,29 @@
 """IAM policy documents, as plain data."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
+from infra.aws import published
 from infra.model.config import StackConfig
 from infra.model.names import Names
 from infra.model.outputs import TAG_CLUSTER
+from infra.model.places import secrets_parameter
 from infra.model.plan import Plan
 
 Document = dict[str, Any]
 
 _S3_WRITES = ["s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload"]
 _ECR_PULLS = ["ecr:BatchCheckLayerAvailability", "ecr:BatchGetImage", "ecr:GetDownloadUrlForLayer"]
+_TERMINATE = "autoscaling:TerminateInstanceInAutoScalingGroup"
+_CONTROLLER_FOLDERS = ("growing", "jobs", "queue", "trust")
+_CONTROLLER_LOOKS = [
+    "autoscaling:DescribeAutoScalingGroups",
+    "autoscaling:DescribeScalingActivities",
+    "ec2:DescribeFleets",
+    "ec2:DescribeInstanceTopology",
+    "ec2:DescribeInstances",
+]
 
 
 def _statement(
@@ -35,20 +47,26 @@ def _arn(plan: Plan, service: str, resource: str) -> str:
     return f"arn:{plan.partition}:{service}:{plan.region}:{plan.account}:{resource}"
 
 
-def _own_groups(plan: Plan) -> str:
-    name = f"{Names(plan.creation_id).prefix}-*"
+def _own_groups(plan: Plan, pattern: str = "*") -> str:
+    name = f"{Names(plan.creation_id).prefix}-{pattern}"
     return _arn(plan, "autoscaling", f"autoScalingGroup:*:autoScalingGroupName/{name}")
 
 
-def node_policy(config: StackConfig, plan: Plan) -> Document:
-    names, s3 = Names(plan.creation_id), f"arn:{plan.partition}:s3:::"
+def _pool_groups(plan: Plan) -> str:
+    """Leaves out the gateway's group, whose name has no market."""
+    return _own_groups(plan, "*.*")
 
-    def objects(location: str) -> str:
-        return f"{s3}{location.removeprefix('s3://').rstrip('/')}/*"
 
-    def parameters(*paths: str) -> list[str]:
-        return [_arn(plan, "ssm", f"parameter{path}") for path in paths]
+def _objects(plan: Plan, location: str) -> str:
+    return f"arn:{plan.partition}:s3:::{location.removeprefix('s3://').rstrip('/')}/*"
 
+
+def _parameters(plan: Plan, *paths: str) -> list[str]:
+    return [_arn(plan, "ssm", f"parameter{path}") for path in paths]
+
+
+def _node_rights(config: StackConfig, plan: Plan) -> list[Document]:
+    names, objects = Names(plan.creation_id), partial(_objects, plan)
     writable = [f"{plan.store}/jobs", *config.iam.write]
     mounted = [source for source in config.mounts.values() if source.startswith("s3://")]
     readable = [*writable, *config.iam.read, *mounted]
@@ -65,23 +83,73 @@ def node_policy(config: StackConfig, plan: Plan) -> Document:
         )
         for bucket, patterns in sorted(listable.items())
     ]
-    return _document(
-        [
-            _statement("Allow", ["s3:GetObject"], map(objects, readable)),
-            _statement("Allow", _S3_WRITES, map(objects, writable)),
-            *listings,
-            _statement("Allow", ["ssm:GetParameter"], parameters(names.deadline_parameter)),
-            _statement("Allow", ["autoscaling:SetInstanceProtection"], [_own_groups(plan)]),
-            _statement("Allow", ["ecr:GetAuthorizationToken"], ["*"]),
-            _statement("Allow", _ECR_PULLS, [f"arn:{plan.partition}:ecr:*:*:repository/*"]),
-            # `iam.write` and `iam.policies` may grant far more. These hold whatever they say.
-            _statement("Deny", ["s3:Put*", "s3:Delete*"], [objects(f"{plan.store}/trust")]),
-            _statement("Deny", ["ssm:*"], parameters("/muster/*/ssh-key", "/muster/*/secrets/*")),
-            _statement(
-                "Deny", ["ssm:GetParametersByPath"], parameters("/", "/muster", "/muster/*")
-            ),
-        ]
-    )
+    settings = _parameters(plan, names.deadline_parameter, names.idle_parameter("*"))
+    # IAM can limit these to a group, and not to the instance that calls.
+    on_itself = ["autoscaling:SetInstanceProtection", _TERMINATE]
+    rights = [
+        _statement("Allow", ["s3:GetObject"], map(objects, readable)),
+        _statement("Allow", _S3_WRITES, map(objects, writable)),
+        *listings,
+        _statement("Allow", ["ssm:GetParameter"], settings),
+        _statement("Allow", on_itself, [_pool_groups(plan)]),
+        _statement("Allow", ["ecr:GetAuthorizationToken"], ["*"]),
+        _statement("Allow", _ECR_PULLS, [f"arn:{plan.partition}:ecr:*:*:repository/*"]),
+    ]
+    if any(pool.min_nodes and len(pool.groups) > 1 for pool in plan.pools.values()):
+        # AWS keeps no minimum across two groups, so an idle node has to count.
+        rights.append(_looking(plan, ["autoscaling:DescribeAutoScalingGroups"]))
+    return rights
+
+
+def _looking(plan: Plan, actions: list[str]) -> Document:
+    """Describe calls take no resource, so the region is their only limit."""
+    here = {"StringEquals": {"aws:RequestedRegion": plan.region}}
+    return _statement("Allow", actions, ["*"], here)
+
+
+def node_policy(config: StackConfig, plan: Plan) -> Document:
+    # `iam.write` and `iam.policies` may grant far more. These hold whatever they say.
+    parameters = partial(_parameters, plan)
+    limits = [
+        _statement("Deny", ["s3:Put*", "s3:Delete*"], [_objects(plan, f"{plan.store}/trust")]),
+        _statement("Deny", ["ssm:*"], parameters("/muster/*/ssh-key", "/muster/*/secrets/*")),
+        _statement("Deny", ["ssm:GetParametersByPath"], parameters("/", "/muster", "/muster/*")),
+    ]
+    if head := published.controller_pool(config, plan):
+        limits.append(_statement("Deny", [_TERMINATE], [_own_groups(plan, f"{head}.*")]))
+    return _document(_node_rights(config, plan) + limits)
+
+
+def _controller_rights(plan: Plan) -> list[Document]:
+    names = Names(plan.creation_id)
+    objects = [_objects(plan, f"{plan.store}/{folder}") for folder in _CONTROLLER_FOLDERS]
+    bucket, _, prefix = _objects(plan, plan.store).partition("/")
+    settings = names.output_parameter, names.key_parameter, names.deadline_parameter
+    secrets = _parameters(plan, secrets_parameter(plan.creation_id, "*"))
+    resizing = ["autoscaling:SetDesiredCapacity", "autoscaling:SetInstanceProtection", _TERMINATE]
+    ours = {"StringEquals": {f"aws:ResourceTag/{TAG_CLUSTER}": plan.creation_id}}
+    return [
+        _looking(plan, _CONTROLLER_LOOKS),
+        _statement("Allow", resizing, [_pool_groups(plan)]),
+        _statement("Allow", ["ec2:GetConsoleOutput"], [_arn(plan, "ec2", "instance/*")], ours),
+        _statement("Allow", ["s3:GetObject", *_S3_WRITES], objects),
+        # HeadBucket carries no prefix, and without this right S3 answers 403 for a missing key.
+        _statement(
+            "Allow", ["s3:ListBucket"], [bucket], {"StringLikeIfExists": {"s3:prefix": prefix}}
+        ),
+        _statement("Allow", ["ssm:GetParameter"], _parameters(plan, *settings)),
+        _statement("Allow", ["ssm:GetParametersByPath", "ssm:DeleteParameters"], secrets),
+    ]
+
+
+def controller_policy(plan: Plan) -> Document:
+    """The gateway's."""
+    return _document(_controller_rights(plan))
+
+
+def head_policy(config: StackConfig, plan: Plan) -> Document:
+    """For a pool that runs both jobs and the controller."""
+    return _document(_node_rights(config, plan) + _controller_rights(plan))
 
 
 def scheduler_policy(plan: Plan) -> Document:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from infra.aws import published
 from infra.aws.account import Account, explained
 from infra.aws.lookups import look_up
 from infra.aws.user_data import check_size
@@ -28,4 +29,5 @@ def prepare(
         facts = look_up(account, config, Names(creation_id) if creation_id else None)
     plan = make_plan(config, facts, project, stack, creation_id or new_creation_id(), steering)
     check_size(config, plan)
+    published.check_size(config, plan, account.profile)
     return plan

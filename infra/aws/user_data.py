@@ -9,6 +9,7 @@ from importlib import resources
 
 from infra.model.config import StackConfig
 from infra.model.errors import BadInput
+from infra.model.names import Names
 from infra.model.plan import Plan
 
 LIMIT = 16_384
@@ -17,8 +18,9 @@ _NFS_OPTIONS = "nfsvers=4.1,rsize=1048576,wsize=1048576,hard,timeo=600,retrans=2
 _KEY_OF_REAL_LENGTH = "ssh-ed25519 " + base64.b64encode(bytes(range(100, 151))).decode()
 
 
-def render(config: StackConfig, region: str, pool: str | None, user: str, public_key: str) -> bytes:
-    """`pool` is None for the gateway, which mounts nothing and runs no `boot`."""
+def render(config: StackConfig, plan: Plan, pool: str | None, user: str, public_key: str) -> bytes:
+    """`pool` is None for the gateway, which mounts nothing, runs no `boot` and never leaves."""
+    region, files = plan.region, resources.files("infra.aws")
     mounts = sorted(config.mounts.items()) if pool else []
     settings = {
         "SSH_USER": user,
@@ -27,7 +29,11 @@ def render(config: StackConfig, region: str, pool: str | None, user: str, public
         "FSTAB_LINES": "\n".join(fstab_line(*mount, config, region) for mount in mounts),
         "BOOT_COMMANDS": (pool and config.pools[pool].boot) or "",
     }
-    shebang, _, body = resources.files("infra.aws").joinpath("boot.sh").read_text().partition("\n")
+    if pool and plan.pools[pool].groups:
+        parameter = Names(plan.creation_id).idle_parameter(pool)
+        settings["IDLE_ARGUMENTS"] = f"{region} {pool} {parameter}"
+        settings["IDLE_PROGRAM"] = files.joinpath("idle.py").read_text()
+    shebang, _, body = files.joinpath("boot.sh").read_text().partition("\n")
     lines = [shebang, *(f"{name}={shlex.quote(value)}" for name, value in settings.items()), body]
     script = "\n".join(lines).encode()
     if len(script) <= _ROOM:
@@ -59,7 +65,7 @@ def _escaped(field: str) -> str:
 
 def check_size(config: StackConfig, plan: Plan) -> None:
     for name, pool in plan.pools.items():
-        size = len(render(config, plan.region, name, pool.ssh_user, _KEY_OF_REAL_LENGTH))
+        size = len(render(config, plan, name, pool.ssh_user, _KEY_OF_REAL_LENGTH))
         if size > _ROOM:
             raise BadInput(
                 f"pools.{name}.boot: with the keys and mounts, the user data is {size:,} bytes "

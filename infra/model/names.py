@@ -42,6 +42,16 @@ class Names:
         return f"{self.prefix}-gateway"
 
     @property
+    def node_role(self) -> str:
+        """Also its instance profile."""
+        return f"{self.prefix}-node"
+
+    @property
+    def controller_role(self) -> str:
+        """Of the gateway, or else of the head pool. Also its instance profile."""
+        return f"{self.prefix}-controller"
+
+    @property
     def parameters(self) -> str:
         return f"/muster/{self.creation_id}"
 
@@ -52,6 +62,13 @@ class Names:
     @property
     def key_parameter(self) -> str:
         return f"{self.parameters}/ssh-key"
+
+    @property
+    def output_parameter(self) -> str:
+        return f"{self.parameters}/cluster"
+
+    def idle_parameter(self, pool: str) -> str:
+        return f"{self.parameters}/idle/{pool}"
 
     @property
     def held_path(self) -> str:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import pulumi
 
+from infra.aws import published
 from infra.aws.account import Account, explained
 from infra.aws.components.base import Component, Context
 from infra.aws.components.deadline import Deadline
@@ -20,6 +21,7 @@ from infra.aws.components.machines import Foundation, Gateway
 from infra.aws.components.memory import Identity, Memory, SshKey
 from infra.aws.components.network import Network
 from infra.aws.components.pool import Pool
+from infra.aws.components.published import IdleSettings, PublishedOutput
 from infra.aws.components.role import NodeRole
 from infra.aws.describe import Made, describe
 from infra.aws.prepare import prepare
@@ -95,6 +97,7 @@ class AwsCluster(Component):
             role=NodeRole(f"{name}-role", context, after_memory),
             key=SshKey(f"{name}-key", context, after_memory),
             deadline=deadline,
+            idle=IdleSettings(f"{name}-idle", context, after_memory),
         )
         if plan.gateway:
             Gateway(f"{name}-gateway", context, foundation, plan.gateway, after_memory)
@@ -104,6 +107,8 @@ class AwsCluster(Component):
         }
         made = _made(foundation, pools)
         output = made.apply(lambda ids: describe(self._config, plan, self._account.profile, ids))
+        if published.hosts_controller(self._config, plan):
+            PublishedOutput(f"{name}-output", context, output, after_memory)
         return Built(output, foundation.key.private_key)
 
 

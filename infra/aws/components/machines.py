@@ -13,6 +13,7 @@ from infra.aws.components.deadline import Deadline
 from infra.aws.components.firewall import Firewall
 from infra.aws.components.memory import SshKey
 from infra.aws.components.network import Network
+from infra.aws.components.published import IdleSettings
 from infra.aws.components.role import NodeRole
 from infra.model.names import TAG_APPLIED_NODES
 from infra.model.outputs import TAG_POOL, TAG_ROLE
@@ -31,10 +32,11 @@ class Foundation:
     role: NodeRole
     key: SshKey
     deadline: Deadline
+    idle: IdleSettings
 
     @property
     def resources(self) -> list[pulumi.Resource]:
-        return [self.network, self.firewall, self.role, self.key]
+        return [self.network, self.firewall, self.role, self.key, self.idle]
 
 
 class Machines(Component):
@@ -60,7 +62,7 @@ class Machines(Component):
     ) -> aws.ec2.LaunchTemplate:
         context, machine, key = self._context, self._machine, self._foundation.key
         script = user_data.render(
-            context.config, context.plan.region, self._pool, machine.ssh_user, key.public_key
+            context.config, context.plan, self._pool, machine.ssh_user, key.public_key
         )
         tagged = ["instance", "volume", "network-interface"] + ["spot-instances-request"] * is_spot
         return aws.ec2.LaunchTemplate(
@@ -69,6 +71,7 @@ class Machines(Component):
             image_id=machine.image.id,
             instance_type=machine.instance_type,
             key_name=key.key_name,
+            iam_instance_profile={"name": self._foundation.role.profile_of(self._pool)},
             user_data=base64.b64encode(script).decode(),
             update_default_version=True,
             instance_initiated_shutdown_behavior="terminate",

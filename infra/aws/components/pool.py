@@ -48,9 +48,7 @@ class Pool(Machines):
         self.register_outputs({})
 
     def _launch_settings(self, market: Purchase) -> dict[str, Any]:
-        settings: dict[str, Any] = {
-            "iam_instance_profile": {"name": self._foundation.role.profile_name}
-        }
+        settings: dict[str, Any] = {}
         if self._placement_group is not None:
             settings["placement"] = {"group_name": self._placement_group}
         if self._config.reservation:

@@ -1,11 +1,11 @@
-"""What nodes may do in AWS. An existing instance profile is only referred to."""
+"""What machines may do in AWS. An existing instance profile is only referred to."""
 
 import json
 
 import pulumi
 import pulumi_aws as aws
 
-from infra.aws import policies
+from infra.aws import policies, published
 from infra.aws.components.base import Component, Context
 
 
@@ -14,14 +14,31 @@ class NodeRole(Component):
         self, name: str, context: Context, opts: pulumi.ResourceOptions | None = None
     ) -> None:
         super().__init__(name, opts)
-        existing = context.config.iam.instance_profile
-        self.profile_name: pulumi.Input[str] = (
-            existing.rpartition("/")[2] if existing else self._make(name, context)
-        )
+        self._context = context
+        config, plan, names = context.config, context.plan, context.names
+        self._profiles: dict[str | None, pulumi.Input[str]] = {}
+        controller = f"{name}-controller", names.controller_role
+        if existing := config.iam.instance_profile:
+            self._profiles |= dict.fromkeys(plan.pools, existing.rpartition("/")[2])
+        else:
+            policy, added = policies.node_policy(config, plan), config.iam.policies
+            ordinary = self._make(name, names.node_role, policy, added)
+            self._profiles |= dict.fromkeys(plan.pools, ordinary)
+            if head := published.controller_pool(config, plan):
+                policy = policies.head_policy(config, plan)
+                self._profiles[head] = self._make(*controller, policy, added)
+        if plan.gateway:
+            self._profiles[None] = self._make(*controller, policies.controller_policy(plan), [])
         self.register_outputs({})
 
-    def _make(self, name: str, context: Context) -> pulumi.Output[str]:
-        in_aws, tags = f"{context.names.prefix}-node", context.tags("node")
+    def profile_of(self, pool: str | None) -> pulumi.Input[str]:
+        """`pool` is None for the gateway."""
+        return self._profiles[pool]
+
+    def _make(
+        self, name: str, in_aws: str, policy: policies.Document, added: list[str]
+    ) -> pulumi.Output[str]:
+        tags = self._context.tags(in_aws.rpartition("-")[2])
         role = aws.iam.Role(
             name,
             name=in_aws,
@@ -33,10 +50,10 @@ class NodeRole(Component):
             name,
             name="muster",
             role=role.name,
-            policy=json.dumps(policies.node_policy(context.config, context.plan)),
+            policy=json.dumps(policy),
             opts=self.child(),
         )
-        for arn in context.config.iam.policies:
+        for arn in added:
             aws.iam.RolePolicyAttachment(
                 f"{name}-{arn.partition('::')[2]}",
                 role=role.name,

@@ -119,15 +119,15 @@ def find(
 ) -> list[Resource]:
     """Everything but the store, and the parameter that holds the creation id."""
     names, ours = Names(creation_id), {TAG_CLUSTER: creation_id}
-    node, scheduler = f"{names.prefix}-node", f"{names.prefix}-scheduler"
+    profiles, scheduler = (names.node_role, names.controller_role), f"{names.prefix}-scheduler"
     named = partial(_named, account)
     finders: dict[str, Any] = {kind: partial(tagged, account, kind, ours) for kind in _TAGGED}
     finders |= {
         "fleet": partial(fleets, account, creation_id),
         "instance-profile": partial(
-            named, "iam", "get_instance_profile", "InstanceProfileName", node
+            named, "iam", "get_instance_profile", "InstanceProfileName", *profiles
         ),
-        "role": partial(named, "iam", "get_role", "RoleName", node, scheduler),
+        "role": partial(named, "iam", "get_role", "RoleName", *profiles, scheduler),
         "schedule-group": partial(named, "scheduler", "get_schedule_group", "Name", names.prefix),
         "parameter": partial(parameters, account, names.parameters),
     }

@@ -19,7 +19,7 @@ STATE = "/var/lib/muster"
 
 
 def render(pool=None, user="ubuntu", **keys):
-    return user_data.render(config(pool, **keys), "us-west-2", "gpu", user, KEY)
+    return user_data.render(config(pool, **keys), plan(), "gpu", user, KEY)
 
 
 def test_the_script_passes_shellcheck():
@@ -41,7 +41,7 @@ def test_user_data_that_cannot_fit_is_refused():
 
 def test_the_gateway_runs_nothing_of_a_pools():
     made = config({"boot": "echo pool-only"}, mounts={"/data": "s3://pool-only"})
-    assert b"pool-only" not in user_data.render(made, "us-west-2", None, "ubuntu", KEY)
+    assert b"pool-only" not in user_data.render(made, plan(), None, "ubuntu", KEY)
 
 
 @pytest.fixture

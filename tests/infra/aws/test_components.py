@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextvars
+import gzip
 import subprocess
 import sys
 
@@ -93,7 +94,7 @@ def test_a_template_has_every_interface_and_tags_what_it_launches(made):
     assert tagged.keys() == {"instance", "volume", "network-interface"}
     assert tagged["volume"].items() >= {"muster:role": "node", "muster:pool": "gpu"}.items()
     assert template["metadataOptions"]["httpTokens"] == "required"
-    assert b"PRIVATE KEY" not in base64.b64decode(template["userData"])
+    assert b"PRIVATE KEY" not in gzip.decompress(base64.b64decode(template["userData"]))
 
 
 def test_the_disk_is_encrypted_and_on_the_images_root_device(made):

@@ -22,6 +22,7 @@ def test_dev_has_a_deadline_and_nothing_tied_to_a_passphrase():
     document = read_yaml(ROOT / "Pulumi.dev.yaml")
     dev = from_pulumi(document["config"], [], "dev")
     assert (dev.ttl, dev.pools["gpu"].nodes) == (8 * 3600, 2)
+    assert dev.idle_timeout_of("gpu") == 1800
     assert set(document) == {"config"}
 
 
