@@ -1,0 +1,36 @@
+"""`python -m runner.service REGION CREATION_ID`. systemd starts it again whenever it ends."""
+
+import argparse
+import asyncio
+import logging
+import os
+import sys
+
+from infra.model.errors import MusterError
+from runner.progress import Progress
+from runner.queue.controller import Controller
+from runner.service.serving import Service
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m runner.service")
+    parser.add_argument("region")
+    parser.add_argument("creation_id")
+    parser.add_argument("--check", action="store_true", help="only try the machine's role")
+    arguments = parser.parse_args()
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("muster").setLevel(logging.INFO)
+    try:
+        service = Service(arguments.region, arguments.creation_id, Progress())
+        if arguments.check:
+            asyncio.run(service.check())
+        else:
+            asyncio.run(service.serve(lambda machines: Controller(machines).run()))
+    except MusterError as error:
+        print(error.message, file=sys.stderr)
+        return os.EX_NOPERM if arguments.check else error.exit_code
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

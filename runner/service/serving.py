@@ -1,0 +1,81 @@
+"""The controller on a machine of its own stack, which it knows from SSM alone."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from infra.aws import published
+from infra.aws.state import read_parameter
+from infra.model.errors import ClusterError, MusterError
+from infra.model.names import Names
+from infra.model.outputs import ClusterOutput
+from runner.cluster.aws.account import Account, ask
+from runner.cluster.aws.source import AwsSource
+from runner.cluster.machines import Machines
+from runner.progress import Progress
+
+REREAD_EVERY = 20.0
+
+Work = Callable[[Machines], Coroutine[Any, Any, object]]
+
+
+def from_inside(output: ClusterOutput) -> ClusterOutput:
+    """The stack as its own machines reach it: under their role, and by private address."""
+    assert output.aws
+    aws = output.aws.model_copy(update={"access": "private", "profile": None})
+    return output.model_copy(update={"aws": aws, "proxy_command": None})
+
+
+class Service:
+    def __init__(self, region: str, creation_id: str, progress: Progress) -> None:
+        self._account, self._names = Account(region, None), Names(creation_id)
+        self._progress = progress
+
+    async def _read(self, name: str) -> str:
+        if (text := await ask(read_parameter, self._account, name)) is None:
+            raise ClusterError(f"There is no SSM parameter {name}.")
+        return text
+
+    async def _output(self) -> ClusterOutput:
+        name = self._names.output_parameter
+        return from_inside(published.decode(await self._read(name), name))
+
+    async def open(self) -> AwsSource:
+        output, key = await self._output(), await self._read(self._names.key_parameter)
+        return await ask(AwsSource, output, key.strip() + "\n")
+
+    async def check(self) -> None:
+        """Raises unless this machine's role can see the stack."""
+        source = await self.open()
+        await source.nodes()
+        await source.sizes()
+        await asyncio.to_thread(source.store.prepare)
+
+    async def serve(self, work: Work) -> None:
+        """Runs `work` until it ends, starting it anew whenever `pulumi up` changes the stack."""
+        while True:
+            source = await self.open()
+            machines = Machines(source, self._progress)
+            working = asyncio.create_task(work(machines))
+            watching = asyncio.create_task(self._changed(source.output))
+            try:
+                done, _ = await asyncio.wait([working, watching], return_when="FIRST_COMPLETED")
+            finally:
+                working.cancel()
+                watching.cancel()
+                await asyncio.wait([working, watching])
+                await machines.close()
+            for task in done:
+                task.result()
+            if working in done:
+                return
+            self._progress.note("The stack has changed, so the controller starts again.")
+
+    async def _changed(self, known: ClusterOutput) -> None:
+        while True:
+            await asyncio.sleep(REREAD_EVERY)
+            try:
+                if await self._output() != known:
+                    return
+            except MusterError as error:
+                self._progress.warn(f"Going on with the stack as it was. {error.message}")
