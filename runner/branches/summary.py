@@ -32,8 +32,7 @@ def summary(run: RunRecord, stack: str, branch: str, title: str = "") -> str:
     if run.pools:
         facts.append(("Price", dollars(run.hourly_usd)))
     if run.stack != "untouched":
-        cost = "unknown" if run.cost_usd is None else f"about ${run.cost_usd:,.2f}"
-        facts.append(("Cost", f"{cost}, for machines since the stack was made"))
+        facts.append(("Cost", _cost(run.cost_usd)))
     if run.store:
         facts.append(("Results", _code(run.store)))
     parts = [f"## Muster: {result(run)}", "\n".join(f"- {k}: {text}" for k, text in facts)]
@@ -51,6 +50,10 @@ def summary(run: RunRecord, stack: str, branch: str, title: str = "") -> str:
     if run.warnings:
         parts += ["### Warnings", _block("\n".join(run.warnings))]
     return "\n\n".join(parts) + "\n"
+
+
+def _cost(usd: float | None) -> str:
+    return "unknown" if usd is None else f"about ${usd:,.2f} for machines, since the stack was made"
 
 
 def _fence(text: str, least: int) -> str:

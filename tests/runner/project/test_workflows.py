@@ -14,7 +14,7 @@ def load(name):
 
 def test_this_repository_uses_the_workflows_that_init_writes():
     for path, text in workflows(ROOT, ROOT).items():
-        assert path.read_text() == text, f"Delete {path}, and run `muster init --github`."
+        assert path.read_text() == text, f"{path} differs from runner/project/templates."
 
 
 @pytest.mark.slow
