@@ -4,7 +4,7 @@ import asyncio
 import functools
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 T = TypeVar("T")
@@ -29,6 +29,8 @@ class LoopThread:
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
+        # The threads wait on the network or a slow reader, so the number of cores is no guide.
+        self._loop.set_default_executor(ThreadPoolExecutor(48))
         self._thread = threading.Thread(target=self._loop.run_forever, name="muster", daemon=True)
         self._thread.start()
 

@@ -40,25 +40,26 @@ class Results:
         self.outputs = Outputs(self._store, paths, task["node_rank"])
         self._log_sent = 0
         self._status_sent = (b"", 0.0)
-        self._quiet = threading.Event()
-        self._threads: list[threading.Thread] = []
+        self._repeating: dict[str, tuple[threading.Event, threading.Thread]] = {}
 
-    def repeat(self, step: Callable[[], object]) -> None:
+    def repeat(self, name: str, step: Callable[[], object]) -> None:
         """Each step has a thread, so that a long upload never holds back the log."""
+        enough = threading.Event()
 
         def loop() -> None:
-            while not self._quiet.wait(5 if self._remote else 1):
+            while not enough.wait(5 if self._remote else 1):
                 try:
                     step()
                 except OSError as error:
                     self._warn(f"Cannot write to the store, and will keep trying: {_reason(error)}")
 
-        self._threads.append(threading.Thread(target=loop, daemon=True))
-        self._threads[-1].start()
+        self._repeating[name] = (enough, threading.Thread(target=loop, daemon=True))
+        self._repeating[name][1].start()
 
-    def stop_repeating(self) -> None:
-        self._quiet.set()
-        for thread in self._threads:
+    def stop_repeating(self, name: str) -> None:
+        if name in self._repeating:
+            enough, thread = self._repeating.pop(name)
+            enough.set()
             thread.join()
 
     def insist(self, step: Callable[[], object]) -> str | None:
@@ -88,7 +89,7 @@ class Results:
             file.seek(0)
             self._store.upload(self._keys.code, file, size)
 
-    def send_log(self) -> None:
+    def _send_log(self) -> None:
         size = self._paths.log.stat().st_size
         while self._task["store"] and self._log_sent < size:  # else the runner copies the log
             page = self._log_sent // PAGE
@@ -99,7 +100,7 @@ class Results:
 
     def send_status(self, status: Status) -> None:
         text = json.dumps(status).encode()
-        self.send_log()  # first, so that the log is whole by the time the status says `done`
+        self._send_log()  # first, so that the log is whole by the time the status says `done`
         if not self._task["store"]:
             return
         if text != self._status_sent[0] or time.monotonic() - self._status_sent[1] > STATUS_EVERY:

@@ -32,15 +32,19 @@ def work(
     asyncio.set_event_loop(loop)
     loop.run_until_complete(supervisor.run_after_crash(crash) if crash else supervisor.run(slots))
 
-    results.stop_repeating()
     disk.remove(paths.ballast)
     relay.close()
-    results.insist(results.send_log)
+    # The log first, in case time runs out. The status goes on showing life while outputs are sent.
+    results.stop_repeating("status")
+    results.insist(lambda: results.send_status(status))
+    results.repeat("status", lambda: results.send_status(status))
+    results.stop_repeating("outputs")
     keep_outputs = paths.restored.exists() and _send_outputs(
         supervisor, results, paths, task, crash
     )
     if left := _tidy(task, paths, keep_outputs):
         relay.note(f"The job left {left} in {paths.work}. Only $MUSTER_OUTPUT_DIR is stored.")
+    results.stop_repeating("status")
     status["phase"], status["log_size"] = "done", paths.log.stat().st_size
     if reason := results.insist(lambda: results.send_status(status)):
         status["warnings"].append(f"The log is not in the store ({reason}); it is in {paths.log}.")

@@ -182,11 +182,11 @@ class Supervisor:
 
         def report_to_store() -> None:
             self._results.send_status(self.status)
-            if self._results.is_cancelled() and not self._loop.is_closed():
+            if self._results.is_cancelled():
                 from_thread("cancelled", "")
 
         limits = self._task["limits"]
-        self._results.repeat(report_to_store)
+        self._results.repeat("status", report_to_store)
         self._loop.add_signal_handler(signal.SIGTERM, self._alarm, "shutdown", "")
         if limits["timeout"] is not None:
             self._loop.call_later(limits["timeout"], self._alarm, "timeout", "")
@@ -198,7 +198,7 @@ class Supervisor:
     def _launch(self) -> None:
         self.status["phase"] = "running"
         self._relay.last_output = time.monotonic()
-        self._results.repeat(lambda: self._results.outputs.send(self.writes.unsafe))
+        self._results.repeat("outputs", lambda: self._results.outputs.send(self.writes.unsafe))
         self._sampler = asyncio.ensure_future(self._keep_sampling())
         for kind in ("services", "launchers"):
             for process in self._task["launch"][kind]:

@@ -90,6 +90,20 @@ def script_job(folder, script, **keys):
     return Job(run=["main.py"], launcher="env", workdir=folder, **keys)
 
 
+def test_an_unreachable_node_is_named_with_its_console(cluster, shared_cloud, monkeypatch):
+    monkeypatch.setattr("runner.cluster.machines.REACHABLE_WITHIN", timedelta(0))
+    node = shared_cloud.nodes()[0]
+    node.console += "\nKernel panic - not syncing\n"
+    node.kill()
+    with pytest.raises(ClusterError) as raised:
+        cluster.wait_ready()
+    node.start()
+    assert re.search(
+        rf"Cannot reach \S*{node.id[-10:]}: .*Connection refused", raised.value.message
+    )
+    assert "Kernel panic" in raised.value.fix
+
+
 def test_a_store_that_nodes_cannot_write_stops_the_launch(cluster, shared_cloud, tmp_path):
     cluster.wait_ready()
     before = len(cluster.jobs())

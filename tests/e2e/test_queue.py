@@ -35,6 +35,10 @@ def test_a_sweep_grows_a_local_pool_from_zero_and_back_under_two_controllers(pro
     assert Counter(job["state"] for job in listed) == {"queued": 9, "cancelled": 2}
     assert listed[0]["waiting"].startswith("for a controller")
 
+    watching = project.spawn_runner("status", "--watch", *STACK)
+    assert any("Queue: 0 running, 9 waiting. No controller" in line for line in watching.stdout)
+    watching.terminate()
+
     controllers = [project.spawn_runner("controller", "--until-idle", *STACK) for _ in range(2)]
     assert project.runner("wait", submitted.stdout.strip(), *STACK).returncode == 7
     for controller in controllers:

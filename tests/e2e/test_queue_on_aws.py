@@ -74,22 +74,18 @@ def test_twenty_jobs_run_once_within_budget_while_controllers_die_and_spot_is_re
         )
     threading.Thread(target=watch_budgets, daemon=True).start()
 
-    for lines in (1, 2, 3, 2):
+    victim = tmp_path / "victim"
+    for doing in ("Growing", "started", "victim", "Job", "Job"):
         controller = dev.spawn_runner("controller", *STACK)
-        heard = 0
-        while heard < lines:
-            line = controller.stderr.readline()
-            assert line
-            heard += line.startswith(("Growing", "Job"))
+        if doing == "victim":
+            name = wait_for(lambda: victim.exists() and victim.read_text().strip(), timeout=120)
+            shared_cloud.reclaim(
+                next(n.id for n in shared_cloud.nodes() if n.id.endswith(name[-10:]))
+            )
+        else:
+            assert any(doing in line for line in controller.stderr)
         controller.kill()
         controller.wait()
-        if lines == 3:
-            victim = wait_for(
-                lambda: (tmp_path / "victim").exists() and (tmp_path / "victim").read_text().strip()
-            )
-            shared_cloud.reclaim(
-                next(node.id for node in shared_cloud.nodes() if node.id.endswith(victim[-10:]))
-            )
     dev.runner("controller", "--until-idle", *STACK, check=True, timeout=400)
     over.set()
 
@@ -125,7 +121,7 @@ def test_nodes_that_keep_failing_to_boot_are_not_launched_for_ever(dev, cluster,
     shared_cloud.set_boot("failed", "no driver")
     result = dev.runner("controller", "--until-idle", *STACK)
     assert result.returncode == 125
-    assert result.stderr.count("Growing pool") == 3
+    assert result.stderr.count("warning: spot-") == 3
     assert (
         "failed to boot: no driver\nThe end of its boot log"
         in result.stderr.rpartition("error:")[2]
