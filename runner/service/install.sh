@@ -77,6 +77,10 @@ WantedBy=multi-user.target
 END
 }
 
+if ! systemctl show --property=Version >/dev/null; then
+    echo "It needs systemd."
+    exit 1
+fi
 [ -w "$BASE" ] || as_root install -d -o "$(id -un)" "$BASE"
 exec 9>>"$BASE/lock" </dev/null
 flock 9

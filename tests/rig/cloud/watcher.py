@@ -1,9 +1,11 @@
 """A real sshd for each running instance, started and killed as instances come and go."""
 
 import base64
+import shutil
 import threading
 import traceback
 
+from ..paths import NODE_PATH
 from ..sshd import Sshd
 from .metadata import Metadata
 
@@ -18,7 +20,9 @@ class Node(Sshd):
         self.access_key = cloud.issue_key(instance.id, instance.role)
         self.metadata = Metadata(region, instance, self.access_key)
         self.boot_dir = cloud.folder / instance.id / "boot"
+        tools = self.boot_dir.with_name("bin")
         env = {
+            "PATH": f"{tools}:{NODE_PATH}",
             "MUSTER_BOOT_DIR": self.boot_dir,
             "AWS_EC2_METADATA_SERVICE_ENDPOINT": self.metadata.url,
             "AWS_ENDPOINT_URL": cloud.url,
@@ -32,6 +36,9 @@ class Node(Sshd):
             f"{self.host_key} root@{instance.private_dns_name}\r\n"
             "-----END SSH HOST KEY KEYS-----\r\n"
         )
+        # The real one would install a node's services on the machine that runs the tests.
+        tools.mkdir()
+        (tools / "systemctl").symlink_to(shutil.which("false"))
         self.boot_dir.mkdir()
         self.boot(*cloud.next_boot())
 

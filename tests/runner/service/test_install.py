@@ -95,6 +95,7 @@ def test_a_python_that_is_too_old_or_has_no_venv_is_asked_for(tmp_path, manager,
     for name in ("cut", "env", "flock", "id", "install", "readlink", "sha256sum"):
         (tools / name).symlink_to(shutil.which(name))
     scripts = {"python3": python3, manager: 'echo "$*"', "sudo": 'shift; exec "$@"'}
+    scripts["systemctl"] = "true"
     for name, script in scripts.items():
         (tools / name).write_text(f"#!/bin/sh\n{script}\n")
         (tools / name).chmod(0o755)
