@@ -8,7 +8,6 @@ import click
 
 from infra.model.durations import format_duration
 from runner.cli import common
-from runner.cli.queue import controller, submit  # noqa: F401
 
 if TYPE_CHECKING:
     from runner import Cluster, JobInfo, Outcome

@@ -43,8 +43,6 @@ def main() -> None:
     signal.signal(signal.SIGTERM, _terminate)
     # A shell starts a background command with SIGINT ignored, and scripts still send it.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    # For a project that names no virtualenv: the python3 on PATH may not be the one with Muster.
-    os.environ.setdefault("PULUMI_PYTHON_CMD", sys.executable)
     try:
         status = muster.main(standalone_mode=False)
     except click.ClickException as error:

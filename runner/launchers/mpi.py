@@ -35,7 +35,7 @@ def plan(shares: Sequence[Share]) -> list[Launch]:
     world = sum(share.processes for share in shares)
     launches[0]["launchers"] = [
         process(
-            *("mpirun", "-n", str(world), "-wdir", "/", "sh", "-c", _SHIM),
+            *("mpirun", "-n", str(world), "-wdir", "/", "/bin/sh", "-c", _SHIM),
             OMPI_ALLOW_RUN_AS_ROOT="1",
             OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1",
             OMPI_MCA_plm="rsh",

@@ -101,7 +101,7 @@ class Environment:
         return self._wrap(self._bash(_ACTIVATE_THEN_EXEC, *argv), own)
 
     def shell_command(self, text: str) -> Process:
-        return self._wrap(self._bash(_ACTIVATE_THEN_EXEC, "sh", "-c", text), self._marker)
+        return self._wrap(self._bash(_ACTIVATE_THEN_EXEC, "/bin/sh", "-c", text), self._marker)
 
     def setup_command(self, script: str) -> Process:
         """Activation is tried first, quietly, since setup may be what makes it possible."""
@@ -130,7 +130,8 @@ class Environment:
     def _bash(self, script: str, *words: str) -> list[str]:
         automatic = "" if self._task["container"] else AUTOMATIC_ACTIVATION
         return [
-            "bash",
+            # Found now, since the job may set a PATH of its own.
+            "bash" if self._task["container"] else shutil.which("bash") or "bash",
             "--norc",
             "-c",
             script,

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +65,9 @@ class Project:
                 "The Pulumi CLI is not on PATH.",
                 "Install it (`make demo` does, or see pulumi.com/docs/install), or use --hosts.",
             )
-        env = {"PULUMI_SKIP_UPDATE_CHECK": "true", **os.environ, "PATH": path}
+        # For a project that names no virtualenv: the python3 on PATH may not be ours.
+        defaults = {"PULUMI_SKIP_UPDATE_CHECK": "true", "PULUMI_PYTHON_CMD": sys.executable}
+        env = {**defaults, **os.environ, "PATH": path}
         return [program, "--non-interactive", "--color=never", *words], env
 
     def run(self, *words: str, stack: str | None = None) -> str:

@@ -56,6 +56,12 @@ def test_uneven_nodes_get_their_ranks_and_every_byte(launcher, loopback_hosts, d
         assert report["own"]
 
 
+def test_a_job_may_set_the_variables_that_our_own_programs_read(drill):
+    env = dict.fromkeys(("PATH", "HOME", "PYTHONHOME"), "/nowhere")
+    outcome, log = drill.run(run=["/bin/sh", "-c", "echo $PATH $HOME $PYTHONHOME"], env=env)
+    assert (outcome.succeeded, lines_of(log, 3)) == (True, ["/nowhere /nowhere /nowhere"])
+
+
 def test_shell_runs_bash_once_per_node(drill):
     outcome, log = drill.run(run='echo "$RANK of $WORLD_SIZE" | tr a-z A-Z', launcher="shell")
     assert outcome.succeeded
