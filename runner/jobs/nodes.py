@@ -93,12 +93,14 @@ async def _answers(machines: Machines, node: Node) -> bool:
 async def give_back(
     machines: Machines, nodes: Sequence[Node], even_if_unreachable: bool = False
 ) -> None:
-    """Removes those of `nodes` that no other job is using."""
+    """Removes those of `nodes` that have no other job, no unsent results and no controller."""
 
     async def is_ours_to_remove(node: Node) -> bool:
         try:
             async with asyncio.timeout(10):
-                return not await (await machines.agent(node)).call("drain", force=False)
+                agent = await machines.agent(node)
+                needed = (await agent.call("claims"))["needed"]
+                return not (needed or await agent.call("drain", force=False))
         except (ClusterError, TimeoutError):
             return even_if_unreachable
 

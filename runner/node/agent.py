@@ -68,6 +68,10 @@ class Agent:
         self._recover_orphans()
         return claims.drain(self._node, force)
 
+    def keep(self) -> None:
+        """A waiting job counts on this node, so it must not leave for being idle."""
+        (self._node.claims / "last-busy").touch()
+
     def undrain(self) -> None:
         claims.undrain(self._node)
 

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypedDict
 
 from . import disk
-from .paths import AttemptDir, NodeDir
+from .paths import AttemptDir, NodeDir, boot_dir
 
 LEASE = 20.0
 """Short, since its holder may have been killed. One that is alive keeps renewing it."""
@@ -146,9 +146,13 @@ def describe(node: NodeDir) -> dict[str, Any]:
         return {
             "claims": live,
             "draining": (node.claims / "draining").exists(),
-            "unsent": (node.claims / "unsent").exists(),
+            "needed": (node.claims / "unsent").exists() or hosts_controller(),
             "idle_for": time.time() - last_busy.stat().st_mtime,
         }
+
+
+def hosts_controller() -> bool:
+    return (boot_dir() / "service" / "current").exists()
 
 
 def note_unsent(node: NodeDir, job_id: str, unsent: bool) -> None:

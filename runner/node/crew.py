@@ -30,6 +30,7 @@ class Crew:
         self._stand_ins: list[int] = []
         self._codes: dict[int, int] = {}
         self._kill_at: float | None = None
+        self.open_when_killed: set[str] = set()
 
     @property
     def stopping(self) -> bool:
@@ -123,7 +124,8 @@ class Crew:
         """Whether the user's processes are gone, or have had all the time that they get."""
         assert self._kill_at is not None
         workers, late = self._workers(), time.monotonic() - self._kill_at
-        if late >= 0:
+        if workers and late >= 0:
+            self.open_when_killed |= processes.open_for_writing(workers, str(self._paths.output))
             processes.send(workers, signal.SIGKILL)
         unreported = set(self._shims) - set(self._codes) and self.vanished_rank() is None
         return not (workers or unreported) or late > 5

@@ -65,6 +65,8 @@ class Supervisor:
         self._nccl.read_files()
         self.status["phase"] = "finished"
         await self._until(lambda: self._team.directive["sweep"] or self._is_leaving())
+        await asyncio.to_thread(self.writes.before_term)
+        self.writes.died_of_term()  # whatever still writes is about to be cut short
         self.crew.terminate_leftovers()
         await self._until(self.crew.has_stopped)
         await self._end()
@@ -237,7 +239,7 @@ class Supervisor:
         grace = limits["grace"]
         if cause == "deadline":
             grace = limits["deadline_grace"] / 2  # the other half is for sending results
-        await asyncio.to_thread(self.writes.sample)
+        await asyncio.to_thread(self.writes.before_term)
         self.crew.terminate(min(grace, _SHORT_NOTICE.get(cause, grace) if cause else grace))
         await self._until(self.crew.has_stopped)
 
@@ -299,7 +301,8 @@ class Supervisor:
         if code:
             oom = facts.oom_kills() > self._oom_kills
             found = causes.diagnose(self._name, rank, code, self._relay.tail(rank), oom)
-            if code < 0 or code in (137, 139) or found["cause"] == "disk_full":
-                by_us = code == -signal.SIGTERM and self.crew.stopping
-                self.writes.process_died(since_last_sample=not by_us)
+            if code == -signal.SIGTERM and self.crew.stopping:
+                self.writes.died_of_term()
+            elif code < 0 or code in (137, 139) or found["cause"] == "disk_full":
+                self.writes.died_suddenly()
             self._fail(found)

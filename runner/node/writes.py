@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,25 +16,42 @@ class Writes:
     def __init__(self, crew: Crew, folder: Path) -> None:
         self._crew = crew
         self._folder = folder
-        self._last_open: set[str] = set()
-        self.unfinished: set[str] = set()
+        # Two, since the last may have been taken between a death and our hearing of it.
+        self._samples: deque[set[str]] = deque([set(), set()], maxlen=2)
+        self._open_at_term: set[str] = set()
+        self._unfinished: set[str] = set()
+
+    @property
+    def unfinished(self) -> set[str]:
+        return self._unfinished | self._crew.open_when_killed
 
     def sample(self) -> None:
         """Notes which files are open, as that cannot be asked once a process is dead."""
-        with suppress(OSError):
-            if os.listdir(self._folder):
-                self._last_open = self._crew.being_written()
+        self._samples.append(self._open_now())
 
     def unsafe(self) -> set[str]:
-        return self._crew.being_written() | self._last_open | self.unfinished
+        return self._crew.being_written() | self._samples[-1] | self.unfinished
 
-    def process_died(self, since_last_sample: bool) -> None:
-        """One that we killed was sampled just before. Any other may have opened a file since."""
-        recent = self._just_written() if since_last_sample else set()
-        self.unfinished |= (self._last_open | recent) - self._crew.being_written()
+    def before_term(self) -> None:
+        self._open_at_term = self._open_now()
+
+    def died_of_term(self) -> None:
+        """It may be a shell, whose children die a moment later, so no open file is trusted."""
+        self._unfinished |= self._open_at_term
+
+    def died_suddenly(self) -> None:
+        """It may have opened a file since the last sample. What is still open is another's."""
+        suspects = self._samples[0] | self._samples[1] | self._just_written()
+        self._unfinished |= suspects - self._crew.being_written()
 
     def everything_died(self) -> None:
-        self.unfinished = self._crew.being_written() | self._just_written()
+        self._unfinished = self._crew.being_written() | self._just_written()
+
+    def _open_now(self) -> set[str]:
+        with suppress(OSError):
+            if os.listdir(self._folder):
+                return self._crew.being_written()
+        return set()
 
     def _just_written(self) -> set[str]:
         # A rename moves the change time past the last write, which shows that the writer finished.

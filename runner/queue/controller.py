@@ -120,13 +120,11 @@ class Controller:
         await self._publish(decision)
         if until_idle:
             self._check_not_stuck(waiting, decision)
-        leaving = [
-            m
-            for m in sight.machines
-            if m.free and not m.ready and source.pools[m.pool].idle_timeout
-        ]
-        unborn = any(self._growing.values())
-        return drained and not (decision.removals or sight.draining or leaving or unborn)
+        booting = any(
+            m.free and not m.ready and source.pools[m.pool].idle_timeout for m in sight.machines
+        )
+        leaving = decision.removals or sight.draining
+        return drained and not (leaving or booting or any(self._growing.values()))
 
     def _budget(self, name: str, size: int, sight: Sight, drained: bool) -> Budget:
         pool, notes = self._source.pools[name], self._pools.get(name, PoolNotes())
@@ -158,6 +156,7 @@ class Controller:
                     self._jobs.start(start, [sight.nodes[n] for n in start.nodes])
                     for start in decision.starts
                 ),
+                *(self._machines.call(sight.nodes[name], "keep") for name in decision.kept),
                 give_back(self._machines, leaving),
             ]
         )

@@ -64,6 +64,8 @@ class Decision:
     sizes: dict[str, int] = field(default_factory=dict)
     """Only for pools that are to grow."""
     removals: list[str] = field(default_factory=list)
+    kept: list[str] = field(default_factory=list)
+    """Idle nodes that a waiting job counts on."""
     booked: list[str] = field(default_factory=list)
     """The jobs for which nodes are on their way."""
     reasons: dict[str, str] = field(default_factory=dict)
@@ -173,10 +175,13 @@ def decide(
     decision = Decision()
     for job in sorted(jobs, key=lambda job: (-job.priority, job.created, job.id)):
         _place(job, [rooms[name] for name in job.pools if name in rooms], decision)
+    starting = {name for start in decision.starts for name in start.nodes}
     for name, room in rooms.items():
         if room.size > max(room.budget.size, len(room.machines)):
             decision.sizes[name] = room.size
         decision.removals += room.idle()
+        unused = (m.name for m in room.machines if m.ready and m.free == m.slots)
+        decision.kept += [name for name in unused if name in room.touched and name not in starting]
     return decision
 
 

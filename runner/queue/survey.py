@@ -84,7 +84,7 @@ class Survey:
             sight.draining += [] if said["claims"] else [node]
             return unusable
         slots, taken = node.slots or 1, sum(len(claim["slots"]) for claim in said["claims"])
-        idle_for = -1 if said["unsent"] else said["idle_for"]
+        idle_for = -1 if said["needed"] else said["idle_for"]
         return Machine(node.name, node.pool, slots, max(slots - taken, 0), idle_for=idle_for)
 
 

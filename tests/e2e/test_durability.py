@@ -174,6 +174,29 @@ def test_a_lost_node_is_replaced_and_only_whole_files_come_back(loopback_hosts, 
     drill.assert_clean()
 
 
+@pytest.mark.parametrize(
+    "on_term",
+    [
+        "lambda *_: (time.sleep(0.3), os._exit(1))",
+        "lambda *_: globals().update(late=open(OUT / 'late', 'w'))",
+    ],
+)
+def test_a_file_cut_short_under_a_shell_is_never_taken_for_whole(drill, tmp_path, on_term):
+    script = f"""
+        signal.signal(signal.SIGTERM, {on_term})
+        (OUT / "whole").write_text("all of it")
+        torn = open(OUT / "torn", "w")
+        time.sleep(1.2)
+        print("up")
+        time.sleep(1000)
+    """
+    handle = drill.launch(script, run="main.py; true", nodes=1, nproc_per_node=1)
+    await_text(handle, "] up")
+    handle.cancel()
+    fetched = {file.name for file in handle.fetch(tmp_path / "out")}
+    assert fetched - {"late.partial"} == {"whole", "torn.partial"}
+
+
 def test_restarts_run_out_and_secrets_are_kept_only_until_then(drill, monkeypatch):
     monkeypatch.setenv("TOKEN", "s3cret-value-1")
     home = os.environ["MUSTER_HOME"]

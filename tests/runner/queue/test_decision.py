@@ -29,7 +29,7 @@ def test_booting_and_unborn_nodes_are_supply_and_small_jobs_share_one():
 def test_a_job_is_never_split_over_pools():
     machines = [Machine("s0", "spot", 4, 4), Machine("b0", "backup", 4, 4)]
     decision = decide([Waiting("a", BOTH, nodes=2)], machines, budgets(1, 1))
-    assert (decision.starts, decision.sizes) == ([], {"spot": 2})
+    assert (decision.starts, decision.sizes, decision.kept) == ([], {"spot": 2}, ["s0"])
 
 
 def test_a_pool_without_capacity_yields_and_says_why():
