@@ -68,6 +68,7 @@ class Quiet(WSGIRequestHandler):
 class Endpoint:
     def __init__(self, cloud):
         self._cloud = cloud
+        self._done = {}
         self._server = make_server("127.0.0.1", 0, self, threaded=True, request_handler=Quiet)
         self.url = f"http://127.0.0.1:{self._server.port}"
         threading.Thread(target=self._server.serve_forever, args=[0.05], daemon=True).start()
@@ -111,6 +112,10 @@ class Endpoint:
         codec.automated_parameter_parsing = True
         codec.setup_class(request)
         action, params = f"{IAM_PREFIXES.get(service, service)}:{codec._get_action()}", codec.params
+        # An SDK that loses a reply sends the request again, and a create must not then run twice.
+        invocation = request.headers.get("Amz-Sdk-Invocation-Id")
+        if invocation in self._done:
+            return self._done[invocation]
         try:
             self._admit(region, key, action, params, permissions.needs(region, action, params))
             result = HANDLERS[action](region, params) if action in HANDLERS else None
@@ -127,6 +132,8 @@ class Endpoint:
             response = Response(body, status, {k: str(v) for k, v in headers.items()})
         if not re.search(":(Describe|Get|List)", action):
             self._cloud.reconcile()
+            if invocation and response.status_code == 200:
+                self._done[invocation] = response
         return response
 
     def _answer_s3(self, region, key, request, fresh):
