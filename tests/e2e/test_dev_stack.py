@@ -121,6 +121,13 @@ def test_logs_and_cancel_work_through_the_store_alone(cluster, dev, tmp_path):
         assert store.job(handle.id).cancel().state == "cancelled"
 
 
+def test_a_node_gets_a_password_for_ecr_under_its_own_role(cluster, shared_cloud):
+    ask = f"from runner.node.aws import *; print(len(registry_password({shared_cloud.region!r})))"
+    (result,) = cluster.run(["python3", "-c", ask], on="chief")
+    assert result.exit_code == 0, result.stderr
+    assert int(result.stdout) > 0
+
+
 def test_a_fallback_to_sockets_is_reported(cluster, tmp_path):
     script = """
 log = os.environ["NCCL_DEBUG_FILE"].replace("%p", "1")

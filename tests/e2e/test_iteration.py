@@ -79,6 +79,15 @@ def test_an_activation_that_fails_is_named(drill):
     assert "/no/such/activate" in outcome.failure.excerpt
 
 
+def test_a_deep_learning_amis_environment_is_active_by_itself(isolated_hosts, drill_on):
+    hosts = isolated_hosts(1, slots=1)
+    hosts[0].path("/opt/pytorch/bin").mkdir(parents=True)
+    hosts[0].path("/opt/pytorch/bin/activate").write_text("export ACTIVE=pytorch\n")
+    _, log = drill_on(hosts).run(run="echo $ACTIVE", setup="echo setup in $ACTIVE")
+    assert lines_of(log, 0) == ["pytorch"]
+    assert "setup in pytorch" in log
+
+
 def test_git_and_files(drill, tmp_path):
     repository = tmp_path / "repository"
     (repository / "src").mkdir(parents=True)

@@ -8,8 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from infra.model.places import muster_home
 from runner import BadInput, Cluster
 from runner.cluster.archive import ArchiveSource
+from runner.jobs import results
 from runner.jobs.ledger import Ledger
 from runner.jobs.records import Attempt
 from runner.node import logformat
@@ -20,9 +22,9 @@ from runner.store.s3 import S3
 
 
 @pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.slow)])
-def store(request, tmp_path):
+def store(request):
     if request.param == "folder":
-        made = Folder(tmp_path / "store")
+        made = Folder(muster_home() / "store" / "project" / "stack")
     else:
         cloud = request.getfixturevalue("shared_cloud")
         made = S3(f"s3://ours/{os.urandom(4).hex()}/stack", cloud.client("s3"), cloud.account)
@@ -102,18 +104,37 @@ VERSION_1 = {
 }
 
 
-def test_version_1_of_a_job_opens_and_a_later_one_is_refused(store, tmp_path):
-    root = "jobs/20260101-000000-aaaaaa/"
+ROOT = "jobs/20260101-000000-aaaaaa/"
+
+
+def put_version_1(store):
     for key, fields in VERSION_1.items():
-        store.put(root + key, json.dumps({"version": 1, **fields}).encode())
-    store.put(root + "objects/o", b"42")
-    store.put(root + "logs/0/0/00000000", logformat.encode(1, 0, b"hello\n"))
+        store.put(ROOT + key, json.dumps({"version": 1, **fields}).encode())
+    store.put(ROOT + "objects/o", b"42")
+    store.put(ROOT + "logs/0/0/00000000", logformat.encode(1, 0, b"hello\n"))
+
+
+def test_a_job_resumes_from_another_stack_and_keeps_its_own_copy(store, tmp_path):
+    put_version_1(store)
+    if isinstance(store, S3):
+        other = S3(store.url + "2", store._client, store._owner)
+    else:
+        other = Folder(store.root.with_name("other"))
+    earlier = asyncio.run(results.find_earlier(other, "20260101-000000-aaaaaa"))
+    results.inherit(Ledger(other, "new"), earlier, results.outputs_to_resume(earlier))
+    store.delete_all(ROOT)
+    (file,) = results.fetch(Ledger(other, "new"), tmp_path / "out")
+    assert file.read_bytes() == b"42"
+
+
+def test_version_1_of_a_job_opens_and_a_later_one_is_refused(store, tmp_path):
+    put_version_1(store)
     source = ArchiveSource((store, None), "", BadInput("no nodes"), "")
     with Cluster(Cluster._async_class(source)) as cluster:
         handle = cluster.job()
         assert (handle.text(), handle.wait().state) == ("[n rank 0] hello\n", "succeeded")
         assert [file.read_bytes() for file in handle.fetch(tmp_path / "out")] == [b"42"]
-        store.put(root + "record.json", b'{"version": 2}')
+        store.put(ROOT + "record.json", b'{"version": 2}')
         with pytest.raises(BadInput, match="newer Muster"):
             cluster.jobs()
 
