@@ -10,7 +10,7 @@ from runner.cli import common
 from runner.cli.job_options import job_from, job_options
 
 if TYPE_CHECKING:
-    from runner import JobHandle, Outcome
+    from runner import JobHandle, LabelledOutput, Outcome
     from runner.node.task import Task
 
 
@@ -26,16 +26,19 @@ def launch(
     detach: bool, dry_run: bool, resume: str | None, down: bool, as_json: bool, **options: Any
 ) -> int:
     """Run a job across the cluster, and follow it."""
+    from runner import LabelledOutput
     from runner.cli.display import progress
 
     job = job_from(options)
+    # With --json, standard output is for the outcome alone.
+    output = LabelledOutput(sys.stderr.buffer if as_json else None, colour=common.has_colour())
     with common.open_cluster(**options) as cluster:
         if dry_run:
             tasks = cluster.dry_run(job, resume=resume)
             common.print_json(tasks) if as_json else _print_tasks(tasks)
             return 0
         handle = cluster.launch(job, resume=resume, down=down)
-        outcome = None if detach else _follow(handle, as_json)
+        outcome = None if detach else _follow(handle, output)
         if outcome:
             return common.print_outcome(outcome, as_json)
         common.print_json({"id": handle.id}) if as_json else click.echo(handle.id)
@@ -46,12 +49,8 @@ def launch(
         return 0
 
 
-def _follow(handle: "JobHandle", as_json: bool) -> "Outcome | None":
+def _follow(handle: "JobHandle", output: "LabelledOutput") -> "Outcome | None":
     """None if the user chose to detach."""
-    from runner import LabelledOutput
-
-    # With --json, standard output is for the outcome alone.
-    output = LabelledOutput(sys.stderr.buffer if as_json else None, colour=common.has_colour())
     try:
         return handle.wait(output)
     except KeyboardInterrupt as interrupt:
@@ -64,17 +63,16 @@ def _follow(handle: "JobHandle", as_json: bool) -> "Outcome | None":
     if choice == "detach":
         return None
     if choice == "continue":
-        return _follow(handle, as_json)
+        return _follow(handle, output)
     handle.ask_to_cancel()
     click.echo(f"Cancelling job {handle.id}. It will stop even if you leave now.", err=True)
     return handle.wait(output)
 
 
 def _ask() -> str:
-    click.echo(
-        "\n[c]ancel the job, [d]etach from it, or Enter to go on following? ", nl=False, err=True
-    )
     try:
+        question = "\n[c]ancel the job, [d]etach from it, or Enter to go on following? "
+        click.echo(question, nl=False, err=True)
         answer = sys.stdin.readline()
     except KeyboardInterrupt:
         click.echo(err=True)

@@ -93,6 +93,7 @@ class Catalogue:
         _, path, member = token.split(":")
         table = self._data_sources if member.startswith("get") else self._resources
         words = re.sub(r"(?<!^)(?=[A-Z])", "_", member.removeprefix("get")).lower()
+        words = words.replace("open_id", "openid")
         for name in (f"aws_{path.partition('/')[0]}_{words}", f"aws_{words}"):
             if name in table:
                 return name, block_type(table[name].block)
