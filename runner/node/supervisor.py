@@ -201,6 +201,8 @@ class Supervisor:
         self.status["phase"] = "running"
         self._relay.last_output = time.monotonic()
         self._results.repeat("outputs", lambda: self._results.outputs.send(self.writes.unsafe))
+        if self.writes.renames.start():
+            self._loop.add_reader(self.writes.renames.descriptor, self.writes.renames.read)
         self._sampler = asyncio.ensure_future(self._keep_sampling())
         for kind in ("services", "launchers"):
             for process in self._task["launch"][kind]:

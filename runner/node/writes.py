@@ -10,6 +10,7 @@ from pathlib import Path
 
 from .crew import Crew
 from .outputs import SETTLE, scan
+from .renames import Renames
 
 
 class Writes:
@@ -20,6 +21,7 @@ class Writes:
         self._samples: deque[set[str]] = deque([set(), set()], maxlen=2)
         self._open_at_term: set[str] = set()
         self._unfinished: set[str] = set()
+        self.renames = Renames(folder)
 
     @property
     def unfinished(self) -> set[str]:
@@ -42,7 +44,7 @@ class Writes:
     def died_suddenly(self) -> None:
         """It may have opened a file since the last sample. What is still open is another's."""
         suspects = self._samples[0] | self._samples[1] | self._just_written()
-        self._unfinished |= suspects - self._crew.being_written()
+        self._unfinished |= suspects - self.renames.whole(suspects) - self._crew.being_written()
 
     def everything_died(self) -> None:
         self._unfinished = self._crew.being_written() | self._just_written()

@@ -197,6 +197,23 @@ def test_a_file_cut_short_under_a_shell_is_never_taken_for_whole(drill, tmp_path
     assert fetched - {"late.partial"} == {"whole", "torn.partial"}
 
 
+def test_a_sudden_death_keeps_what_was_renamed_into_place_and_nothing_half_written(drill, tmp_path):
+    script = """
+        (OUT / "aside").mkdir()
+        for name in ("aside/shard", "draft", "reopened-draft"):
+            (OUT / name).write_text("whole")
+        for old, new in (("aside", "step-1"), ("draft", "weights"), ("reopened-draft", "reopened")):
+            (OUT / old).rename(OUT / new)
+        files = [open(OUT / name, "wb", buffering=0) for name in ("torn", "reopened")]
+        [file.write(b"ha") for file in files]
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    handle = drill.launch(script, nodes=1, nproc_per_node=1)
+    assert handle.wait().exit_code == 137
+    fetched = {file.name for file in handle.fetch(tmp_path / "out")}
+    assert fetched == {"shard", "weights", "torn.partial", "reopened.partial"}
+
+
 def test_restarts_run_out_and_secrets_are_kept_only_until_then(drill, monkeypatch):
     monkeypatch.setenv("TOKEN", "s3cret-value-1")
     home = os.environ["MUSTER_HOME"]
