@@ -14,7 +14,7 @@ from tests.rig.sshd import write_key
 pytestmark = pytest.mark.slow
 PROGRAM = Path(__file__).with_name("bridge_program.py")
 # In pulumi-aws's SDK, but newer than the Terraform provider that we install.
-NEWER = {"enaQueueCount", "instanceLifecyclePolicy", "odbNetworkArn"}
+NEWER = {"blockedEncryptionTypes", "enaQueueCount", "instanceLifecyclePolicy", "odbNetworkArn"}
 
 bridge_only = pytest.mark.skipif(
     not terraform_provider(), reason="pulumi-aws's own plugin is in use"
