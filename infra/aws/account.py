@@ -1,6 +1,8 @@
 """One AWS account and region, through boto3, with failures turned into one clear message."""
 
 import os
+import random
+import re
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -32,10 +34,19 @@ _BAD_KEYS = {
     "UnrecognizedClientException",
 }
 _DENIED = {"AccessDenied", "AccessDeniedException", "UnauthorizedOperation"}
+_THROTTLED = {"RequestLimitExceeded", "SlowDown", "Throttling", "ThrottlingException"}
+_THROTTLED_TRIES = 25
 _LOG_IN = (
     "Run `aws configure` or `aws sso login`, or set AWS_PROFILE. "
     "The `local` stack needs no AWS account."
 )
+# Given no page size, EC2 tries to send all of these in one reply, and times out on many.
+_UNBOUNDED = {
+    "describe_instances": 500,
+    "describe_network_interfaces": 500,
+    "describe_volumes": 500,
+}
+_INTERFACES = re.compile(rb"<networkInterfaceSet>.*?</networkInterfaceSet>", re.DOTALL)
 AWS_ERRORS = (exceptions.BotoCoreError, exceptions.ClientError)
 
 
@@ -43,6 +54,22 @@ def error_code(error: Exception) -> str:
     if isinstance(error, exceptions.ClientError):
         return error.response.get("Error", {}).get("Code", "")
     return type(error).__name__
+
+
+def _outlast_throttling(response: Any, attempts: int, **_: Any) -> float | None:
+    """Seconds until the next try, once botocore has given up: for about a minute in all.
+
+    Its retries come from a budget for the whole client, which a large cluster spends at once.
+    """
+    throttled = response and response[1].get("Error", {}).get("Code") in _THROTTLED
+    if throttled and attempts < _THROTTLED_TRIES:
+        return random.uniform(0, min(2**attempts, 5))
+    return None
+
+
+def _skip_interfaces(response_dict: dict[str, Any], **_: Any) -> None:
+    """Muster never reads them, and with 32 on a node they are nearly all of botocore's parsing."""
+    response_dict["body"] = _INTERFACES.sub(b"", response_dict["body"])
 
 
 @contextmanager
@@ -114,11 +141,21 @@ class Account:
             if key not in self._clients:
                 make: Any = self._session.client
                 self._clients[key] = make(service, region, config=_QUICK if quick else _PATIENT)
+                events = self._clients[key].meta.events
+                events.register("before-parse.ec2.DescribeInstances", _skip_interfaces)
+                if not quick:
+                    events.register("needs-retry", _outlast_throttling)
             return self._clients[key]
 
+    def each(self, service: str, operation: str, key: str, **request: Any) -> Iterator[Any]:
+        """The items under `key`, holding one page at a time."""
+        if operation in _UNBOUNDED:
+            request["PaginationConfig"] = {"PageSize": _UNBOUNDED[operation]}
+        for page in self.client(service).get_paginator(operation).paginate(**request):
+            yield from page.get(key, [])
+
     def pages(self, service: str, operation: str, key: str, **request: Any) -> list[Any]:
-        pages = self.client(service).get_paginator(operation).paginate(**request)
-        return [item for page in pages for item in page.get(key, [])]
+        return list(self.each(service, operation, key, **request))
 
     @cached_property
     def _caller_arn(self) -> list[str]:

@@ -1,13 +1,15 @@
 """Prices and quotas. Planning can do without them, so each gets one quick try."""
 
 import json
+from collections import Counter
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
 from botocore.exceptions import ClientError
 
 from infra.aws.account import Account, error_code, filters
-from infra.aws.state import instances, market_of
+from infra.aws.state import live_instances, market_of
 from infra.model.facts import Quota
 from infra.model.quotas import ELASTIC_IPS, VPCS, QuotaName, vcpu_quota
 
@@ -49,7 +51,10 @@ def spot_prices(account: Account, instance_type: str) -> dict[str, float]:
     return {entry["AvailabilityZone"]: float(entry["SpotPrice"]) for entry in oldest_first}
 
 
-def read_quota(account: Account, quota: QuotaName) -> Quota:
+def read_quota(
+    account: Account, quota: QuotaName, vcpus: Callable[[], Counter[QuotaName | None]]
+) -> Quota:
+    """`vcpus` gives what `vcpus_in_use` does, which all quotas share."""
     client = account.client("service-quotas", quick=True)
     request = {"ServiceCode": quota.service, "QuotaCode": quota.code}
     try:
@@ -58,23 +63,27 @@ def read_quota(account: Account, quota: QuotaName) -> Quota:
         if error_code(error) != "NoSuchResourceException":
             raise
         reply = client.get_aws_default_service_quota(**request)  # never changed in this account
-    return Quota(limit=reply["Quota"]["Value"], used=_used(account, quota))
-
-
-def _used(account: Account, quota: QuotaName) -> int:
     if quota == VPCS:
-        return len(account.pages("ec2", "describe_vpcs", "Vpcs"))
-    if quota == ELASTIC_IPS:
-        request = filters({"domain": "vpc"})
-        return len(account.client("ec2").describe_addresses(Filters=request)["Addresses"])
-    types = [
-        each["InstanceType"]
-        for each in instances(account, {})
-        if vcpu_quota(each["InstanceType"], market_of(each)) == quota
-    ]
-    described = describe_types(account, sorted(set(types)))
+        used = len(account.pages("ec2", "describe_vpcs", "Vpcs"))
+    elif quota == ELASTIC_IPS:
+        in_vpcs = filters({"domain": "vpc"})
+        used = len(account.client("ec2").describe_addresses(Filters=in_vpcs)["Addresses"])
+    else:
+        used = vcpus()[quota]
+    return Quota(limit=reply["Quota"]["Value"], used=used)
+
+
+def vcpus_in_use(account: Account) -> Counter[QuotaName | None]:
+    """By every instance in the account and region."""
+    running = Counter(
+        (each["InstanceType"], market_of(each)) for each in live_instances(account, {})
+    )
+    described = describe_types(account, sorted({name for name, _ in running}))
     vcpus = {each["InstanceType"]: each["VCpuInfo"]["DefaultVCpus"] for each in described}
-    return sum(vcpus.get(name, 0) for name in types)
+    used: Counter[QuotaName | None] = Counter()
+    for (name, market), count in running.items():
+        used[vcpu_quota(name, market)] += count * vcpus.get(name, 0)
+    return used
 
 
 def describe_types(account: Account, patterns: list[str]) -> list[Any]:

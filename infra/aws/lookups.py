@@ -6,6 +6,7 @@ import urllib.request
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import UTC, datetime
+from functools import partial
 from typing import TypeVar
 
 from infra.aws import existing, limits, state
@@ -127,7 +128,9 @@ def _prices_and_quotas(
 
     on_demand = start(limits.on_demand_price, sorted({name for name, _ in bought}))
     spot = start(limits.spot_prices, sorted(name for name, market in bought if market == "spot"))
-    limits_read = start(limits.read_quota, sorted(needed))
+    # Submitted before those that wait for it, so they cannot take every thread first.
+    vcpus = threads.submit(limits.vcpus_in_use, account)
+    limits_read = start(partial(limits.read_quota, vcpus=vcpus.result), sorted(needed))
     warnings: list[str] = []
     prices = Prices(
         on_demand=_collect(on_demand, "The price of {}", warnings),

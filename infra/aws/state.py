@@ -19,6 +19,20 @@ from infra.model.names import TAG_APPLIED_NODES, Names, identity_path
 from infra.model.outputs import TAG_CLUSTER, TAG_POOL
 
 ALIVE = ["pending", "running"]
+_INSTANCE_FIELDS = (
+    "ImageId",
+    "InstanceId",
+    "InstanceLifecycle",
+    "InstanceType",
+    "LaunchTime",
+    "Placement",
+    "PrivateIpAddress",
+    "PublicIpAddress",
+    "State",
+    "StateReason",
+    "StateTransitionReason",
+    "Tags",
+)
 
 
 def creation_ids(account: Account, project: str, stack: str) -> list[str]:
@@ -75,10 +89,18 @@ def tags_of(resource: Mapping[str, Any]) -> dict[str, str]:
     return {tag["Key"]: tag["Value"] for tag in resource.get("Tags", [])}
 
 
-def instances(account: Account, wanted: Mapping[str, str]) -> list[dict[str, Any]]:
-    request = filters({**wanted, "instance-state-name": ALIVE})
-    found = account.pages("ec2", "describe_instances", "Reservations", Filters=request)
-    return [instance for reservation in found for instance in reservation["Instances"]]
+def instances(account: Account, wanted: Mapping[str, str | list[str]]) -> list[dict[str, Any]]:
+    """Only the fields that Muster reads, since the rest is several times larger."""
+    found = account.each("ec2", "describe_instances", "Reservations", Filters=filters(wanted))
+    return [
+        {field: instance[field] for field in _INSTANCE_FIELDS if field in instance}
+        for reservation in found
+        for instance in reservation["Instances"]
+    ]
+
+
+def live_instances(account: Account, wanted: Mapping[str, str]) -> list[dict[str, Any]]:
+    return instances(account, {**wanted, "instance-state-name": ALIVE})
 
 
 def market_of(instance: Mapping[str, Any]) -> held.Purchase:
@@ -106,7 +128,7 @@ def read_live(account: Account, names: Names) -> Live:
                 instance_type=instance["InstanceType"],
                 market=market_of(instance),
             )
-            for instance in instances(account, ours)
+            for instance in live_instances(account, ours)
         ],
         has_vpc=bool(ec2.describe_vpcs(Filters=filters(ours))["Vpcs"]),
         has_address=bool(ec2.describe_addresses(Filters=filters(ours))["Addresses"]),

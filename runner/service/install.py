@@ -73,12 +73,11 @@ async def install(machines: Machines) -> str:
 
 async def _home(source: Source) -> Node:
     # Here, since `has_home` is also asked where there is no AWS, and boto3 is slow to load.
-    from runner.cluster.aws.instances import gateway_of
     from runner.cluster.aws.source import AwsSource
 
     assert isinstance(source, AwsSource)
     if source.aws.access == "gateway":
-        node, what = gateway_of(source.output, await source.instances()), "gateway"
+        node, what = (await source.listing()).gateway, "gateway"
     else:
         heads = (each for each in await source.nodes() if each.pool == source.head)
         node, what = next(heads, None), f"head (pool '{source.head}')"

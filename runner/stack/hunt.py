@@ -9,7 +9,7 @@ import time
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, cast
 
-from infra.aws.state import instances, read_held, tags_of
+from infra.aws.state import live_instances, read_held, tags_of
 from infra.model import costs
 from infra.model.errors import BadInput, ClusterError, MusterError
 from infra.model.held import Choice, steering_env
@@ -76,7 +76,7 @@ class Hunt:
         live, running = {}, []
         if creation_id:
             live = await ask(groups.describe, account, creation_id)
-            running = await ask(instances, account, {f"tag:{TAG_CLUSTER}": creation_id})
+            running = await ask(live_instances, account, {f"tag:{TAG_CLUSTER}": creation_id})
         for name, pool in self._plan.pools.items():
             had = [each["InstanceId"] for each in running if tags_of(each).get(TAG_POOL) == name]
             asked = sum(live[group.name].desired for group in pool.groups if group.name in live)

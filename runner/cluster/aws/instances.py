@@ -1,16 +1,33 @@
 """From EC2's description of instances to nodes. Pure."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from typing import Any
 
-from infra.aws.state import tags_of as tags_of
+from infra.aws.state import tags_of
 from infra.model.outputs import TAG_POOL, TAG_ROLE, ClusterOutput
 from runner.cluster.node import Node, NodeState
 
 Instance = Mapping[str, Any]
 GATEWAY = "gateway"
 _STATES: dict[str, NodeState] = {"pending": "pending", "running": "running"}
+
+
+@dataclass
+class Listing:
+    """What EC2 said at one moment. It is indexed once, since every node's login looks in it."""
+
+    output: ClusterOutput
+    instances: Sequence[Instance]
+
+    @cached_property
+    def nodes(self) -> dict[str, Node]:
+        return {node.name: node for node in nodes_of(self.output, self.instances)}
+
+    @cached_property
+    def gateway(self) -> Node | None:
+        return gateway_of(self.output, self.instances)
 
 
 def node_name(pool: str, instance_id: str) -> str:
@@ -46,11 +63,11 @@ def sample_node(output: ClusterOutput, pool: str, instance_type: str | None = No
 
 def nodes_of(output: ClusterOutput, instances: Iterable[Instance]) -> list[Node]:
     """One per instance id: the head pool first, then by pool, then oldest first."""
-    nodes = []
+    nodes, sample = [], cache(partial(sample_node, output))
     for instance in {each["InstanceId"]: each for each in instances}.values():
         tags = tags_of(instance)
         if tags.get(TAG_ROLE) == "node" and (pool := tags.get(TAG_POOL, "")) in output.pools:
-            node = _located(sample_node(output, pool, instance["InstanceType"]), instance, output)
+            node = _located(sample(pool, instance["InstanceType"]), instance, output)
             settings = output.pools[pool]
             types = [settings.instance_type] if settings.instance_type else settings.instance_types
             current = node.image_id == settings.image_id and node.instance_type in types

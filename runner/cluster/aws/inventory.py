@@ -9,7 +9,7 @@ from typing import Any
 from botocore.exceptions import ClientError
 
 from infra.aws.account import Account, error_code, filters
-from infra.aws.state import read_parameter, tags_of
+from infra.aws.state import instances, read_parameter, tags_of
 from infra.model.names import Names, identity_path
 from infra.model.outputs import TAG_CLUSTER, TAG_PROJECT, TAG_STACK
 
@@ -56,14 +56,14 @@ def tagged(account: Account, kind: str, tags: Mapping[str, str]) -> dict[str, di
     """By id, as AWS describes them, without those that have ended."""
     operation, key, id_field = _TAGGED[kind]
     service = "autoscaling" if kind == "auto-scaling-group" else "ec2"
-    wanted = filters({f"tag:{name}": value for name, value in tags.items()})
-    request = {"Filter" if kind == "nat-gateway" else "Filters": wanted}
-    if account.client(service).can_paginate(operation):
+    wanted = {f"tag:{name}": value for name, value in tags.items()}
+    request = {"Filter" if kind == "nat-gateway" else "Filters": filters(wanted)}
+    if kind == "instance":
+        found = instances(account, wanted)
+    elif account.client(service).can_paginate(operation):
         found = account.pages(service, operation, key, **request)
     else:
         found = getattr(account.client(service), operation)(**request)[key]
-    if kind == "instance":
-        found = [each for reservation in found for each in reservation["Instances"]]
     return {
         each[id_field]: each
         for each in found

@@ -8,14 +8,14 @@ from typing import Any
 
 from infra.aws import limits, schedules
 from infra.aws.account import AWS_ERRORS, error_code
-from infra.aws.state import ALIVE
+from infra.aws.state import ALIVE, tags_of
 from infra.model.facts import Prices
 from infra.model.names import Names
 from infra.model.subnets import GATEWAY_TYPE
 from runner.cluster.aws import filling, groups, inventory, spending
 from runner.cluster.aws.account import ask
 from runner.cluster.aws.filling import Activity
-from runner.cluster.aws.instances import gateway_of, nodes_of, tags_of
+from runner.cluster.aws.instances import gateway_of, nodes_of
 from runner.cluster.aws.inventory import Resource
 from runner.cluster.aws.source import AwsSource
 from runner.cluster.aws.spending import Kind
@@ -29,13 +29,14 @@ _BILLED = ("auto-scaling-group", "instance", "nat-gateway", "elastic-ip", "volum
 
 async def report(source: AwsSource, progress: Progress) -> Status:
     kinds = _group_kinds(source)
-    instances, sizes, deadline, read = await asyncio.gather(
-        source.instances(),
+    listing, sizes, deadline, read = await asyncio.gather(
+        source.listing(),
         source.sizes(),
         source.deadline(),
         together(ask(groups.activities, source.account, name, _HISTORY) for name in kinds),
     )
     now, histories = datetime.now(UTC), dict(zip(kinds, read, strict=True))
+    instances = listing.instances
     expired = deadline is not None and deadline <= now
     runs = spending.runs(
         instances, [(kinds[name], histories[name]) for name in kinds], min(now, deadline or now)
@@ -123,7 +124,7 @@ async def _outlasting(source: AwsSource, expired: bool) -> list[Resource]:
         ask(inventory.find, source.account, source.identity, ("nat-gateway", "elastic-ip")),
         ask(_scheduled_requests, source),
     )
-    for each in await source.instances(no_older_than=60):
+    for each in (await source.listing(no_older_than=60)).instances:
         tags = tags_of(each)
         owner = tags.get("aws:autoscaling:groupName") or tags.get("aws:ec2:fleet-id")
         if each["State"]["Name"] in ALIVE and f'"{owner}"' not in targets:

@@ -13,16 +13,8 @@ from infra.model.outputs import TAG_CLUSTER, TAG_POOL, ClusterOutput
 from runner.cluster.aws import trust
 from runner.cluster.aws.account import Account, ask
 from runner.cluster.aws.capacity import Capacity
-from runner.cluster.aws.instances import (
-    GATEWAY,
-    Instance,
-    gateway_of,
-    node_name,
-    nodes_of,
-    sample_node,
-    tags_of,
-)
-from runner.cluster.aws.topology import switches_of
+from runner.cluster.aws.instances import GATEWAY, Listing, node_name, sample_node
+from runner.cluster.aws.topology import switches_above
 from runner.cluster.node import Node
 from runner.cluster.source import Login, NotYet, StackSource
 from runner.node.task import Aws, Cause
@@ -31,6 +23,7 @@ from runner.remote.connections import Unreachable
 from runner.store.ssm_vault import SsmVault
 
 _ENDED = ("shutting-down", "terminated", "stopping", "stopped")
+_KEYS_AT_ONCE = 24  # or thousands of waits on a throttled EC2 would take every thread
 
 
 class AwsSource(StackSource):
@@ -48,37 +41,39 @@ class AwsSource(StackSource):
         """Instances that we ended, which EC2 goes on calling `running` for a while."""
         self._switches: dict[str, tuple[str, ...]] = {}
         self._host_keys: dict[str, tuple[str, ...]] = {}
-        self._described: tuple[float, list[Instance]] = (float("-inf"), [])
+        self._reading_keys = asyncio.Semaphore(_KEYS_AT_ONCE)
+        self._store_region: str | None = None
+        self._listing = Listing(output, [])
+        self._asked = self._answered = float("-inf")
         self._describing = asyncio.Lock()
 
     def sample(self, pool: str) -> Node:
         return sample_node(self.output, pool)
 
-    async def instances(self, no_older_than: float = 0) -> list[Instance]:
-        """Those that ended in the last hour too. Callers that arrive together share one call."""
-        asked = time.monotonic()
-        async with self._describing:
-            if self._described[0] < asked - no_older_than:
-                self._described = (time.monotonic(), await ask(self._describe))
-            return self._described[1]
+    async def listing(self, no_older_than: float = 0) -> Listing:
+        """With those that ended in the last hour. Callers that arrive together share one.
 
-    def _describe(self) -> list[Instance]:
-        paginator = self.account.client("ec2").get_paginator("describe_instances")
-        ours = [{"Name": f"tag:{TAG_CLUSTER}", "Values": [self.identity]}]
-        pages = paginator.paginate(Filters=ours, PaginationConfig={"PageSize": 1000})
-        return list(pages.search("Reservations[].Instances[]"))
+        Its age counts from the last page, or that of a large cluster would never be young enough.
+        """
+        now, ours = time.monotonic(), {f"tag:{TAG_CLUSTER}": self.identity}
+        async with self._describing:
+            if (self._answered + no_older_than if no_older_than else self._asked) < now:
+                asked, found = time.monotonic(), await ask(state.instances, self.account, ours)
+                self._listing = Listing(self.output, found)
+                self._asked, self._answered = asked, time.monotonic()
+            return self._listing
 
     async def nodes(self) -> list[Node]:
         live = [
             node
-            for node in nodes_of(self.output, await self.instances())
+            for node in (await self.listing()).nodes.values()
             if node.state != "leaving" and node.instance_id not in self.ended
         ]
         # Only machines with EFA have a topology, and two have no order to choose.
-        placed = [n.instance_id or "" for n in live if n.efa_interfaces and n.state == "running"]
-        if len(placed) > 2 and (new := [each for each in placed if each not in self._switches]):
-            found = await asyncio.to_thread(switches_of, self.account.client("ec2"), new)
-            self._switches.update({each: found.get(each, ()) for each in new})
+        placed = [node for node in live if node.efa_interfaces and node.state == "running"]
+        if len(placed) > 2 and (new := [n for n in placed if n.instance_id not in self._switches]):
+            ec2 = self.account.client("ec2")
+            self._switches |= await asyncio.to_thread(switches_above, ec2, new)
         return [replace(n, switches=self._switches.get(n.instance_id or "", ())) for n in live]
 
     async def stop_asking(self, pool: str) -> None:
@@ -104,14 +99,9 @@ class AwsSource(StackSource):
             return None
 
     async def login(self, node: Node) -> Login:
-        instances = await self.instances(no_older_than=3)
-        gateway = gateway_of(self.output, instances) if self.aws.access == "gateway" else None
-        known = (
-            [gateway]
-            if node.pool == GATEWAY and node.name == GATEWAY
-            else nodes_of(self.output, instances)
-        )
-        now = next((each for each in known if each and each.name == node.name), None)
+        listing = await self.listing(no_older_than=3)
+        gateway = listing.gateway if self.aws.access == "gateway" else None
+        now = gateway if node.name == GATEWAY else listing.nodes.get(node.name)
         if now is None or now.state == "leaving":
             raise ClusterError(f"{node.name} ({node.instance_id}) has been terminated.")
         if now.state == "pending" or not now.ssh_host:
@@ -135,17 +125,18 @@ class AwsSource(StackSource):
         assert node.instance_id
         if not self._host_keys.get(node.instance_id):
             ec2 = self.account.client("ec2")
-            self._host_keys[node.instance_id] = await ask(
-                trust.host_keys, ec2, self.store, node.instance_id
-            )
+            async with self._reading_keys:
+                keys = await ask(trust.host_keys, ec2, self.store, node.instance_id)
+            self._host_keys[node.instance_id] = keys
         if not self._host_keys[node.instance_id]:
             raise NotYet("its host key is not on its console yet")
         return self._host_keys[node.instance_id]
 
     async def gone(self, names: Collection[str], identity: str) -> dict[str, tuple[Cause, str]]:
-        described = await self.instances(no_older_than=2) if identity == self.identity else []
+        ours = identity == self.identity
+        described = (await self.listing(no_older_than=2)).instances if ours else []
         by_name = {
-            node_name(tags_of(each).get(TAG_POOL, ""), each["InstanceId"]): each
+            node_name(state.tags_of(each).get(TAG_POOL, ""), each["InstanceId"]): each
             for each in described
         }
         found: dict[str, tuple[Cause, str]] = {}
@@ -168,9 +159,10 @@ class AwsSource(StackSource):
         return fix + (f"The end of its boot log:\n{tail}" if tail else "Its boot log is empty.")
 
     async def aws_for(self, node: Node) -> Aws:
+        self._store_region = self._store_region or await asyncio.to_thread(self.store.prepare)
         return Aws(
             region=self.aws.region,
-            store_region=await asyncio.to_thread(self.store.prepare),
+            store_region=self._store_region,
             instance_id=node.instance_id or "",
             deadline_parameter=self.aws.deadline_parameter,
             spot=node.spot,

@@ -6,9 +6,11 @@ from typing import Any
 
 from botocore.exceptions import ClientError
 
-from runner.store.base import Store
-from runner.store.s3 import error_code
+from infra.aws.account import error_code
+from infra.model.errors import BadInput
+from runner.store.base import Damaged, Store
 
+VERSION = 1
 _BLOCK = re.compile(r"-----BEGIN SSH HOST KEY KEYS-----(.*?)-----END SSH HOST KEY KEYS-----", re.S)
 _KEY = re.compile(r"((?:ssh-ed25519|ecdsa-sha2-nistp\d+|ssh-rsa) [A-Za-z0-9+/]{40,}={0,2})(?=\s)")
 
@@ -50,6 +52,15 @@ def host_keys(ec2: Any, store: Store, instance_id: str) -> tuple[str, ...]:
         if not (keys := keys_in(console_of(ec2, instance_id))):
             return ()
         store.prepare()
-        store.create(pin, json.dumps({"version": 1, "keys": keys}).encode())
-        pinned = store.get(pin) or b"{}"
-    return tuple(json.loads(pinned).get("keys", ()))
+        if store.create(pin, json.dumps({"version": VERSION, "keys": keys}).encode()):
+            return keys
+        pinned = store.get(pin) or b""
+    try:
+        if (data := json.loads(pinned))["version"] > VERSION:
+            raise BadInput(f"{store.url}/{pin} was written by a newer Muster.", "Upgrade Muster.")
+        return tuple(data["keys"])
+    except (ValueError, KeyError, TypeError):
+        raise Damaged(
+            f"{store.url}/{pin} is not a pinned host key.",
+            "Delete it, and the key is read from EC2 again.",
+        ) from None
