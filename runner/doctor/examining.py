@@ -21,6 +21,7 @@ T = TypeVar("T")
 MOST_PEERS = 64
 """Beyond this a node tries only those that follow it, so that the work grows with the nodes."""
 _ANSWERS_WITHIN = 90
+_EXAMINED_AT_ONCE = 256  # so that no time to answer runs out in the queue to be dialled
 _CLOCK_SAMPLES = 5
 
 
@@ -34,10 +35,11 @@ class _Met:
 
 async def examine(machines: Machines, nodes: Sequence[Node]) -> Report:
     faults: dict[str, Finding] = {}
+    turns = asyncio.Semaphore(_EXAMINED_AT_ONCE)
 
     async def tried(node: Node, work: Awaitable[T]) -> T | None:
         try:
-            async with asyncio.timeout(_ANSWERS_WITHIN):
+            async with turns, asyncio.timeout(_ANSWERS_WITHIN):
                 return await work
         except TimeoutError:
             message = f"It logs in, but has not answered in {_ANSWERS_WITHIN} s."

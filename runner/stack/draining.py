@@ -18,6 +18,8 @@ from runner.remote.connections import Unreachable
 
 ANSWER_WITHIN = 30.0
 FLUSHED_WITHIN = 300.0
+ASKED_AT_ONCE = 256
+"""A node's time to answer must not run out while it waits for its turn to be dialled."""
 
 
 @dataclass
@@ -44,11 +46,12 @@ async def _ask(machines: Machines, node: Node, name: str, **arguments: Any) -> A
 
 async def drain(machines: Machines, nodes: Sequence[Node], force: bool = False) -> Drained:
     """Marks the nodes that have no job, and with `force` the others too."""
-    drained = Drained()
+    drained, turns = Drained(), asyncio.Semaphore(ASKED_AT_ONCE)
 
     async def one(node: Node) -> None:
         try:
-            jobs = await _ask(machines, node, "drain", force=force)
+            async with turns:
+                jobs = await _ask(machines, node, "drain", force=force)
         except MusterError as error:
             if isinstance(error, Unreachable) or not isinstance(error, NotYet):
                 drained.silent[node.name] = error.message

@@ -43,8 +43,9 @@ class Remains:
     async def unrecorded(self, state: State) -> list[Resource]:
         if self._creation_id is None:
             return []
-        found = await ask(inventory.find, self._account, self._creation_id)
-        return [r for r in found if r.kind not in _NEVER_RECORDED and r.id not in state.ids]
+        kinds = [kind for kind in sweeping.KINDS if kind not in _NEVER_RECORDED]
+        found = await ask(inventory.find, self._account, self._creation_id, kinds)
+        return [each for each in found if each.id not in state.ids]
 
     async def sweep(self, state: State) -> None:
         """Removes all but the identity, by which a later `down` would find the rest."""

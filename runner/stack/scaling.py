@@ -86,10 +86,11 @@ async def shrink(machines: Machines, pool: str, count: int, force: bool = False)
             await aws.capacity.trim(pool, count)
         removed = await source.remove(leaving)
     finally:
-        await undrain(machines, [node for node in leaving if node not in removed])
-    if staying := [node.name for node in leaving if node not in removed]:
+        gone = {node.name for node in removed}
+        await undrain(machines, staying := [node for node in leaving if node.name not in gone])
+    if staying:
         raise ClusterError(
-            f"{named(staying)} could not be removed from pool '{pool}'.",
+            f"{named([node.name for node in staying])} could not be removed from pool '{pool}'.",
             f"Its size changed meanwhile. See `status {source.flags}`, and try again.",
         )
     return removed

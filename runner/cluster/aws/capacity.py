@@ -99,7 +99,8 @@ class Capacity:
         finally:
             progress.waiting(None)
         # Nodes that were on their way before we asked are not ours to hand back.
-        new = [node for node in nodes if node.instance_id not in kept]
+        earlier = set(kept)
+        new = [node for node in nodes if node.instance_id not in earlier]
         return new[max(0, len(new) - max(0, board.wish.size - wish.base)) :]
 
     async def _look(

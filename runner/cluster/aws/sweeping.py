@@ -12,6 +12,7 @@ from runner.cluster.aws import groups, inventory
 from runner.cluster.aws.inventory import Resource
 
 MACHINES = ("auto-scaling-group", "fleet", "instance")
+_TERMINATED_PER_CALL = 500
 _PASSING = ("Dependency", "InUse", "InProgress", "Conflict", "Contention", "State", "AuthFailure")
 
 Delete = Callable[[Account, str], None]
@@ -86,18 +87,33 @@ _DELETIONS: dict[str, Delete] = {
     "role": _role,
     "parameter": _by("ssm", "delete_parameter", "Name"),
 }
+KINDS = tuple(_DELETIONS)
 
 
 def delete(account: Account, resources: Sequence[Resource]) -> dict[Resource, ClientError]:
     """One try for each. Returns AWS's refusals."""
-    order, refusals = list(_DELETIONS), {}
-    for resource in sorted(resources, key=lambda each: order.index(each.kind)):
-        try:
-            _DELETIONS[resource.kind](account, resource.id)
-        except ClientError as error:
-            if not inventory.is_missing(error):
-                refusals[resource] = error
+    refusals = {}
+    for kind in KINDS:
+        names = [each.id for each in resources if each.kind == kind]
+        for name in _unterminated(account, names) if kind == "instance" else names:
+            try:
+                _DELETIONS[kind](account, name)
+            except ClientError as error:
+                if not inventory.is_missing(error):
+                    refusals[Resource(kind, name)] = error
     return refusals
+
+
+def _unterminated(account: Account, instance_ids: list[str]) -> list[str]:
+    """Ends them in batches, and returns those of the batches that failed, as one id fails all."""
+    left = []
+    for start in range(0, len(instance_ids), _TERMINATED_PER_CALL):
+        batch = instance_ids[start : start + _TERMINATED_PER_CALL]
+        try:
+            account.client("ec2").terminate_instances(InstanceIds=batch)
+        except ClientError:
+            left += batch
+    return left
 
 
 def may_pass(error: ClientError) -> bool:
@@ -113,8 +129,8 @@ def empty_pool(account: Account, creation_id: str, pool: str) -> int:
             groups.set_minimum(account, name, 0)
         if group.desired:
             groups.resize(account, name, 0)
-    for start in range(0, len(alive), 500):
-        account.client("ec2").terminate_instances(InstanceIds=alive[start : start + 500])
+    for refusal in delete(account, [Resource("instance", each) for each in alive]).values():
+        raise refusal
     return len(alive)
 
 

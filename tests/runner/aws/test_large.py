@@ -8,7 +8,8 @@ import pytest
 
 from infra.model.errors import BadInput, ClusterError
 from runner import AsyncCluster
-from runner.cluster.aws import instances
+from runner.cluster.aws import instances, sweeping
+from runner.cluster.aws.inventory import Resource
 from runner.concurrency import together
 from runner.store.base import Damaged
 from tests.rig.cloud.large import LargeAccount
@@ -57,6 +58,12 @@ def test_status_makes_no_call_per_node(cloud):
 def test_a_plan_lists_the_cluster_once_and_the_account_once(cloud):
     assert cloud.plan(cloud.source().account).pools["gpu"].nodes == 1100
     assert cloud.calls["DescribeInstances"] == 6
+
+
+def test_instances_are_swept_in_batches_and_one_that_has_gone_spares_no_other(cloud):
+    ids = [*cloud.instances, "i-0000000000000dead"]
+    assert sweeping.delete(cloud.source().account, [Resource("instance", i) for i in ids]) == {}
+    assert (cloud.instances, cloud.calls["TerminateInstances"]) == ({}, 3 + 102)
 
 
 def test_a_console_is_read_once_and_a_pin_costs_one_read():
