@@ -4,7 +4,7 @@ import os
 import random
 import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Self
@@ -34,6 +34,7 @@ _BAD_KEYS = {
     "UnrecognizedClientException",
 }
 _DENIED = {"AccessDenied", "AccessDeniedException", "UnauthorizedOperation"}
+_MISSING = re.compile(r"NotFound|NoSuchEntity|\.Unknown|\.Unavailable|Malformed$")
 _THROTTLED = {"RequestLimitExceeded", "SlowDown", "Throttling", "ThrottlingException"}
 _THROTTLED_TRIES = 25
 _LOG_IN = (
@@ -54,6 +55,21 @@ def error_code(error: Exception) -> str:
     if isinstance(error, exceptions.ClientError):
         return error.response.get("Error", {}).get("Code", "")
     return type(error).__name__
+
+
+def is_missing(error: exceptions.ClientError) -> bool:
+    """A bare `Unavailable` is an outage, and says nothing of the thing that was asked for."""
+    return bool(_MISSING.search(error_code(error)))
+
+
+def unless_missing(call: Callable[..., Any], **request: Any) -> Any:
+    """The reply, which is empty if what the request names does not exist."""
+    try:
+        return call(**request)
+    except exceptions.ClientError as error:
+        if not is_missing(error):
+            raise
+        return {}
 
 
 def _outlast_throttling(response: Any, attempts: int, **_: Any) -> float | None:

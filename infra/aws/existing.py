@@ -1,27 +1,15 @@
 """Looks up the things that a config names and the stack does not make. None means not there."""
 
-from collections.abc import Callable
 from typing import Any
 
 from botocore.exceptions import ClientError
 
-from infra.aws.account import Account, error_code, filters
+from infra.aws.account import Account, error_code, filters, unless_missing
 from infra.aws.state import read_parameter
 from infra.model.config import StackConfig
 from infra.model.facts import Reservation, Subnet, Vpc
 from infra.model.held import Image
 from infra.model.images import default_user
-
-_MISSING = ("NotFound", "Malformed", "Unavailable", "Unknown", "NoSuchEntity")
-
-
-def _unless_missing(call: Callable[..., Any], key: str, **request: Any) -> Any:
-    try:
-        return call(**request)[key]
-    except ClientError as error:
-        if error_code(error).endswith(_MISSING):
-            return []
-        raise
 
 
 def find_image(account: Account, source: str) -> Image | None:
@@ -29,7 +17,7 @@ def find_image(account: Account, source: str) -> Image | None:
     if not image_id or not image_id.startswith("ami-"):
         return None
     describe = account.client("ec2").describe_images
-    for image in _unless_missing(describe, "Images", ImageIds=[image_id]):
+    for image in unless_missing(describe, ImageIds=[image_id]).get("Images", []):
         root = image.get("RootDeviceName")
         sizes = [
             mapping["Ebs"]["VolumeSize"]
@@ -94,7 +82,7 @@ def find_vpc(account: Account, config: StackConfig) -> Vpc | None:
 def find_reservation(account: Account, reservation_id: str) -> Reservation | None:
     describe = account.client("ec2").describe_capacity_reservations
     request = {"CapacityReservationIds": [reservation_id]}
-    for found in _unless_missing(describe, "CapacityReservations", **request):
+    for found in unless_missing(describe, **request).get("CapacityReservations", []):
         return Reservation(
             instance_type=found["InstanceType"],
             zone=found["AvailabilityZone"],
@@ -109,13 +97,13 @@ def find_reservation(account: Account, reservation_id: str) -> Reservation | Non
 
 def has_placement_group(account: Account, name: str) -> bool:
     describe = account.client("ec2").describe_placement_groups
-    return bool(_unless_missing(describe, "PlacementGroups", GroupNames=[name]))
+    return bool(unless_missing(describe, GroupNames=[name]).get("PlacementGroups"))
 
 
 def has_instance_profile(account: Account, name_or_arn: str) -> bool:
     get, name = account.client("iam").get_instance_profile, name_or_arn.rpartition("/")[2]
     try:
-        return bool(_unless_missing(get, "InstanceProfile", InstanceProfileName=name))
+        return bool(unless_missing(get, InstanceProfileName=name))
     except ClientError as error:
         # People who are handed a profile often may not read IAM. EC2 checks it at launch.
         if error_code(error) == "AccessDenied":

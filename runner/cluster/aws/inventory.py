@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from botocore.exceptions import ClientError
-
-from infra.aws.account import Account, error_code, filters
+from infra.aws.account import Account, filters, unless_missing
 from infra.aws.state import instances, read_parameter, tags_of
 from infra.model.names import Names, identity_path
 from infra.model.outputs import TAG_CLUSTER, TAG_PROJECT, TAG_STACK
@@ -48,10 +46,6 @@ _TAGGED = {
 _ENDED = ("terminated", "deleted", "failed")
 
 
-def is_missing(error: ClientError) -> bool:
-    return any(word in error_code(error) for word in ("NotFound", "NoSuchEntity", ".Unknown"))
-
-
 def tagged(account: Account, kind: str, tags: Mapping[str, str]) -> dict[str, dict[str, Any]]:
     """By id, as AWS describes them, without those that have ended."""
     operation, key, id_field = _TAGGED[kind]
@@ -87,25 +81,17 @@ def fleets(account: Account, creation_id: str) -> list[str]:
     tags = account.pages("ec2", "describe_tags", "Tags", Filters=wanted)
     found = []
     for fleet_id in (tag["ResourceId"] for tag in tags if tag["ResourceId"].startswith("fleet-")):
-        described = _unless_missing(account, "ec2", "describe_fleets", FleetIds=[fleet_id])
+        described = unless_missing(account.client("ec2").describe_fleets, FleetIds=[fleet_id])
         if any(not f["FleetState"].startswith("deleted") for f in described.get("Fleets", [])):
             found.append(fleet_id)
     return found
 
 
-def _unless_missing(account: Account, service: str, operation: str, **request: Any) -> Any:
-    try:
-        return getattr(account.client(service), operation)(**request)
-    except ClientError as error:
-        if not is_missing(error):
-            raise
-        return {}
-
-
 def _named(
     account: Account, service: str, operation: str, field: str, *names: str
 ) -> Iterable[str]:
-    return [n for n in names if _unless_missing(account, service, operation, **{field: n})]
+    get = getattr(account.client(service), operation)
+    return [name for name in names if unless_missing(get, **{field: name})]
 
 
 def parameters(account: Account, path: str) -> list[str]:

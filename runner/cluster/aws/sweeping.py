@@ -5,7 +5,7 @@ from typing import Any
 
 from botocore.exceptions import ClientError
 
-from infra.aws.account import Account, error_code
+from infra.aws.account import Account, error_code, is_missing
 from infra.aws.state import ALIVE
 from infra.model.outputs import TAG_CLUSTER, TAG_POOL
 from runner.cluster.aws import groups, inventory
@@ -99,7 +99,7 @@ def delete(account: Account, resources: Sequence[Resource]) -> dict[Resource, Cl
             try:
                 _DELETIONS[kind](account, name)
             except ClientError as error:
-                if not inventory.is_missing(error):
+                if not is_missing(error):
                     refusals[Resource(kind, name)] = error
     return refusals
 

@@ -8,7 +8,7 @@ import pytest
 from infra.aws.account import Account
 from infra.aws.lookups import caller_address
 from infra.aws.prepare import prepare
-from infra.model.errors import BadInput
+from infra.model.errors import BadInput, ClusterError
 from tests import rig
 from tests.infra.aws.accounts import account_of, existing_vpc
 from tests.infra.model.planning import config
@@ -87,6 +87,12 @@ def test_subnets_are_told_apart_by_their_routes(cloud):
 def test_what_is_not_there_is_bad_input(cloud, pool, keys, said):
     with pytest.raises(BadInput, match=said):
         plan(pool, **keys)
+
+
+def test_an_outage_is_not_taken_for_a_missing_image(cloud):
+    cloud.fail("ec2:DescribeImages", "Unavailable")
+    with pytest.raises(ClusterError, match="AWS failed DescribeImages"):
+        plan()
 
 
 @pytest.mark.parametrize(
