@@ -46,6 +46,8 @@ def make_plan(
     # A subnet is free, and with one in every possible zone a pool moves without touching the VPC.
     usable = {s for each in options.values() for used in each.subnets.values() for s in used}
     network = subnets.network_plan(config, facts, usable, way_out)
+    for name, pool in pools.items():
+        subnets.check_addresses(name, pool.subnets, pools.values())
     if network.vpc_id is None and not facts.live.has_vpc:
         ledger.take(quotas.VPCS, 1, "network", "Use an existing VPC through `network.vpc_id`")
     if network.nat_subnet and not facts.live.has_address:

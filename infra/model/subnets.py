@@ -8,11 +8,12 @@ from infra.model.errors import BadInput
 from infra.model.facts import Facts, Subnet, Vpc
 from infra.model.hardware import interfaces
 from infra.model.images import uses_efa
-from infra.model.plan import Access, NetworkPlan, SubnetPlan
+from infra.model.plan import Access, NetworkPlan, PoolPlan, SubnetPlan
 
 DEFAULT_CIDR = "10.42.0.0/16"
 GATEWAY_TYPE = "t3.micro"
 MOST_ZONES = 8
+_RESERVED_ADDRESSES = 5
 _PRIVATE_RANGES = ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10")
 
 
@@ -122,6 +123,24 @@ def network_plan(
         subnets=sorted(subnets, key=lambda subnet: subnet.name),
         nat_subnet=way_out,
     )
+
+
+def check_addresses(name: str, subnets: list[SubnetPlan], pools: Collection[PoolPlan]) -> None:
+    """A group would launch, and bill for, as many nodes as its subnets hold, and never the rest."""
+    if not all(subnet.cidr for subnet in subnets):  # an existing one may have other users
+        return
+    room = sum(ipaddress.IPv4Network(s.cidr).num_addresses - _RESERVED_ADDRESSES for s in subnets)
+    needed = sum(
+        pool.nodes * sum(each.type != "efa-only" for each in pool.interfaces)
+        for pool in pools
+        if set(pool.subnets) <= set(subnets)
+    )
+    if needed > room:
+        raise BadInput(
+            f"pools.{name}: its subnets have {room:,} addresses, and the nodes need {needed:,}.",
+            "Each zone gets a sixteenth of `network.cidr`, which is at most a /16. Widen that, "
+            "name larger subnets in `subnet_ids`, or use fewer nodes.",
+        )
 
 
 def is_private_range(cidr: str) -> bool:

@@ -263,3 +263,12 @@ class TestTheNextRun:
     def test_refuses_an_expired_stack(self):
         with pytest.raises(BadInput, match="expired at 2026-03-01T20:00:00Z"):
             plan(ttl="2d", known=applied(plan()) | {"now": NOW + timedelta(hours=8)})
+
+
+def test_nodes_that_their_subnet_cannot_hold_are_refused():
+    small = {"network": {"cidr": "10.0.0.0/22"}}
+    assert gpu({"nodes": 59}, **small).nodes == 59
+    assert gpu(P5 | {"nodes": 4091}).nodes == 4091
+    two = {name: CPU | {"nodes": 30} for name in "ab"}
+    with pytest.raises(BadInput, match="have 59 addresses, and the nodes need 60"):
+        plan(pools=two, **small)
