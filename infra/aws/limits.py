@@ -2,18 +2,53 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TypeVar
 
 from botocore.exceptions import ClientError
 
-from infra.aws.account import Account, error_code, filters
+from infra.aws.account import AWS_ERRORS, Account, error_code, filters
 from infra.aws.state import live_instances, market_of
-from infra.model.facts import Quota
+from infra.model.facts import Prices, Quota
 from infra.model.quotas import ELASTIC_IPS, VPCS, QuotaName, vcpu_quota
 
 _PRICE_LIST_REGION = "us-east-1"
+
+Key = TypeVar("Key")
+
+
+def read_prices(
+    account: Account, on_demand: Collection[str], spot: Collection[str]
+) -> tuple[Prices, list[str]]:
+    """Of these instance types, with a warning for each that could not be read."""
+    warnings: list[str] = []
+    with ThreadPoolExecutor(8) as threads:
+        listed = {name: threads.submit(on_demand_price, account, name) for name in on_demand}
+        bid = {name: threads.submit(spot_prices, account, name) for name in spot}
+        prices = Prices(
+            on_demand=collect(listed, "The price of {}", warnings),
+            spot=collect(bid, "The spot price of {}", warnings),
+        )
+    return prices, sorted(warnings)
+
+
+def collect(
+    futures: Mapping[Key, Future[Any]], subject: str, warnings: list[str]
+) -> dict[Key, Any]:
+    """The answers that came. Each that did not adds a warning, about `subject` and its key."""
+    known = {}
+    for key, future in futures.items():
+        try:
+            value, reason = future.result(), "AWS lists none"
+        except AWS_ERRORS as error:
+            value, reason = None, error_code(error)
+        if value:
+            known[key] = value
+        else:
+            warnings.append(f"{subject.format(key)} could not be read ({reason}).")
+    return known
 
 
 def on_demand_price(account: Account, instance_type: str) -> float | None:

@@ -4,16 +4,15 @@ import http.client
 import ipaddress
 import urllib.request
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
-from functools import partial
 from typing import TypeVar
 
 from infra.aws import existing, limits, state
-from infra.aws.account import AWS_ERRORS, Account, error_code, filters
+from infra.aws.account import Account, filters
 from infra.model import images, quotas, subnets
 from infra.model.config import StackConfig
-from infra.model.facts import Facts, Live, Prices
+from infra.model.facts import Facts, Live
 from infra.model.hardware import InstanceType
 from infra.model.held import Held
 from infra.model.names import Names
@@ -21,7 +20,6 @@ from infra.model.planner import GATEWAY_IMAGE, wants_caller
 
 CALLER_ADDRESS_URL = "https://checkip.amazonaws.com"
 
-Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 
@@ -120,39 +118,10 @@ def _prices_and_quotas(
     needed = {quota for name, market in bought if (quota := quotas.vcpu_quota(name, market))}
     if not config.uses_existing_vpc:
         needed |= {quotas.VPCS} if access == "public" else {quotas.VPCS, quotas.ELASTIC_IPS}
-
-    def start(
-        read: Callable[[Account, Key], Value], keys: Iterable[Key]
-    ) -> dict[Key, Future[Value]]:
-        return {key: threads.submit(read, account, key) for key in keys}
-
-    on_demand = start(limits.on_demand_price, sorted({name for name, _ in bought}))
-    spot = start(limits.spot_prices, sorted(name for name, market in bought if market == "spot"))
     # Submitted before those that wait for it, so they cannot take every thread first.
     vcpus = threads.submit(limits.vcpus_in_use, account)
-    limits_read = start(partial(limits.read_quota, vcpus=vcpus.result), sorted(needed))
-    warnings: list[str] = []
-    prices = Prices(
-        on_demand=_collect(on_demand, "The price of {}", warnings),
-        spot=_collect(spot, "The spot price of {}", warnings),
-    )
-    known = _collect(limits_read, "The quota '{0.name}' ({0.code})", warnings)
+    asked = {q: threads.submit(limits.read_quota, account, q, vcpus.result) for q in sorted(needed)}
+    spot = {name for name, market in bought if market == "spot"}
+    prices, warnings = limits.read_prices(account, {name for name, _ in bought}, spot)
+    known = limits.collect(asked, "The quota '{0.name}' ({0.code})", warnings)
     return {"prices": prices, "quotas": {q.code: known[q] for q in known}, "warnings": warnings}
-
-
-def _collect(
-    futures: dict[Key, Future[Value]] | dict[Key, Future[Value | None]],
-    subject: str,
-    warnings: list[str],
-) -> dict[Key, Value]:
-    known = {}
-    for key, future in futures.items():
-        try:
-            value, reason = future.result(), "AWS lists none"
-        except AWS_ERRORS as error:
-            value, reason = None, error_code(error)
-        if value:
-            known[key] = value
-        else:
-            warnings.append(f"{subject.format(key)} could not be read ({reason}).")
-    return known

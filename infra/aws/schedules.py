@@ -14,9 +14,9 @@ from typing import Any
 from botocore.exceptions import ClientError
 
 from infra.aws.account import Account, error_code, explained
-from infra.aws.state import read_parameter
+from infra.aws.state import read_deadline
 from infra.model.errors import BadInput
-from infra.model.held import NO_DEADLINE, format_deadline, parse_deadline
+from infra.model.held import format_deadline
 from infra.model.outputs import AwsOutput
 
 DEADLINE_PREFIX = "deadline-"
@@ -64,10 +64,19 @@ def release_address(allocation_id: str) -> Call:
     return Call("ec2", "releaseAddress", {"AllocationId": allocation_id})
 
 
+def deadline_schedules(account: Account, aws: AwsOutput) -> list[dict[str, Any]]:
+    group = {"GroupName": aws.schedule_group}
+    return [
+        account.client("scheduler").get_schedule(Name=listed["Name"], **group)
+        for listed in account.pages("scheduler", "list_schedules", "Schedules", **group)
+        if listed["Name"].startswith(DEADLINE_PREFIX)
+    ]
+
+
 def postpone(account: Account, aws: AwsOutput, deadline: datetime) -> None:
     """Safe to repeat. The parameter goes last, so it never promises more than the schedules."""
     with explained():
-        current = parse_deadline(read_parameter(account, aws.deadline_parameter) or NO_DEADLINE)
+        current = read_deadline(account, aws.deadline_parameter)
         if current is None:
             raise BadInput("This stack has no deadline.", "Set `ttl` and run `pulumi up`.")
         if current <= datetime.now(UTC):
@@ -80,13 +89,11 @@ def postpone(account: Account, aws: AwsOutput, deadline: datetime) -> None:
                 f"The deadline is already later: {format_deadline(current)}.",
                 "Destroy the stack to end it sooner.",
             )
-        scheduler, group = account.client("scheduler"), {"GroupName": aws.schedule_group}
-        for listed in account.pages("scheduler", "list_schedules", "Schedules", **group):
-            if listed["Name"].startswith(DEADLINE_PREFIX):
-                # An update replaces the whole schedule.
-                old = scheduler.get_schedule(Name=listed["Name"], **group)
-                kept = {key: old[key] for key in _KEPT_ON_UPDATE if old.get(key)}
-                scheduler.update_schedule(**kept, StartDate=deadline.replace(microsecond=0))
+        for old in deadline_schedules(account, aws):
+            # An update replaces the whole schedule.
+            kept = {key: old[key] for key in _KEPT_ON_UPDATE if old.get(key)}
+            start = deadline.replace(microsecond=0)
+            account.client("scheduler").update_schedule(**kept, StartDate=start)
         account.client("ssm").put_parameter(
             Name=aws.deadline_parameter,
             Value=format_deadline(deadline),

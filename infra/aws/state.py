@@ -7,6 +7,7 @@ without one has nothing in AWS that bills.
 
 import json
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any
 
 from botocore.exceptions import ClientError
@@ -33,6 +34,14 @@ _INSTANCE_FIELDS = (
     "StateTransitionReason",
     "Tags",
 )
+
+
+class Altered(BadInput):
+    def __init__(self, parameter: str) -> None:
+        super().__init__(
+            f"The SSM parameter {parameter} is not as Muster wrote it.",
+            "Restore it from its history, or destroy the stack.",
+        )
 
 
 def creation_ids(account: Account, project: str, stack: str) -> list[str]:
@@ -62,6 +71,13 @@ def read_parameter(account: Account, name: str) -> str | None:
     return str(reply["Parameter"]["Value"])
 
 
+def read_deadline(account: Account, parameter: str) -> datetime | None:
+    try:
+        return held.parse_deadline(read_parameter(account, parameter) or held.NO_DEADLINE)
+    except ValueError:
+        raise Altered(parameter) from None
+
+
 def read_held(account: Account, names: Names) -> held.Held:
     request = {"Path": names.held_path, "Recursive": True}
     stack, pools, name = held.HeldStack(), {}, names.held_path
@@ -75,13 +91,9 @@ def read_held(account: Account, names: Names) -> held.Held:
                 stack = held.HeldStack.model_validate(data)
             else:
                 pools[name.rpartition("/")[2]] = held.HeldPool.model_validate(data)
-        name = names.deadline_parameter
-        deadline = held.parse_deadline(read_parameter(account, name) or held.NO_DEADLINE)
     except (ValueError, KeyError, TypeError):
-        raise BadInput(
-            f"The SSM parameter {name} is not as Muster wrote it.",
-            "Restore it from its history, or destroy the stack.",
-        ) from None
+        raise Altered(name) from None
+    deadline = read_deadline(account, names.deadline_parameter)
     return held.Held(stack=stack, pools=pools, deadline=deadline)
 
 

@@ -86,15 +86,9 @@ def _password_is_locked(user: str) -> bool:
 def new_key() -> tuple[str, str]:
     """A private key, and its public line."""
     # Imported here because most callers only check that the servers are up.
-    from cryptography.hazmat.primitives import serialization as forms
-    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+    from infra import keys
 
-    key = Ed25519PrivateKey.generate()
-    private = key.private_bytes(
-        forms.Encoding.PEM, forms.PrivateFormat.OpenSSH, forms.NoEncryption()
-    )
-    public = key.public_key().public_bytes(forms.Encoding.OpenSSH, forms.PublicFormat.OpenSSH)
-    return private.decode(), public.decode()
+    return (private := keys.new_key()), keys.public_half(private)
 
 
 def server_config(openssh: OpenSsh, folder: Path, port: int, stack_keys: Path) -> str:

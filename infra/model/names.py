@@ -52,6 +52,10 @@ class Names:
         return f"{self.prefix}-controller"
 
     @property
+    def scheduler_role(self) -> str:
+        return f"{self.prefix}-scheduler"
+
+    @property
     def parameters(self) -> str:
         return f"/muster/{self.creation_id}"
 

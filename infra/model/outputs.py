@@ -6,9 +6,10 @@ fields are only added, with defaults, and readers ignore those that they do not 
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field, ValidationError
 
 from infra.model.errors import BadInput
+from infra.model.record import Record
 
 VERSION = 1
 
@@ -20,11 +21,7 @@ TAG_POOL = "muster:pool"  # on a pool's groups and nodes
 TAG_ROLE = "muster:role"  # on instances: `node` or `gateway`
 
 
-class _Output(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="ignore", defer_build=True)
-
-
-class Hardware(_Output):
+class Hardware(Record):
     """One instance type that a pool may use."""
 
     cpus: int
@@ -37,12 +34,12 @@ class Hardware(_Output):
     """As configured, so 0 where EFA is off."""
 
 
-class GroupOutput(_Output):
+class GroupOutput(Record):
     name: str
     market: Literal["on-demand", "spot", "capacity-block"]
 
 
-class PoolOutput(_Output):
+class PoolOutput(Record):
     nodes: int
     min_nodes: int
     max_nodes: int
@@ -66,7 +63,7 @@ class PoolOutput(_Output):
     zones: list[str] = Field(default_factory=list)
 
 
-class AwsOutput(_Output):
+class AwsOutput(Record):
     region: str
     account: str
     access: Literal["public", "gateway", "private"]
@@ -83,12 +80,12 @@ class AwsOutput(_Output):
     scheduler_role_arn: str | None = None
 
 
-class LocalOutput(_Output):
+class LocalOutput(Record):
     directory: str
     """Where the servers keep their keys, ports and homes."""
 
 
-class ClusterOutput(_Output):
+class ClusterOutput(Record):
     version: int = VERSION
     backend: Literal["aws", "local"]
     project: str

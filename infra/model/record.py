@@ -1,4 +1,4 @@
-"""The base of the plain data that planning reads and writes."""
+"""The base of the plain data of plans and outputs. Readers ignore fields that they do not know."""
 
 from pydantic import BaseModel, ConfigDict
 

@@ -98,15 +98,12 @@ def branch_of(stack: str, *, project_dir: PathLike | None = None) -> str | None:
 def deadline_of(state: State, found: Mark) -> datetime:
     """On AWS the live one, which `extend` may have moved."""
     if applied := (state.cluster or {}).get("aws"):
-        from infra.aws.state import read_parameter
-        from infra.model.held import NO_DEADLINE, parse_deadline
+        from infra.aws.state import Altered, read_deadline
         from runner.cluster.aws.account import Account, explained
 
-        with explained():
+        with explained(), suppress(Altered):
             account = Account(applied["region"], applied.get("profile"), applied["account"])
-            text = read_parameter(account, applied["deadline_parameter"])
-        with suppress(ValueError):
-            if deadline := parse_deadline(text or NO_DEADLINE):
+            if deadline := read_deadline(account, applied["deadline_parameter"]):
                 return deadline
     return datetime.fromtimestamp(found.created + found.ttl, UTC)
 

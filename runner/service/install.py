@@ -2,15 +2,19 @@
 
 import asyncio
 import shlex
+from typing import TYPE_CHECKING
 
 from infra.model.errors import BadInput, ClusterError
 from infra.model.names import Names
-from infra.model.outputs import ClusterOutput
 from runner.cluster.machines import Machines
 from runner.cluster.node import Node
-from runner.cluster.source import Source, StackSource
+from runner.cluster.source import Source
 from runner.remote.connections import BROKEN
 from runner.service import bundle
+from runner.stack.status import on_aws
+
+if TYPE_CHECKING:
+    from runner.cluster.aws.source import AwsSource
 
 _INSTALLED_WITHIN = 1800
 _NO_ACCESS = 77  # from `python -m runner.service --check`, through install.sh
@@ -20,14 +24,10 @@ _UNPACK = (
 )
 
 
-def _aws_output(source: Source) -> ClusterOutput | None:
-    return source.output if isinstance(source, StackSource) and source.output.aws else None
-
-
 def has_home(source: Source) -> bool:
     """Whether the stack has a gateway or a head on AWS. It asks nobody."""
-    output = _aws_output(source)
-    return bool(output and output.aws and (output.aws.access == "gateway" or output.head))
+    aws = on_aws(source)
+    return bool(aws and aws.output.aws and (aws.output.aws.access == "gateway" or aws.head))
 
 
 async def install(machines: Machines) -> str:
@@ -36,9 +36,8 @@ async def install(machines: Machines) -> str:
     A controller that is running is left as it is until its successor is known to work.
     """
     source = machines.source
-    output = _aws_output(source)
     elsewhere = f"run `controller {source.flags}` on a machine that stays on."
-    if not output or not output.aws:
+    if (aws := on_aws(source)) is None:
         raise BadInput(
             f"The controller can be installed only on an AWS stack, which {source.name} is not.",
             f"Instead, {elsewhere}",
@@ -48,12 +47,12 @@ async def install(machines: Machines) -> str:
             f"There is neither a gateway nor a head in {source.name} to run the controller on.",
             f"Name a small pool as `head` and run `up {source.flags}`, or {elsewhere}",
         )
-    node = await _home(source)
+    node = await _home(aws)
     await machines.ready([node])
     machines.progress.waiting(f"Installing the controller on {node.name}")
     try:
         sent = await asyncio.to_thread(lambda: bundle.pack(bundle.files()))
-        words = [sent.version, output.aws.region, output.creation_id]
+        words = [sent.version, aws.aws.region, aws.identity]
         status, said = await _run(machines, node, words, sent.archive)
     finally:
         machines.progress.waiting(None)
@@ -63,7 +62,7 @@ async def install(machines: Machines) -> str:
         if status == _NO_ACCESS:
             fix = (
                 f"Run `up {source.flags}`. A machine keeps the role that it started with, so if "
-                f"{node.instance_id} lacks {Names(output.creation_id).controller_role}, give it "
+                f"{node.instance_id} lacks {Names(aws.identity).controller_role}, give it "
                 "that instance profile or replace it. With `iam.instance_profile`, add the "
                 "rights in docs/unattended.md."
             )
@@ -71,11 +70,7 @@ async def install(machines: Machines) -> str:
     return node.name
 
 
-async def _home(source: Source) -> Node:
-    # Here, since `has_home` is also asked where there is no AWS, and boto3 is slow to load.
-    from runner.cluster.aws.source import AwsSource
-
-    assert isinstance(source, AwsSource)
+async def _home(source: "AwsSource") -> Node:
     if source.aws.access == "gateway":
         node, what = (await source.listing()).gateway, "gateway"
     else:

@@ -64,14 +64,14 @@ async def _probe(machines: Machines, spec: NodeSpec, node: Node) -> NodeSpec:
 async def _instance_types(machines: Machines, nodes: Sequence[Node]) -> dict[str, Any]:
     if not (names := sorted({node.instance_type for node in nodes if node.instance_type})):
         return {}
+    from infra.aws.limits import describe_types
     from runner.cluster.aws.account import ask
     from runner.cluster.aws.source import AwsSource
 
     assert isinstance(machines.source, AwsSource)
-    describe = machines.source.account.client("ec2").describe_instance_types
     try:
-        reply = await ask(describe, InstanceTypes=names)
+        described = await ask(describe_types, machines.source.account, names)
     except ClusterError as error:
         machines.progress.warn(f"Network speeds are unknown: {error.message}")
         return {}
-    return {each["InstanceType"]: each for each in reply["InstanceTypes"]}
+    return {each["InstanceType"]: each for each in described}

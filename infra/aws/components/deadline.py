@@ -21,7 +21,7 @@ class Deadline(Component):
         tags = context.tags("deadline")
         role = aws.iam.Role(
             name,
-            name=f"{names.prefix}-scheduler",
+            name=names.scheduler_role,
             assume_role_policy=json.dumps(
                 policies.trust("scheduler.amazonaws.com", context.plan.account)
             ),

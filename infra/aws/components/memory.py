@@ -2,12 +2,11 @@
 
 import pulumi
 import pulumi_aws as aws
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from infra.aws.account import explained
 from infra.aws.components.base import Component, Context, stack_tags
 from infra.aws.state import read_parameter
+from infra.keys import new_key, public_half
 from infra.model.config import StackConfig
 from infra.model.names import identity_path
 from infra.model.outputs import TAG_CLUSTER
@@ -71,8 +70,10 @@ class SshKey(Component):
     ) -> None:
         super().__init__(name, opts)
         with explained():
-            private = read_parameter(context.account, context.names.key_parameter) or _new_key()
-        self.public_key = _public_half(private)
+            private = (
+                read_parameter(context.account, context.names.key_parameter) or new_key().strip()
+            )
+        self.public_key = public_half(private)
         self.private_key = pulumi.Output.secret(private.strip() + "\n")
         parameter = aws.ssm.Parameter(
             name,
@@ -91,18 +92,3 @@ class SshKey(Component):
             opts=self.child(depends_on=[parameter], delete_before_replace=True),
         ).key_name
         self.register_outputs({})
-
-
-def _new_key() -> str:
-    key = Ed25519PrivateKey.generate().private_bytes(
-        serialization.Encoding.PEM,
-        serialization.PrivateFormat.OpenSSH,
-        serialization.NoEncryption(),
-    )
-    return key.decode().strip()
-
-
-def _public_half(private: str) -> str:
-    key = serialization.load_ssh_private_key(private.encode() + b"\n", None).public_key()
-    encoded = key.public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH)
-    return encoded.decode()

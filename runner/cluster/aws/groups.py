@@ -83,6 +83,17 @@ def _call(account: Account, operation: str, **request: Any) -> None:
             time.sleep(pause)
 
 
+def _accepted(account: Account, operation: str, **request: Any) -> bool:
+    """False if the group's state does not allow it."""
+    try:
+        _call(account, operation, **request)
+    except ClientError as error:
+        if error_code(error) != "ValidationError":
+            raise
+        return False
+    return True
+
+
 def resize(account: Account, group: str, size: int) -> None:
     _call(account, "set_desired_capacity", AutoScalingGroupName=group, DesiredCapacity=size)
 
@@ -93,18 +104,8 @@ def set_minimum(account: Account, group: str, minimum: int) -> None:
 
 def terminate(account: Account, instance_id: str, shrink: bool) -> bool:
     """False if AWS refuses: it has left its group, or the group is at its minimum."""
-    try:
-        _call(
-            account,
-            "terminate_instance_in_auto_scaling_group",
-            InstanceId=instance_id,
-            ShouldDecrementDesiredCapacity=shrink,
-        )
-    except ClientError as error:
-        if error_code(error) != "ValidationError":
-            raise
-        return False
-    return True
+    request = {"InstanceId": instance_id, "ShouldDecrementDesiredCapacity": shrink}
+    return _accepted(account, "terminate_instance_in_auto_scaling_group", **request)
 
 
 @contextmanager
@@ -126,13 +127,7 @@ def protecting(account: Account, group: str, instance_ids: Sequence[str]) -> Ite
 
 def _protect(account: Account, group: str, instance_ids: Sequence[str], protected: bool) -> bool:
     request = {"InstanceIds": list(instance_ids), "ProtectedFromScaleIn": protected}
-    try:
-        _call(account, "set_instance_protection", AutoScalingGroupName=group, **request)
-    except ClientError as error:
-        if error_code(error) != "ValidationError":
-            raise
-        return False
-    return True
+    return _accepted(account, "set_instance_protection", AutoScalingGroupName=group, **request)
 
 
 def drop_unfilled(

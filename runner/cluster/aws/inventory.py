@@ -105,7 +105,7 @@ def find(
 ) -> list[Resource]:
     """Everything but the store, and the parameter that holds the creation id."""
     names, ours = Names(creation_id), {TAG_CLUSTER: creation_id}
-    profiles, scheduler = (names.node_role, names.controller_role), f"{names.prefix}-scheduler"
+    profiles = (names.node_role, names.controller_role)
     named = partial(_named, account)
     finders: dict[str, Any] = {kind: partial(tagged, account, kind, ours) for kind in _TAGGED}
     finders |= {
@@ -113,7 +113,7 @@ def find(
         "instance-profile": partial(
             named, "iam", "get_instance_profile", "InstanceProfileName", *profiles
         ),
-        "role": partial(named, "iam", "get_role", "RoleName", *profiles, scheduler),
+        "role": partial(named, "iam", "get_role", "RoleName", *profiles, names.scheduler_role),
         "schedule-group": partial(named, "scheduler", "get_schedule_group", "Name", names.prefix),
         "parameter": partial(parameters, account, names.parameters),
     }

@@ -1,13 +1,11 @@
 """An AWS stack's status: why a pool is short, what it has cost, and what outlasts its deadline."""
 
 import asyncio
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Any
 
 from infra.aws import limits, schedules
-from infra.aws.account import AWS_ERRORS, error_code
 from infra.aws.state import ALIVE, tags_of
 from infra.model.facts import Prices
 from infra.model.names import Names
@@ -94,25 +92,14 @@ async def _why_short(
 
 
 async def _prices(source: AwsSource, kinds: Collection[Kind], progress: Progress) -> Prices:
-    async def read(market: str, look_up: Callable[..., Any]) -> dict[str, Any]:
-        async def one(name: str) -> Any:
-            try:
-                price = await asyncio.to_thread(look_up, source.account, name)
-                reason = "AWS lists none"
-            except AWS_ERRORS as error:
-                price, reason = None, error_code(error)
-            if not price:
-                progress.warn(f"The {market} price of {name} could not be read ({reason}).")
-            return price
+    def types(market: str) -> set[str]:
+        return {kind.instance_type for kind in kinds if kind.market == market}
 
-        names = sorted({kind.instance_type for kind in kinds if kind.market == market})
-        found = zip(names, await together(map(one, names)), strict=True)
-        return {name: price for name, price in found if price}
-
-    on_demand, spot = await together(
-        [read("on-demand", limits.on_demand_price), read("spot", limits.spot_prices)]
-    )
-    return Prices(on_demand=on_demand, spot=spot)
+    account = source.account
+    prices, warnings = await ask(limits.read_prices, account, types("on-demand"), types("spot"))
+    for warning in warnings:
+        progress.warn(warning)
+    return prices
 
 
 async def _outlasting(source: AwsSource, expired: bool) -> list[Resource]:
@@ -133,9 +120,5 @@ async def _outlasting(source: AwsSource, expired: bool) -> list[Resource]:
 
 
 def _scheduled_requests(source: AwsSource) -> str:
-    account, group = source.account, {"GroupName": source.aws.schedule_group}
-    return " ".join(
-        account.client("scheduler").get_schedule(Name=each["Name"], **group)["Target"]["Input"]
-        for each in account.pages("scheduler", "list_schedules", "Schedules", **group)
-        if each["Name"].startswith(schedules.DEADLINE_PREFIX) and each["State"] == "ENABLED"
-    )
+    found = schedules.deadline_schedules(source.account, source.aws)
+    return " ".join(each["Target"]["Input"] for each in found if each["State"] == "ENABLED")

@@ -8,7 +8,6 @@ from datetime import datetime
 
 from infra.aws import state
 from infra.model.errors import ClusterError
-from infra.model.held import NO_DEADLINE, parse_deadline
 from infra.model.outputs import TAG_CLUSTER, TAG_POOL, ClusterOutput
 from runner.cluster.aws import trust
 from runner.cluster.aws.account import Account, ask
@@ -170,5 +169,4 @@ class AwsSource(StackSource):
         )
 
     async def deadline(self) -> datetime | None:
-        text = await ask(state.read_parameter, self.account, self.aws.deadline_parameter)
-        return parse_deadline(text or NO_DEADLINE)
+        return await ask(state.read_deadline, self.account, self.aws.deadline_parameter)

@@ -35,7 +35,7 @@ def switches_of(ec2: Any, instance_ids: Sequence[str]) -> Switches:
     An instance is left out if it is not running yet, if its type has no topology, or if the
     caller may not ask.
     """
-    found = {}
+    found: Switches = {}
     for start in range(0, len(instance_ids), _IDS_PER_CALL):
         # EC2 refuses MaxResults beside ids, so pages come at its default size.
         found |= _described(ec2, InstanceIds=list(instance_ids[start : start + _IDS_PER_CALL]))

@@ -103,3 +103,10 @@ def test_a_pin_that_cannot_be_read_is_refused_and_not_replaced(pin, error):
         with pytest.raises(error, match="trust/i-"):
             logins(cloud)
         assert not cloud.calls["GetConsoleOutput"]
+
+
+def test_a_deadline_that_someone_edited_is_named():
+    with LargeAccount(1) as cloud:
+        cloud.parameters[cloud.output.aws.deadline_parameter] = "tomorrow"
+        with pytest.raises(BadInput, match="deadline is not as Muster wrote it"):
+            asyncio.run(AsyncCluster(cloud.source()).status())
