@@ -2,8 +2,8 @@
 
 import dataclasses
 import enum
+import importlib
 import inspect
-import pkgutil
 import re
 
 import pydantic
@@ -105,4 +105,5 @@ def test_a_constructors_signature(name):
 def test_the_functions_signatures():
     for call, _ in manual.rows(manual.section("library.md", "Functions"), "Call"):
         name = call.strip("`").partition("(")[0]
-        assert call == f"`{name}{signature(pkgutil.resolve_name(name))}`"
+        module, _, attribute = name.rpartition(".")
+        assert call == f"`{name}{signature(getattr(importlib.import_module(module), attribute))}`"
