@@ -222,7 +222,7 @@ class StackConfig(Settings):
     @model_validator(mode="before")
     @classmethod
     def _nothing_encrypted(cls, given: object) -> object:
-        if path := _find_secure(given):
+        if path := find_secure(given):
             raise ValueError(_encrypted(path))
         return given
 
@@ -286,12 +286,13 @@ def _decoded(value: object) -> object:
     return value
 
 
-def _find_secure(value: object, path: str = "") -> str | None:
+def find_secure(value: object, path: str = "") -> str | None:
+    """Where the first value is that Pulumi has encrypted."""
     if isinstance(value, Mapping) and set(value) == {"secure"}:
         return path
     children = enumerate(value) if isinstance(value, list) else ()
     for key, child in value.items() if isinstance(value, Mapping) else children:
-        if found := _find_secure(child, f"{path}.{key}".lstrip(".")):
+        if found := find_secure(child, f"{path}.{key}".lstrip(".")):
             return found
     return None
 

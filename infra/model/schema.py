@@ -65,11 +65,16 @@ AnyCase = BeforeValidator(_lowered)
 OneOrMany = BeforeValidator(_listed)
 
 
+def squeezed(key: str) -> str:
+    """The same for every spelling of a key."""
+    return re.sub(r"[-_\s]", "", key).lower()
+
+
 def canonical_key(key: object, names: Iterable[str]) -> str:
     """The name that `key` spells, in snake_case, camelCase, kebab-case or capitals."""
-    squeezed = re.sub(r"[-_\s]", "", str(key)).lower()
+    wanted = squeezed(str(key))
     for name in names:
-        if name.replace("_", "") == squeezed:
+        if name.replace("_", "") == wanted:
             return name
     raise ValueError(f"unknown key '{key}'. {suggest(str(key), names)}")
 

@@ -10,10 +10,11 @@ from typing import Literal
 
 from infra.bootstrap import mark
 from infra.model.errors import BadInput, MusterError
-from runner.branches import files, git, orphans, stacks
+from runner.branches import git, orphans, stacks
 from runner.branches.names import looks_like_a_branchs, stack_name
 from runner.branches.orphans import Orphan
 from runner.progress import Progress
+from runner.stack.engine import State
 from runner.stack.pulumi_cli import Project, short_name
 from runner.stack.settings import values_in
 
@@ -69,7 +70,7 @@ def reap(
     for name in names:
         entry = BranchStack(name, "")
         try:
-            state = files.read_state(project, name)
+            state = State.find(project, name)
             found = mark.in_state(state.resources) if state else None
             # A copy of a branch stack's file carries the mark to a stack of another name.
             if not (state and found and stack_name(found.branch) == name):
@@ -109,9 +110,9 @@ def _live_branches(project: Project, result: Reaping) -> set[str] | None:
 
 def _configured_places(project: Project) -> set[Place]:
     places = set()
-    for file in project.root.glob(f"Pulumi.*{project.file.suffix}"):
+    for stack in project.stacks_with_files():
         with suppress(BadInput):
-            values = values_in(file)
+            values = values_in(project.stack_file(stack))
             region, profile = values.get("aws:region"), values.get("aws:profile")
             if isinstance(region, str) and isinstance(profile, str | None):
                 places.add((region, profile))

@@ -17,6 +17,7 @@ from runner.progress import Progress
 from runner.stack.access import Span
 from runner.stack.engine import State
 from runner.stack.pulumi_cli import Project
+from runner.stack.settings import read_document, write_document
 
 if TYPE_CHECKING:
     from infra.model.plan import Plan
@@ -29,7 +30,7 @@ PathLike = str | os.PathLike[str]
 def plan(recipe: Recipe, *, project_dir: PathLike | None = None) -> "Plan | LocalPlan":
     """What `up` would make and cost. It makes nothing."""
     project = Project(project_dir)
-    state = files.read_state(project, recipe.name)
+    state = State.find(project, recipe.name)
     values = derive(project, recipe, state).values
     files.restore_secrets_settings(project, recipe.name, state)
     if _has_expired(state):  # `up` will start it afresh
@@ -46,7 +47,7 @@ def up(
 ) -> Cluster:
     """Makes the stack, or brings it into line with its template, and returns it booted."""
     project, name, progress = Project(project_dir), recipe.name, progress or Progress()
-    state = files.read_state(project, name)
+    state = State.find(project, name)
     derived = derive(project, recipe, state)
     files.restore_secrets_settings(project, name, state)
     if _has_expired(state):
@@ -77,7 +78,7 @@ def down(
 ) -> "Teardown | None":
     """Destroys a branch's stack, and removes it from Pulumi. None if the branch has no stack."""
     project, name = Project(project_dir), stack_name(branch)
-    if (state := files.read_state(project, name)) is None:
+    if (state := State.find(project, name)) is None:
         return None
     if state.ids and not mark.in_state(state.resources):
         raise BadInput(
@@ -90,7 +91,7 @@ def down(
 
 def branch_of(stack: str, *, project_dir: PathLike | None = None) -> str | None:
     """The branch that a stack was made for, if it was."""
-    state = files.read_state(Project(project_dir), stack) if looks_like_a_branchs(stack) else None
+    state = State.find(Project(project_dir), stack) if looks_like_a_branchs(stack) else None
     found = mark.in_state(state.resources) if state else None
     return found.branch if found and stack_name(found.branch) == stack else None
 
@@ -123,15 +124,14 @@ def _let_the_caller_in(project: Project, name: str, derived: Derived, progress: 
 
 def _create(project: Project, name: str, secrets_provider: str | None) -> None:
     project.stack_file(name).unlink(missing_ok=True)  # an earlier stack's, with its key
-    chosen = [f"--secrets-provider={secrets_provider}"] if secrets_provider else []
-    project.run("stack", "init", "--no-select", *chosen, stack=name)
+    project.create_stack(name, secrets_provider)
 
 
 def _write(project: Project, recipe: Recipe, derived: Derived) -> None:
     """`Cluster.up` writes the rest. What the template has lost since the last time goes here."""
     origin = {key: each for key, each in derived.values.items() if not key.startswith("muster:")}
-    document = files.read_document(project, recipe.name)
-    files.write_document(project, recipe.name, document | {"config": origin})
+    document = read_document(project, recipe.name)
+    write_document(project, recipe.name, document | {"config": origin})
     for key in derived.secret_keys:
         project.run("config", "cp", key, f"--dest={recipe.name}", stack=recipe.template)
 
@@ -145,9 +145,9 @@ def _remove(project: Project, name: str, force: bool, progress: Progress) -> "Te
 
 def _remove_if_empty(project: Project, name: str) -> None:
     with suppress(MusterError):
-        state = files.read_state(project, name)
+        state = State.find(project, name)
         if state and (state.ids or state.interrupted):
             return
         if state:
-            project.run("stack", "rm", "--yes", "--force", stack=name)
+            project.remove_stack(name, force=True)
         project.stack_file(name).unlink(missing_ok=True)

@@ -1,20 +1,18 @@
 """A stack's config, derived from a template stack's. It writes nothing."""
 
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from infra.bootstrap import mark
 from infra.bootstrap.mark import Mark
-from infra.model.config import NAMESPACE, StackConfig
+from infra.model.config import NAMESPACE, StackConfig, find_secure
 from infra.model.errors import BadInput, suggest
-from runner.branches import files
 from runner.branches.names import stack_name
 from runner.stack.access import Span, seconds_in
 from runner.stack.engine import State
 from runner.stack.pulumi_cli import Project, check_name, short_name
-from runner.stack.settings import Settings, values_in
+from runner.stack.settings import Settings, read_document, values_in
 
 DEFAULT_TTL = 4 * 3600.0
 _ORIGIN = "muster-origin:"
@@ -59,14 +57,14 @@ def derive(project: Project, recipe: Recipe, state: State | None) -> Derived:
     """`state` is that of the stack to be made, if it exists."""
     file = project.stack_file(check_name(recipe.template))
     if not file.exists():
-        known = project.root.glob(f"Pulumi.*{file.suffix}")
         raise BadInput(
             f"There is no {file.name} to make a stack from.",
-            suggest(recipe.template, (each.stem.removeprefix("Pulumi.") for each in known)),
+            suggest(recipe.template, project.stacks_with_files()),
         )
     earlier = _check_target(project, recipe, state)
     values = values_in(file)
-    secret = [k for k, v in values.items() if _has_secret(v) and not k.startswith(f"{NAMESPACE}:")]
+    others = (key for key in values if not key.startswith(f"{NAMESPACE}:"))
+    secret = [key for key in others if find_secure(values[key], key)]
     plain = {k: v for k, v in values.items() if k not in secret and not k.startswith(_ORIGIN)}
     config = _adjusted(Settings.parse(plain, file.name).config, recipe)
     values = {key: value for key, value in plain.items() if not key.startswith(f"{NAMESPACE}:")}
@@ -75,7 +73,7 @@ def derive(project: Project, recipe: Recipe, state: State | None) -> Derived:
     if recipe.branch is not None:
         created = earlier.created if earlier else round(time.time())
         values[mark.CONFIG_KEY] = Mark(recipe.branch, created, config.ttl or DEFAULT_TTL).text
-    inherited = files.read_document(project, recipe.template).get("secretsprovider")
+    inherited = read_document(project, recipe.template).get("secretsprovider")
     return Derived(values, config, secret, recipe.secrets_provider or inherited)
 
 
@@ -101,7 +99,7 @@ def _check_target(project: Project, recipe: Recipe, state: State | None) -> Mark
     name = recipe.name
     if short_name(name) == short_name(recipe.template):
         raise BadInput(f"Stack '{name}' cannot be its own template.", "Leave out --from.")
-    own = files.read_document(project, name).get("config") or {}
+    own = read_document(project, name).get("config") or {}
     if own and _TEMPLATE_KEY not in own:
         raise BadInput(
             f"{project.stack_file(name).name} has a config of its own, which --from would replace.",
@@ -116,9 +114,3 @@ def _check_target(project: Project, recipe: Recipe, state: State | None) -> Mark
             f"Run `down --stack {name}` first.",
         )
     return found
-
-
-def _has_secret(value: object) -> bool:
-    if isinstance(value, Mapping):
-        return set(value) == {"secure"} or any(map(_has_secret, value.values()))
-    return isinstance(value, list) and any(map(_has_secret, value))

@@ -57,13 +57,10 @@ def down(branch: str | None, **options: Any) -> Any:
         branch = stacks.branch_of(options["stack"])
     if branch is None:
         return click.get_current_context().invoke(lifecycle.down, **options)
-    done = stacks.down(branch, force=options["force"], progress=progress())
-    if options["as_json"]:
-        return common.print_json(done)
-    if done is None:
-        return click.echo(f"Branch {branch!r} has no stack.")
-    kept = f" Logs and outputs stay in {done.store}." if done.store else ""
-    return click.echo(f"Nothing is left of stack '{done.stack}'.{kept}")
+    tear_down = functools.partial(stacks.down, branch, force=options["force"], progress=progress())
+    if not lifecycle.show_teardown(tear_down, options["as_json"]) and not options["as_json"]:
+        click.echo(f"Branch {branch!r} has no stack.")
+    return None
 
 
 @click.command("stack-name", context_settings={"ignore_unknown_options": True})

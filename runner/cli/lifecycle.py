@@ -1,6 +1,7 @@
 """`up`, `scale`, `extend`, `allow` and `down`, with `plan` and `status`."""
 
 import re
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import click
@@ -13,6 +14,7 @@ from runner.cli.status import status as status
 
 if TYPE_CHECKING:
     from runner import Cluster
+    from runner.stack.teardown import Teardown
 
 
 @click.command()
@@ -101,21 +103,27 @@ def down(stack: str | None, force: bool, as_json: bool) -> None:
     """Destroy a stack, and check that AWS has none of it left. Results stay in the store."""
     from runner import Cluster
     from runner.cli.display import progress
+
+    show_teardown(lambda: Cluster.down(stack, force=force, progress=progress()), as_json)
+
+
+def show_teardown(tear_down: "Callable[[], Teardown | None]", as_json: bool) -> "Teardown | None":
     from runner.progress import named
     from runner.stack.teardown import LeftBehind
 
     try:
-        done = Cluster.down(stack, force=force, progress=progress())
+        done = tear_down()
     except LeftBehind as error:
         if as_json:
             common.print_json(error.teardown)
         raise
     if as_json:
         common.print_json(done)
-        return
-    if done.stopped_jobs:
-        click.echo(f"Stopped {named(done.stopped_jobs)}.")
-    for resource in done.swept:
-        click.echo(f"Removed {resource}, which Pulumi would have left.")
-    kept = f" Logs and outputs stay in {done.store}." if done.store else ""
-    click.echo(f"Nothing is left of stack '{done.stack}'.{kept}")
+    elif done:
+        if done.stopped_jobs:
+            click.echo(f"Stopped {named(done.stopped_jobs)}.")
+        for resource in done.swept:
+            click.echo(f"Removed {resource}, which Pulumi would have left.")
+        kept = f" Logs and outputs stay in {done.store}." if done.store else ""
+        click.echo(f"Nothing is left of stack '{done.stack}'.{kept}")
+    return done

@@ -8,7 +8,8 @@ from typing import TypeVar
 
 from infra.model.errors import suggest
 from infra.model.files import Document
-from runner.formats.fields import Field, Reading, named, squeezed
+from infra.model.schema import squeezed
+from runner.formats.fields import Field, Reading, named
 from runner.formats.host import Host, checked_address, checked_port, checked_user
 from runner.spec.devices import SSHConfig
 

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from infra.model.errors import BadInput
 from infra.model.files import Document, Steps
-from infra.model.schema import explain
+from infra.model.schema import explain, squeezed
 
 _EMPTY: tuple[object, ...] = (None, "", [], {})
 _TRUTH = dict.fromkeys(("true", "yes", "on", "y", "1"), True)
@@ -21,10 +21,6 @@ _PLACEHOLDER = re.compile(
     r"|^(?:ami|subnet|sg|vpc|cr)-(?:(\w)\1{5,}\w{0,2}|0?12345\w*|id)$",
     re.IGNORECASE,
 )
-
-
-def squeezed(key: str) -> str:
-    return re.sub(r"[-_\s]", "", key).lower()
 
 
 def printable(text: str) -> str:

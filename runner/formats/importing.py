@@ -11,7 +11,8 @@ from runner.formats import clearml, ec2_cluster, ray
 from runner.formats.draft import Draft
 from runner.formats.fields import Field, Reading
 from runner.formats.hostfile import parse_hostfile
-from runner.formats.stack_file import Imported, checked_stack_name
+from runner.formats.stack_file import Imported
+from runner.stack.pulumi_cli import check_name
 
 _TOOLS = (
     ("Ray", ray.recognises, ray.convert),
@@ -38,7 +39,7 @@ def import_file(path: str | os.PathLike[str], *, stack: str | None = None) -> Im
             own_name = own_name.strip("-.")[:100] or "imported"
             if draft.name and stack not in (None, own_name):
                 reading.note(f"The cluster's name in the file gives way to the stack's, {stack}")
-            name = own_name if stack is None else checked_stack_name(stack)
+            name = own_name if stack is None else check_name(stack)
             notes = reading.notes("Muster has no such setting")
             return Imported(tool, file.name, name, draft.region, config, notes)
     raise _needs_no_import(file) if reading.root["nodes"].children() else _unknown(file)

@@ -79,15 +79,6 @@ class Imported:
         return path
 
 
-def checked_stack_name(name: str) -> str:
-    if not re.fullmatch(r"(?:\w[\w.-]*/){0,2}[\w.-]{1,100}", name, re.ASCII):
-        raise BadInput(
-            f"{name[:60]!r} is not a valid name for a stack.",
-            "Use at most 100 letters, digits, hyphens, underscores and dots.",
-        )
-    return name
-
-
 class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from runner.progress import Progress
-from runner.stack.pulumi_cli import Project, StackIsLocked
+from runner.stack.pulumi_cli import Project, StackIsLocked, StackIsNotUp
 
 _STEP = re.compile(r"\s*[-+~]+\s+(\S+) (\S+) (creating|updating|deleting)")
 _HOLDER_PATIENCE = 60
@@ -26,9 +26,16 @@ class State:
     deployment: Mapping[str, Any]
 
     @classmethod
-    async def read(cls, project: Project, stack: str) -> Self:
-        exported = await asyncio.to_thread(project.run, "stack", "export", stack=stack)
-        return cls(json.loads(exported).get("deployment") or {})
+    def read(cls, project: Project, stack: str) -> Self:
+        return cls(json.loads(project.run("stack", "export", stack=stack)).get("deployment") or {})
+
+    @classmethod
+    def find(cls, project: Project, stack: str) -> Self | None:
+        """None if Pulumi has no such stack."""
+        try:
+            return cls.read(project, stack)
+        except StackIsNotUp:
+            return None
 
     @property
     def resources(self) -> list[Mapping[str, Any]]:

@@ -238,7 +238,9 @@ class Hunt:
         flags = f"--stack {self._up.stack}"
         try:
             if self._aws.creation_id is None:
-                self._aws.learn(await State.read(self._up.project, self._up.stack))
+                self._aws.learn(
+                    await asyncio.to_thread(State.read, self._up.project, self._up.stack)
+                )
             try:
                 await self._release(self._search.choices)
             finally:

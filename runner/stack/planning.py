@@ -12,7 +12,7 @@ from infra.model.hardware import Interface
 from infra.model.plan import Plan
 from infra.model.record import Record
 from runner.stack.engine import State
-from runner.stack.pulumi_cli import Project, StackIsNotUp, short_name
+from runner.stack.pulumi_cli import Project, short_name
 from runner.stack.settings import Config, Settings, namespaced
 
 PathLike = str | os.PathLike[str]
@@ -46,14 +46,6 @@ def local_plan(config: StackConfig, stack: str) -> LocalPlan:
     return LocalPlan(stack=stack, pools=pools)
 
 
-async def state_of(project: Project, stack: str) -> State | None:
-    """None if Pulumi has no such stack."""
-    try:
-        return await State.read(project, stack)
-    except StackIsNotUp:
-        return None
-
-
 async def plan(
     stack: str | None, config: Config | PathLike | None, project_dir: PathLike | None
 ) -> Plan | LocalPlan:
@@ -70,7 +62,7 @@ async def plan(
         project = Project(project_dir)
         project_name, name = project.name, await asyncio.to_thread(project.named, stack)
         settings = await asyncio.to_thread(Settings.of_stack, project, name, config)
-        state = await state_of(project, name)
+        state = await asyncio.to_thread(State.find, project, name)
     if settings.config.backend == "local":
         return local_plan(settings.config, short_name(name))
     from runner.stack.aws_stack import AwsStack

@@ -55,6 +55,10 @@ class Project:
     def stack_file(self, stack: str) -> Path:
         return self.root / f"Pulumi.{short_name(stack)}{self.file.suffix}"
 
+    def stacks_with_files(self) -> list[str]:
+        files = self.root.glob(f"Pulumi.*{self.file.suffix}")
+        return [file.stem.removeprefix("Pulumi.") for file in files]
+
     def command(self, *words: str) -> tuple[list[str], dict[str, str]]:
         """The command line and environment that run Pulumi with `words`, never prompting."""
         fallbacks = [str(self.root / ".tools" / "bin"), str(Path.home() / ".pulumi" / "bin")]
@@ -83,16 +87,17 @@ class Project:
     def selected_stack(self) -> str:
         return self.run("stack", "--show-name").strip()
 
-    def create_stack(self, stack: str) -> None:
-        self.run("stack", "init", "--no-select", stack=stack)
+    def create_stack(self, stack: str, secrets_provider: str | None = None) -> None:
+        chosen = [f"--secrets-provider={secrets_provider}"] if secrets_provider else []
+        self.run("stack", "init", "--no-select", *chosen, stack=stack)
 
-    def remove_stack(self, stack: str) -> None:
+    def remove_stack(self, stack: str, force: bool = False) -> None:
         """Leaves its file, and the user's selected stack, which Pulumi would forget."""
         try:
             selected = self.selected_stack()
         except MusterError:
             selected = stack
-        self.run("stack", "rm", "--yes", "--preserve-config", stack=stack)
+        self.run("stack", "rm", "--yes", "--preserve-config", *["--force"] * force, stack=stack)
         if short_name(selected) != short_name(stack):
             self.run("stack", "select", stack=selected)
 
@@ -112,8 +117,7 @@ class Project:
             if self.stack_file(stack).exists():
                 fix = f"Run `pulumi stack init {stack}`, then `pulumi up`."
             else:
-                files = self.root.glob(f"Pulumi.*{self.file.suffix}")
-                fix = suggest(stack, (file.stem.removeprefix("Pulumi.") for file in files))
+                fix = suggest(stack, self.stacks_with_files())
             return StackIsNotUp(f"There is no stack '{stack}'.", fix)
         if re.search("stack is currently locked|update is currently in progress", said):
             return StackIsLocked(stack, said)
@@ -157,7 +161,7 @@ _KNOWN = (
 
 def check_name(stack: str) -> str:
     """Before the name becomes part of a file's."""
-    if not re.fullmatch(r"([\w.-]+/){0,2}[\w.-]{1,100}", stack, re.ASCII):
+    if not re.fullmatch(r"(\w[\w.-]*/){0,2}[\w.-]{1,100}", stack, re.ASCII):
         raise BadInput(f"{stack[:120]!r} is not a valid name for a stack.", _NAME_RULE)
     return stack
 

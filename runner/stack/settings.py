@@ -15,6 +15,8 @@ from runner.stack.pulumi_cli import Project, StackIsNotUp
 
 Config = Mapping[str, Any] | StackConfig
 """The `muster:` keys without their prefix, and also `region` or keys like `aws:profile`."""
+SECRETS_KEYS = ("encryptionsalt", "secretsprovider", "encryptedkey")
+"""Where a stack's file says how its secrets are encrypted."""
 _OURS = f"{NAMESPACE}:"
 
 
@@ -72,7 +74,7 @@ def values_in(path: Path) -> dict[str, Any]:
         raise BadInput(
             f"{path} is not a stack's config.", "docs/configuration.md begins with an example."
         )
-    bookkeeping = ("encryptionsalt", "secretsprovider", "encryptedkey", "environment")
+    bookkeeping = (*SECRETS_KEYS, "environment")
     return namespaced({key: value for key, value in document.items() if key not in bookkeeping})
 
 
@@ -85,10 +87,19 @@ def _project_values(project: Project) -> dict[str, Any]:
     return {k if ":" in k else f"{project.name}:{k}": value(each) for k, each in declared.items()}
 
 
+def read_document(project: Project, stack: str) -> dict[str, Any]:
+    file = project.stack_file(stack)
+    document = read_yaml(file) if file.exists() else None
+    return document if isinstance(document, dict) else {}
+
+
+def write_document(project: Project, stack: str, document: Mapping[str, Any]) -> None:
+    project.stack_file(stack).write_text(yaml.safe_dump(dict(document), sort_keys=False), "utf-8")
+
+
 def write(project: Project, stack: str, given: Config, checked: StackConfig) -> None:
     """Replaces the file's `muster:` keys, and keeps its salt and the keys of other namespaces."""
-    file = project.stack_file(stack)
-    document = (read_yaml(file) if file.exists() else None) or {}
+    document = read_document(project, stack)
     ours = (_OURS,) if project.name != NAMESPACE else (_OURS, "")
     kept = {
         key: value
@@ -98,7 +109,7 @@ def write(project: Project, stack: str, given: Config, checked: StackConfig) -> 
     others = {key: value for key, value in namespaced(given).items() if not key.startswith(_OURS)}
     # Pulumi has no null, and to Muster an absent key means the same.
     values = kept | others | _without_nulls(namespaced(checked))
-    file.write_text(yaml.safe_dump(document | {"config": values}, sort_keys=False), "utf-8")
+    write_document(project, stack, document | {"config": values})
 
 
 def _without_nulls(value: Any) -> Any:

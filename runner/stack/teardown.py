@@ -51,7 +51,7 @@ class LeftBehind(ClusterError):
 
 
 async def tear_down(project: Project, stack: str, force: bool, progress: Progress) -> Teardown:
-    state, result = await State.read(project, stack), Teardown(stack)
+    state, result = await asyncio.to_thread(State.read, project, stack), Teardown(stack)
     if state.protected:
         raise BadInput(
             f"Stack '{stack}' has protected resources: {named(state.protected)}.",
@@ -117,7 +117,7 @@ class _Pulumi:
         except ClusterError as error:  # a broken state must not keep machines billing
             self.progress.note(error.message)
         if remains:
-            await remains.sweep(await State.read(self.project, self.stack))
+            await remains.sweep(await asyncio.to_thread(State.read, self.project, self.stack))
             await self.run("refresh", "--clear-pending-creates")
 
 

@@ -14,7 +14,7 @@ from runner.cluster.source import Source, StackSource
 from runner.progress import Progress, named
 from runner.stack import engine, settings
 from runner.stack.draining import drain, undrain
-from runner.stack.planning import state_of
+from runner.stack.engine import State
 from runner.stack.pulumi_cli import Project
 from runner.stack.scaling import shrink
 from runner.stack.settings import Config, Settings
@@ -38,7 +38,7 @@ class Up:
         """All that can be refused is refused before the stack or its file is touched."""
         project, stack = self.project, self.stack
         chosen = await asyncio.to_thread(Settings.of_stack, project, stack, config)
-        state = await state_of(project, stack)
+        state = await asyncio.to_thread(State.find, project, stack)
         if self.ephemeral and state and (state.ids or state.interrupted):
             raise BadInput(
                 f"Stack '{stack}' is in use, and an ephemeral cluster is destroyed at its end.",
@@ -132,7 +132,7 @@ class Up:
         if not (self.ephemeral and self._begun):
             return
         self._begun = False
-        if await state_of(self.project, self.stack):
+        if await asyncio.to_thread(State.find, self.project, self.stack):
             await tear_down(self.project, self.stack, True, self.progress)
             if self._created:
                 await asyncio.to_thread(self.project.remove_stack, self.stack)
