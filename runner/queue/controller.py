@@ -11,21 +11,19 @@ from contextlib import suppress
 
 from infra.model.errors import BadInput, ClusterError, MusterError
 from runner.cluster.machines import Machines
-from runner.cluster.source import NoCapacity
 from runner.concurrency import together
 from runner.jobs.nodes import give_back
 from runner.progress import counted
 from runner.queue import fitting
-from runner.queue.board import NOTES_EVERY, Board, Notes, PoolNotes
+from runner.queue.board import NOTES_EVERY, Board, Notes
 from runner.queue.decision import Budget, Decision, Waiting, decide
 from runner.queue.survey import Sight, Survey
 from runner.queue.tending import Jobs
+from runner.queue.troubles import Troubles
 
 _POLL = 0.5
 _ROUND_EVERY = 3.0
 _LONGEST_BACKOFF = 60.0
-NO_CAPACITY_PAUSE = 180.0
-FAILED_BOOTS_TOLERATED = 3
 
 
 class Controller:
@@ -37,7 +35,7 @@ class Controller:
         self._survey = Survey(machines, self._woken.set)
         self._growing: dict[str, dict[int, asyncio.Task[None]]] = defaultdict(dict)
         self._notes = Notes()
-        self._pools: dict[str, PoolNotes] = {}
+        self._troubles = Troubles(self._source.flags)
         self._has_read_notes = False
 
     async def run(self, until_idle: bool = False) -> None:
@@ -55,7 +53,8 @@ class Controller:
                 except Stuck:
                     raise
                 except Exception as error:  # AWS will throttle us and fail us, and come back
-                    self._progress.warn(f"{error or repr(error)} Trying again in {backoff:g} s.")
+                    why = str(error) or repr(error)
+                    self._progress.warn(f"{why} Trying again in {backoff:g} s.")
                     await asyncio.sleep(backoff)
                     backoff = min(backoff * 2, _LONGEST_BACKOFF)
         finally:
@@ -89,7 +88,8 @@ class Controller:
         self._woken.clear()
         source = self._source
         if not self._has_read_notes:
-            self._pools, self._has_read_notes = dict((await self._board.notes()).pools), True
+            self._troubles.notes = dict((await self._board.notes()).pools)
+            self._has_read_notes = True
         queued = {
             p
             for pools in fitting.queues_of(source.queues, source.pools, source.head).values()
@@ -127,7 +127,7 @@ class Controller:
         return drained and not (leaving or booting or any(self._growing.values()))
 
     def _budget(self, name: str, size: int, sight: Sight, drained: bool) -> Budget:
-        pool, notes = self._source.pools[name], self._pools.get(name, PoolNotes())
+        pool = self._source.pools[name]
         have = sum(node.pool == name for node in sight.nodes.values())
         timeout = pool.idle_timeout if pool.resizable else None
         return Budget(
@@ -137,7 +137,7 @@ class Controller:
             max_nodes=pool.max_nodes if pool.resizable else have,
             min_nodes=pool.min_nodes,
             idle_timeout=0 if drained and timeout else timeout,
-            trouble=notes.trouble if notes.until is None or notes.until > time.time() else None,
+            trouble=self._troubles.of(name),
         )
 
     async def _apply(self, decision: Decision, sight: Sight, budgets: list[Budget]) -> None:
@@ -166,12 +166,7 @@ class Controller:
             await self._source.acquire(pool, size, self._progress)
         except (ClusterError, BadInput) as error:
             self._progress.warn(f"{error.message} Its jobs go to the next pool, or wait.")
-            # A throttled or failed call says nothing about capacity.
-            pause = NO_CAPACITY_PAUSE if isinstance(error, NoCapacity | BadInput) else 10
-            notes = self._pools.get(pool, PoolNotes())
-            self._pools[pool] = notes.model_copy(
-                update={"trouble": error.message, "until": time.time() + pause}
-            )
+            self._troubles.could_not_grow(pool, error)
             with suppress(MusterError):
                 await self._source.stop_asking(pool)
         finally:
@@ -179,28 +174,14 @@ class Controller:
             self._woken.set()
 
     async def _mind_boots(self, sight: Sight) -> None:
-        if sight.failed or any(notes.failed_boots for notes in self._pools.values()):
+        if sight.failed or self._troubles.any_failed_boot:
             request = await self._board.retry_request()
-            self._pools = {
-                k: v
-                for k, v in self._pools.items()
-                if not v.failed_boots or v.retry_request == request
-            }
-        for pool in sight.booted - {error.node.pool for error in sight.failed}:
-            if self._pools.get(pool, PoolNotes()).failed_boots:
-                del self._pools[pool]
-        for error in sight.failed:
-            pool = error.node.pool
-            failed = self._pools.get(pool, PoolNotes()).failed_boots
-            if error.node.name not in failed:
-                self._progress.warn(str(error))
-                failed = [*failed, error.node.name]
-                again = f"After mending that, run `controller --retry {self._source.flags}`."
-                trouble = f"its nodes keep failing to boot. {error}\n{again}"
-                halted = len(failed) >= FAILED_BOOTS_TOLERATED
-                self._pools[pool] = PoolNotes(
-                    trouble=trouble if halted else None, failed_boots=failed, retry_request=request
-                )
+            self._troubles.forgive_before(request)
+            for pool in sight.booted - {error.node.pool for error in sight.failed}:
+                self._troubles.booted(pool)
+            for error in sight.failed:
+                if self._troubles.failed_to_boot(error, request):
+                    self._progress.warn(str(error))
         if sight.failed:
             await self._publish(None)  # first, so that being killed now does not lose the count
             await self._source.remove([error.node for error in sight.failed])
@@ -212,7 +193,7 @@ class Controller:
         notes = Notes(
             at=self._notes.at,
             reasons=reasons if decision else self._notes.reasons,
-            pools=dict(self._pools),
+            pools=dict(self._troubles.notes),
         )
         if notes != self._notes or time.time() - notes.at > NOTES_EVERY:
             notes = notes.model_copy(update={"at": time.time()})
@@ -220,7 +201,7 @@ class Controller:
             self._notes = notes
 
     def _check_not_stuck(self, waiting: list[Waiting], decision: Decision) -> None:
-        halted = {name for name, notes in self._pools.items() if notes.trouble and not notes.until}
+        halted = self._troubles.halted
         if (
             waiting
             and len(decision.reasons) == len(self._jobs)

@@ -1,0 +1,43 @@
+import time
+
+from runner.cluster.machines import BootFailed
+from runner.cluster.node import Node
+from runner.cluster.source import NoCapacity
+from runner.queue.troubles import NO_CAPACITY_PAUSE, Troubles
+
+
+def after_failed_boots(names):
+    troubles = Troubles("--stack dev")
+    for name in names:
+        troubles.failed_to_boot(BootFailed(Node(name, "gpu", ""), "It broke.", ""), "first")
+    return troubles
+
+
+def pass_the_pause(monkeypatch):
+    later = time.time() + NO_CAPACITY_PAUSE + 1
+    monkeypatch.setattr(time, "time", lambda: later)
+
+
+def test_a_refusal_pauses_a_pool(monkeypatch):
+    troubles = Troubles("")
+    troubles.could_not_grow("gpu", NoCapacity("None left."))
+    assert (troubles.of("gpu"), troubles.halted) == ("None left.", set())
+    pass_the_pause(monkeypatch)
+    assert troubles.of("gpu") is None
+
+
+def test_three_nodes_that_fail_to_boot_halt_a_pool_until_a_new_request():
+    assert after_failed_boots("aab").of("gpu") is None
+    troubles = after_failed_boots("abc")
+    troubles.forgive_before("first")
+    assert "`controller --retry --stack dev`" in troubles.of("gpu")
+    troubles.forgive_before("second")
+    assert troubles.of("gpu") is None
+
+
+def test_a_growth_that_fails_later_does_not_lift_a_halt(monkeypatch):
+    troubles = after_failed_boots("abc")
+    troubles.could_not_grow("gpu", NoCapacity("None left."))
+    pass_the_pause(monkeypatch)
+    assert troubles.halted == {"gpu"}
+    assert "keep failing to boot" in troubles.of("gpu")
