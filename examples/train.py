@@ -16,6 +16,10 @@ from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
+
+# DDP imports this. Done after the group is made, that would keep the group's threads alive, and
+# they can abort the process as it exits.
+import torch.distributed.nn
 from torch import nn
 
 CONTEXT = 8
