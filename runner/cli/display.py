@@ -3,6 +3,8 @@
 import atexit
 import sys
 import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING
@@ -17,59 +19,74 @@ if TYPE_CHECKING:
 
 _SHOWN_AFTER = 0.3
 _LINE_EVERY = 3.0
+_READER_PATIENCE = 1.0
 
 
 class Display(Progress):
+    """One thread does all the writing, so that a stalled reader holds up nothing else."""
+
     def __init__(self) -> None:
         self._terminal = sys.stderr.isatty()
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
+        self._writer = ThreadPoolExecutor(1)
+        self._overdue: Future[None] | None = None
         self._waiting: str | None = None
         self._shown: str | None = None
         self._timer: threading.Timer | None = None
         self._spinner: Status | None = None
-        atexit.register(self.waiting, None)
+        atexit.register(self._hide_spinner)
 
     def waiting(self, text: str | None) -> None:
         """A wait that is over at once is never shown."""
         with self._lock:
-            self._waiting = text
-            if text is None:
-                self._hide_spinner()
-            elif self._timer is None:
-                self._timer = threading.Timer(
-                    _SHOWN_AFTER if self._terminal else _LINE_EVERY, self._draw
-                )
+            was, self._waiting = self._waiting, text
+            if text and self._timer is None:
+                delay = _SHOWN_AFTER if self._terminal else _LINE_EVERY
+                self._timer = threading.Timer(delay, self._do, [self._draw])
                 self._timer.daemon = True
                 self._timer.start()
+        if was and text is None and self._terminal:
+            self._do(self._hide_spinner)
 
     def note(self, text: str) -> None:
-        with self._lock, suppress(OSError):
+        def write() -> None:
             self._hide_spinner()
             click.echo(text, err=True)
+
+        self._do(write)
+        if self._waiting:
             self.waiting(self._waiting)
 
     def warn(self, text: str) -> None:
         label = click.style("warning:", fg="yellow", bold=True) if has_colour() else "warning:"
         self.note(f"{label} {text}")
 
-    def _draw(self) -> None:
-        with self._lock, suppress(OSError):
-            self._timer = None
-            if self._waiting and self._terminal:
-                from rich.console import Console
-                from rich.text import Text
+    def _do(self, step: Callable[[], None]) -> None:
+        with suppress(RuntimeError):  # the program is ending
+            doing = self._writer.submit(step)
+            stalled = self._overdue and not self._overdue.done()
+            if not stalled and wait([doing], _READER_PATIENCE).not_done:
+                self._overdue = doing
 
-                self._spinner = self._spinner or Console(stderr=True).status("")
-                self._spinner.update(Text(self._waiting))
-                self._spinner.start()
-            elif self._waiting and self._waiting != self._shown:
-                click.echo(self._waiting, err=True)
-                self._shown = self._waiting
+    def _draw(self) -> None:
+        with self._lock:
+            self._timer, text = None, self._waiting
+        if text and self._terminal:
+            from rich.console import Console
+            from rich.text import Text
+
+            self._spinner = self._spinner or Console(stderr=True).status("")
+            self._spinner.update(Text(text))
+            self._spinner.start()
+        elif text and text != self._shown:
+            click.echo(text, err=True)
+            self._shown = text
 
     def _hide_spinner(self) -> None:
-        if self._spinner:
-            self._spinner.stop()
-            self._spinner = None
+        spinner, self._spinner = self._spinner, None
+        if spinner:
+            with suppress(OSError):
+                spinner.stop()
 
 
 @cache

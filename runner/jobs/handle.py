@@ -12,6 +12,7 @@ from runner.cluster.machines import Machines
 from runner.cluster.node import Node
 from runner.concurrency import Blocking, blocking, together
 from runner.jobs import results
+from runner.jobs.backlog import Backlog
 from runner.jobs.course import Course
 from runner.jobs.records import Attempt, JobInfo, Outcome
 from runner.jobs.supervisors import tell
@@ -27,6 +28,7 @@ class AsyncJobHandle:
         self._course = course
         self._ledger = course.ledger
         self._shown: Cursor = {}
+        self._backlog = Backlog()
         self.id = course.record.id
         self.restarts = int(course.record.job.get("restarts", 0))
         self.group = course.record.group
@@ -37,7 +39,10 @@ class AsyncJobHandle:
         Its output goes to `output`, and a later call goes on from where this one was left.
         Leaving it never stops the job.
         """
-        return await self._course.follow(output, self._shown, restarts=True)
+        if output is None:
+            return await self._course.follow(None, {}, restarts=True)
+        following = self._course.follow(self._backlog, self._shown, restarts=True)
+        return await self._backlog.feeding(output, following)
 
     async def logs(self, output: Output | None = None, *, follow: bool = False) -> Outcome | None:
         """Writes the job's output so far, to the terminal by default. Restarts nothing."""

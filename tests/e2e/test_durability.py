@@ -5,6 +5,8 @@ import os
 import pty
 import select
 import signal
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -265,3 +267,23 @@ def test_outputs_are_fetched_resumed_and_removed(drill, tmp_path):
         store.job().fetch(tmp_path / "out")
     assert os.readlink(tmp_path / "out" / "latest") == "step-1"
     assert (tmp_path / "out" / "step-1" / "weights").stat().st_mode & 0o777 == 0o750
+
+
+def test_a_reader_that_has_stalled_holds_up_neither_training_nor_its_restart(drill):
+    drill.job("""
+        print(*range(400_000), sep="\\n")
+        (HOME / f"printed{ATTEMPT}").touch()
+        sys.exit(RANK == 0 and ATTEMPT == 0)
+    """)
+    flags = ["--launcher=env", "--nodes=1", "--nproc-per-node=1", "--restarts=1", "main.py"]
+    words = [sys.executable, "-m", "runner", "launch", *drill.hosts.args, *flags]
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(words, cwd=drill.workdir, text=True, **pipes) as launch:
+        try:
+            wait_for((drill.hosts[0].home / "printed1").exists, "the second attempt", 60)
+        finally:
+            printed = launch.stdout.read()
+    assert launch.returncode == 0
+    # Our own notes share the pipe, and may land within a line.
+    assert printed.count(" rank 0] ") >= 800_000 - 5
+    assert printed.count("] 399999\n") == 2
