@@ -49,7 +49,7 @@ def prepare(job: Job, cluster: str, nodes: int) -> Submission:
 
     def read(name: str) -> str:
         source = snapshot.sources.get(snapshot.hashes[name])
-        return source.read_text(errors="replace") if source else ""
+        return Path(source).read_text(errors="replace") if source else ""
 
     record = Record(
         id=new_id(),

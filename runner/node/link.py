@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import ssl
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -26,7 +27,10 @@ class Link:
         return await asyncio.wait_for(wire.receive(self._reader.readexactly), timeout)
 
     async def send_file(self, file: IO[bytes]) -> None:
-        while chunk := file.read(1 << 20):
+        """Several links may send one file at once."""
+        offset = 0
+        while chunk := os.pread(file.fileno(), 1 << 18, offset):
+            offset += len(chunk)
             self.send(None, chunk)
             await self._writer.drain()
         self.send(None)

@@ -49,14 +49,19 @@ class Outputs:
         self._long_open: set[str] = set()
         self._partials_sent = -_PARTIAL_EVERY
 
+    def clear(self) -> None:
+        shutil.rmtree(self._paths.output, ignore_errors=True)
+        self._paths.output.mkdir(parents=True, exist_ok=True)
+
     def restore(self) -> int:
-        """Makes the directory what earlier attempts, on all nodes, left in the store."""
+        """Brings back what earlier attempts, on all nodes, left in the store."""
         earlier = [
             m for m in manifests.load(self._store, self._keys) if m["attempt"] < self._paths.attempt
         ]
-        shutil.rmtree(self._paths.output, ignore_errors=True)
-        manifests.write_out(self._store, self._keys, manifests.merge(earlier), self._paths.output)
-        self._stored = {name: _version(seen) for name, seen in scan(self._paths.output).items()}
+        files = manifests.merge(earlier)
+        manifests.write_out(self._store, self._keys, files, self._paths.output)
+        present = scan(self._paths.output)  # setup may be writing there too
+        self._stored = {name: _version(present[name]) for name in files.keys() & present}
         self._inherited = set(self._stored)
         disk.write_json(self._paths.restored, self._stored)
         return len(self._stored)

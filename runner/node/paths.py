@@ -19,6 +19,7 @@ class NodeDir:
         self.setups = root / "setups"
         self.results = root / "results"
         self.jobs = root / "jobs"
+        self.spare = root / "spare"
 
     @classmethod
     def named(cls, name: str) -> NodeDir:
@@ -45,6 +46,7 @@ class AttemptDir:
         self.ballast = self.root / "ballast"
         self.restored = self.root / "restored.json"
         self.laid_out = self.job / "laid-out"
+        self.handed_on = self.job / "handed-on"
         self.run_link = self.root / "run"
         self.claim = node.claims / f"{job_id}.{attempt}.json"
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from . import containers, disk, snapshot
+from . import containers, disk, snapshot, worktree
 from .environment import Environment
 from .paths import AttemptDir
 from .task import Process, Setup, Task
@@ -41,8 +41,7 @@ class Preparation:
     async def run(self) -> None:
         task, paths = self._task, self._paths
         paths.scratch.mkdir(parents=True, exist_ok=True)
-        await asyncio.to_thread(snapshot.lay_out, paths.node, task["snapshot"], paths.work)
-        paths.laid_out.touch()
+        await asyncio.to_thread(worktree.lay_out, paths, task["snapshot"])
         image = task["container"]["image"] if task["container"] else ""
         if registry := containers.ecr_registry(image) if task["aws"] else None:
             await asyncio.to_thread(self._log_in, *registry)
@@ -86,7 +85,7 @@ class Preparation:
                 with suppress(OSError):
                     (home / "work" / name).unlink()
                     os.removedirs((home / "work" / name).parent)
-            snapshot.lay_out(node, snapshot_id, home / "work")
+            snapshot.write_out(node, listing, home / "work")
             disk.write_json(home / "code.json", {"id": snapshot_id, "paths": names})
 
     async def _run_setup(self, script: str, folder: Path, image: str | None) -> None:

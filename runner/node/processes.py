@@ -19,6 +19,7 @@ from .paths import AttemptDir
 
 MARKER = "MUSTER_TREE"
 _PR_SET_CHILD_SUBREAPER = 36
+_KERNEL_THREAD = 0x20_0000
 
 
 def marker_of(paths: AttemptDir) -> str:
@@ -47,15 +48,25 @@ def _table(marker: str) -> tuple[dict[int, int], set[int]]:
         return parents, marked
     for name in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError, IndexError):
-            with open(f"/proc/{name}/stat", "rb") as file:
-                stat = file.read().rpartition(b")")[2].split()
+            stat = _read(f"/proc/{name}/stat").rpartition(b")")[2].split(None, 18)
             # A zombie with threads left still holds its memory, files and GPU.
             if stat[0] != b"Z" or int(stat[17]) > 1:
                 parents[int(name)] = int(stat[1])
-                with open(f"/proc/{name}/environ", "rb") as file:
-                    if wanted.encode() in file.read():
-                        marked.add(int(name))
+                is_kernels = int(stat[6]) & _KERNEL_THREAD
+                if not is_kernels and wanted.encode() in _read(f"/proc/{name}/environ"):
+                    marked.add(int(name))
     return parents, marked
+
+
+def _read(path: str) -> bytes:
+    """Without `open`, whose set-up costs more than the read, a thousand times in each look."""
+    descriptor, data = os.open(path, os.O_RDONLY), b""
+    try:
+        while chunk := os.read(descriptor, 1 << 16):
+            data += chunk
+        return data
+    finally:
+        os.close(descriptor)
 
 
 def family(parents: dict[int, int], roots: Iterable[int]) -> set[int]:

@@ -7,7 +7,7 @@ import os
 import shutil
 from contextlib import suppress
 
-from . import claims, disk, logformat, outputs, snapshot
+from . import claims, disk, logformat, snapshot, worktree
 from .paths import AttemptDir
 from .relay import Pipes, Relay
 from .results import Results
@@ -42,7 +42,7 @@ def work(
     keep_outputs = paths.restored.exists() and _send_outputs(
         supervisor, results, paths, task, crash
     )
-    if left := _tidy(task, paths, keep_outputs):
+    if left := _tidy(paths, keep_outputs):
         relay.note(f"The job left {left} in {paths.work}. Only $MUSTER_OUTPUT_DIR is stored.")
     results.stop_repeating("status")
     status["phase"], status["log_size"] = "done", paths.log.stat().st_size
@@ -74,25 +74,16 @@ def _send_outputs(
     return bool(unsent)
 
 
-def _tidy(task: Task, paths: AttemptDir, keep_outputs: bool) -> str:
+def _tidy(paths: AttemptDir, keep_outputs: bool) -> str:
     """Removes what is stored or can be made again. Describes what the job made and we keep."""
     shutil.rmtree(paths.scratch, ignore_errors=True)
     if not keep_outputs:
         shutil.rmtree(paths.output, ignore_errors=True)
-    with suppress(OSError):
-        snapshot.clear(paths.node, task["snapshot"], paths.work, paths.laid_out.stat().st_mtime)
-        snapshot.prune(paths.node)
     made = []
-    for name in outputs.scan(paths.work):
-        path = paths.work / name
-        from_setup = path.is_symlink() and os.readlink(path).startswith(str(paths.node.setups))
-        if from_setup or "__pycache__" in path.parts:
-            with suppress(OSError):
-                path.unlink()
-        else:
-            made.append(name)
-    disk.prune_empty(paths.work)
-    return ", ".join(sorted(made)[:3]) + (f" and {len(made) - 3} more" if len(made) > 3 else "")
+    with suppress(OSError, ValueError):
+        made = worktree.retire(paths)
+        snapshot.prune(paths.node)
+    return ", ".join(made[:3]) + (f" and {len(made) - 3} more" if len(made) > 3 else "")
 
 
 def release(task: Task, paths: AttemptDir, status: Status) -> None:

@@ -14,7 +14,6 @@ import shutil
 import time
 import zlib
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -72,19 +71,26 @@ def unpack(node: NodeDir, source: IO[bytes]) -> None:
                     raise ValueError("a file changed while it was being sent; launch again")
 
 
-def lay_out(node: NodeDir, snapshot_id: str, work: Path) -> None:
-    """Writes copies, never hard links: a job may edit its files without touching another's."""
-    listing = listing_of(node, snapshot_id)
+def write_out(node: NodeDir, listing: dict[str, Any], work: Path) -> None:
     work.mkdir(parents=True, exist_ok=True)
-    for name in listing["folders"]:
+    for name in {*listing["folders"], *map(os.path.dirname, listing["files"])}:
         _place(name, work).mkdir(parents=True, exist_ok=True)
     for name, (digest, mode) in listing["files"].items():
-        with disk.aside(_place(name, work)) as temporary:
-            shutil.copyfile(node.blobs / digest, temporary)
-            temporary.chmod(mode)
+        blob, path = f"{node.blobs}/{digest}", f"{work}/{name}"
+        if name.startswith("./") and not os.path.lexists(path):
+            _copy(blob, path, mode)
+        else:  # another job may be reading it
+            with disk.aside(_place(name, work)) as temporary:
+                _copy(blob, str(temporary), mode)
     for name, target in listing["links"].items():
         with disk.aside(_place(name, work)) as temporary:
             temporary.symlink_to(target)
+
+
+def _copy(blob: str, path: str, mode: int) -> None:
+    with open(blob, "rb", buffering=0) as source, open(path, "wb") as copy:
+        os.fchmod(copy.fileno(), mode)
+        shutil.copyfileobj(source, copy, 1 << 20)
 
 
 def outside_paths(node: NodeDir, snapshot_id: str) -> list[Path]:
@@ -92,17 +98,8 @@ def outside_paths(node: NodeDir, snapshot_id: str) -> list[Path]:
     return [Path(name).expanduser() for name in names if not name.startswith("./")]
 
 
-def clear(node: NodeDir, snapshot_id: str, work: Path, laid_out: float) -> None:
-    """Removes what `lay_out` wrote into `work`, and keeps whatever was made or changed since."""
-    listing = listing_of(node, snapshot_id)
-    for name in (*listing["files"], *listing["links"]):
-        with suppress(OSError):
-            if name.startswith("./") and (work / name).lstat().st_mtime <= laid_out:
-                (work / name).unlink()
-
-
 def _place(name: str, work: Path) -> Path:
-    return work / name if name.startswith("./") else Path(name).expanduser()
+    return work / name if name.startswith(".") else Path(name).expanduser()
 
 
 def prune(node: NodeDir) -> None:

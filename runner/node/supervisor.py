@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import errno
 import json
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
@@ -120,7 +119,9 @@ class Supervisor:
             self._save_status()
             if condition():
                 return
-            eager = self.crew.all_succeeded() or time.monotonic() - began < 1
+            eager = (
+                self.crew.stopping and time.monotonic() - began < 1
+            )  # only a child's exit wakes us
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._woken.wait(), 0.02 if eager else 0.2)
 
@@ -141,36 +142,41 @@ class Supervisor:
             self._alarm("disk_full", f"Cannot write in {self._paths.root}: {error.strerror}.")
 
     async def _prepare(self) -> None:
-        cause: Cause = "setup"
+        """Setup and a restore can each take minutes, and neither needs the other."""
+        if await self._succeeds("store", asyncio.to_thread(self._results.outputs.clear)):
+            sides = (
+                self._succeeds("setup", self._set_up()),
+                self._succeeds("store", self._restore()),
+            )
+            if all(await asyncio.gather(*sides)):
+                self.status["phase"] = "ready"
+        self._woken.set()
+
+    async def _set_up(self) -> None:
+        self._environment.write_files()
+        await self._team.get_code()
+        spawn, note = self.crew.spawn, self._relay.note
+        await Preparation(self._task, self._paths, self._environment, spawn, note).run()
+
+    async def _restore(self) -> None:
+        if self._task["aws"] and self._task["aws"]["protect_in_group"]:
+            await asyncio.to_thread(self._protect, self._task["aws"]["protect_in_group"])
+        if self._task["keep_code"]:
+            await asyncio.to_thread(self._results.send_code)
+        if restored := await asyncio.to_thread(self._results.outputs.restore):
+            self._relay.note(f"Restored {restored} output file{'s' * (restored != 1)}")
+
+    async def _succeeds(self, cause: Cause, work: Awaitable[None]) -> bool:
         try:
-            self._environment.write_files()
-            await self._team.get_code()
-            cause = "store"
-            if self._task["aws"] and self._task["aws"]["protect_in_group"]:
-                await asyncio.to_thread(self._protect, self._task["aws"]["protect_in_group"])
-            if self._task["keep_code"]:
-                await asyncio.to_thread(self._results.send_code)
-            if restored := await asyncio.to_thread(self._results.outputs.restore):
-                self._relay.note(f"Restored {restored} output file{'s' * (restored != 1)}")
-            cause = "setup"
-            spawn, note = self.crew.spawn, self._relay.note
-            await Preparation(self._task, self._paths, self._environment, spawn, note).run()
-            self.status["phase"] = "ready"
+            await work
+            return True
         except StepFailed as step:
             found = causes.diagnose(self._name, None, step.code, self._relay.tail(NO_RANK), False)
-            text = f"{found['excerpt']}\n{step}".strip()
-            self._fail(
-                failure(
-                    self._name,
-                    "disk_full" if found["cause"] == "disk_full" else cause,
-                    text,
-                    step.code,
-                )
-            )
+            cause = "disk_full" if found["cause"] == "disk_full" else cause
+            self._fail(failure(self._name, cause, f"{found['excerpt']}\n{step}".strip(), step.code))
         except Exception as error:
-            full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-            self._alarm("disk_full" if full else cause, str(error))
-        self._woken.set()
+            self._alarm("disk_full" if disk.is_full(error) else cause, str(error))
+        return False
 
     def _protect(self, group: str) -> None:
         from . import aws
@@ -190,6 +196,7 @@ class Supervisor:
         limits = self._task["limits"]
         self._results.repeat("status", report_to_store)
         self._loop.add_signal_handler(signal.SIGTERM, self._alarm, "shutdown", "")
+        self._loop.add_signal_handler(signal.SIGCHLD, self._woken.set)
         if limits["timeout"] is not None:
             self._loop.call_later(limits["timeout"], self._alarm, "timeout", "")
         if self._task["aws"]:

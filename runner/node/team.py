@@ -8,15 +8,19 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
-from . import coordination, snapshot
+from . import coordination, disk, snapshot
 from .coordination import Directive, Report
 from .paths import AttemptDir
-from .task import Failure, Start, failure
+from .task import Cause, Failure, Start, failure
 
 if TYPE_CHECKING:
     from .link import Link
+
+
+def _news(report: Report) -> object:
+    return report["phase"], len(report["failures"]), report["daemon_over"]
 
 
 class Team:
@@ -77,6 +81,7 @@ class Leader(Team):
         self._heard = [time.monotonic()] * count
         self._links: dict[int, Link] = {}
         self._daemons: dict[int, str] = {}
+        self._packs: dict[tuple[str, ...], asyncio.Future[IO[bytes]]] = {}
         self._first_failure: float | None = None
 
     async def join(self) -> None:
@@ -117,6 +122,8 @@ class Leader(Team):
         )
         if directive != self.directive or self._beat_is_due():
             self.directive = directive
+            if directive["go"]:
+                self._packs.clear()
             for rank in self._links:
                 self._direct(rank)
 
@@ -133,21 +140,37 @@ class Leader(Team):
         if node_rank in self._links:
             self._links[node_rank].send([self.directive, self._daemons.get(node_rank)])
 
+    def _pack(self, names: tuple[str, ...]) -> IO[bytes]:
+        file = tempfile.TemporaryFile(dir=self._paths.root)  # noqa: SIM115
+        snapshot.pack(file, [(name, self._paths.node.blobs / name) for name in names])
+        file.flush()
+        return file
+
     async def _serve(self, link: Link) -> None:
         hello, _ = await link.receive(self._lost_after)
         if "blobs" in hello:
-            blobs = [(name, self._paths.node.blobs / name) for name in hello["blobs"]]
-            with tempfile.TemporaryFile(dir=self._paths.root) as file:
-                await asyncio.to_thread(snapshot.pack, file, blobs)
-                file.seek(0)
-                await link.send_file(file)
+            # Most nodes lack the same files, and one pack serves them all.
+            if (names := tuple(hello["blobs"])) not in self._packs:
+                self._packs[names] = asyncio.ensure_future(asyncio.to_thread(self._pack, names))
+            try:
+                file = await self._packs[names]
+            except OSError as error:
+                me = self._task["node"]["name"]
+                cause: Cause = "disk_full" if disk.is_full(error) else "setup"
+                self._add([failure(me, cause, f"Cannot pass the code on: {error.strerror}.")])
+                raise
+            await link.send_file(file)
             return
         rank = hello["node_rank"]
         self._links[rank] = link
         self._direct(rank)
         while True:
-            self._note(rank, (await link.receive(self._lost_after))[0])
-            self._wake()
+            report, _ = await link.receive(self._lost_after)
+            before = self._reports[rank]
+            self._note(rank, report)
+            # A wake looks at every node, so one for each heartbeat would cost their square.
+            if not before or _news(before) != _news(report):
+                self._wake()
 
 
 class Follower(Team):
@@ -173,16 +196,18 @@ class Follower(Team):
                     await link.receive_file(file, 600)
                     link.close()
                 except BROKEN as error:
-                    if getattr(error, "strerror", None) == "No space left on device":
+                    if disk.is_full(error):
                         raise
                     await asyncio.sleep(0.05)
                     continue
                 file.seek(0)
                 await asyncio.to_thread(snapshot.unpack, node, file)
+            if wanted:  # else that was the listing
+                return
 
     def exchange(self, report: Report) -> None:
         self._add(report["failures"])
-        news = (report["phase"], len(report["failures"]), report["daemon_over"])
+        news = _news(report)
         if self._link and (news != self._sent or self._beat_is_due()):
             self._sent = news
             self._link.send(report)

@@ -22,8 +22,8 @@ def pack(snapshot: Snapshot, wanted: Iterable[str], out: IO[bytes]) -> None:
     with tempfile.NamedTemporaryFile() as listing:
         listing.write(snapshot.listing)
         listing.flush()
-        sources = {**snapshot.sources, snapshot.id: Path(listing.name)}
-        blobs.pack(out, [(name, sources[name]) for name in wanted])
+        sources = {**snapshot.sources, snapshot.id: listing.name}
+        blobs.pack(out, [(name, Path(sources[name])) for name in wanted])
 
 
 async def send_snapshot(agent: Agent, snapshot: Snapshot, progress: Progress) -> None:
@@ -31,7 +31,7 @@ async def send_snapshot(agent: Agent, snapshot: Snapshot, progress: Progress) ->
     missing = await agent.call("missing_blobs", snapshot_id=snapshot.id)
     if missing is None:
         missing = await agent.call(
-            "missing_blobs", zlib.compress(snapshot.listing), snapshot_id=snapshot.id
+            "missing_blobs", zlib.compress(snapshot.listing, 1), snapshot_id=snapshot.id
         )
     if missing:
         with tempfile.TemporaryFile() as file:

@@ -33,7 +33,7 @@ class Snapshot:
     id: str
     listing: bytes
     """As `runner/node/snapshot.py` reads it."""
-    sources: dict[str, Path]
+    sources: dict[str, str]
     """Hash → a local file with that content."""
     hashes: dict[str, str]
     """Path in the working directory → hash. Links and empty folders have an empty one."""
@@ -70,7 +70,7 @@ def take_snapshot(workdir: Path, files: Mapping[str, str]) -> Snapshot:
     return Snapshot(
         id=hashlib.sha256(text).hexdigest(),
         listing=text,
-        sources={digests[name]: Path(path) for name, (path, _) in regular.items()},
+        sources={digests[name]: path for name, (path, _) in regular.items()},
         hashes={name[2:]: digests.get(name, "") for name in found if name.startswith("./")},
     )
 

@@ -188,3 +188,14 @@ def test_a_container_runs_with_its_setup_and_is_removed(
     assert run("ps", "--all", "--quiet").stdout == b""
     images = run("images", "--quiet").stdout.decode().split()
     assert b"s3cret" not in run("image", "inspect", *images).stdout
+
+
+def test_what_setup_writes_during_a_restore_is_kept_beside_it(drill, tmp_path):
+    earlier = drill.launch("(OUT / 'weights').write_text('old')", nodes=1, nproc_per_node=1)
+    assert earlier.wait().succeeded
+    setup = "echo frozen >$MUSTER_OUTPUT_DIR/packages"
+    script = "print((OUT / 'weights').read_text())"
+    handle = drill.launch(script, resume=earlier.id, setup=setup, nodes=1, nproc_per_node=1)
+    assert handle.wait().succeeded
+    assert lines_of(handle.text(), 0) == ["old"]
+    assert [file.name for file in handle.fetch(tmp_path / "out")] == ["packages", "weights"]
