@@ -1,5 +1,7 @@
 """The entry point: gathers the commands, and turns errors into one message and an exit status."""
 
+import errno
+import gc
 import os
 import signal
 import sys
@@ -40,6 +42,7 @@ def _terminate(*_: object) -> None:
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # imports make many objects and no garbage
     signal.signal(signal.SIGTERM, _terminate)
     # A shell starts a background command with SIGINT ignored, and scripts still send it.
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -56,5 +59,8 @@ def main() -> None:
     except OSError as error:
         where = f"{os.fsdecode(error.filename)}: " if error.filename else ""
         click.echo(f"error: {where}{error.strerror or error}", err=True)
+        if error.errno == errno.EMFILE:
+            click.echo("Raise the hard limit (`ulimit -Hn`) to three for each node.", err=True)
         status = 125
+    gc.freeze()  # or Python spends a tenth of a second on taking them apart
     sys.exit(status or 0)

@@ -1,11 +1,13 @@
 """One SSH connection per node, made on demand, checked against a host key, and reused."""
 
 import asyncio
+import errno
 import itertools
 import random
+import resource
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import asyncssh
 
@@ -60,7 +62,9 @@ class Connections:
                 if clock() - hopeful > _CHANNEL_PATIENCE:
                     break
                 await asyncio.sleep(min(0.02 * tries, 0.5))
-            except BROKEN:
+            except BROKEN as error:
+                if getattr(error, "errno", None) == errno.EMFILE:
+                    raise
                 raise Unreachable("the connection was lost") from None
         raise Unreachable("its SSH server opens no more channels (see its MaxSessions)")
 
@@ -89,6 +93,7 @@ class Connections:
                 # All who queued behind one try share its failure, as for a gateway that is down.
                 if key in self._failed and self._failed[key][0] > asked:
                     raise self._failed[key][1]
+                _allow_open_files(3 * len(self._dialling) + 200)
                 try:
                     self._open[key] = await connect()
                 except MusterError as error:
@@ -119,6 +124,14 @@ class Connections:
             except Dropped:
                 await asyncio.sleep(random.uniform(0, 0.1 * tries))
         return await dial(name, route, tunnel)
+
+
+def _allow_open_files(count: int) -> None:
+    """A shell's own limit is often far below what it may have: 256 on macOS."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 <= hard < count else count, hard))
 
 
 async def _through(hop: str, connecting: Awaitable[Connection]) -> Connection:

@@ -270,3 +270,14 @@ def test_cluster_works_inside_a_running_event_loop(user):
             return cluster.run("echo hello")[0].stdout
 
     assert asyncio.run(notebook_cell()) == "hello\n"
+
+
+@pytest.mark.parametrize(("limit", "status"), [("-Sn", 0), ("-n", 125)])
+def test_a_low_limit_on_open_files_is_raised_or_named(user, hosts, limit, status):
+    user.hostfile.write_text("".join(f"alias{number}\n" for number in range(50)))
+    user.configure(f"Host alias*\n  HostName {hosts[0].address}")
+    flags = ["--hosts", user.hostfile, "--ssh-config", user.config]
+    limited = ["sh", "-c", f'ulimit {limit} 48 && exec "$@"', "sh", sys.executable, "-m", "runner"]
+    done = subprocess.run([*limited, "exec", *flags, "true"], capture_output=True, text=True)
+    assert done.returncode == status, done.stderr
+    assert ("ulimit" in done.stderr) == bool(status)
