@@ -100,14 +100,18 @@ def open_cluster(
         raise BadInput(
             "--ssh-config goes with --hosts.", "A stack brings its own keys and addresses."
         )
-    from runner import Cluster
     from runner.cli.display import progress
+    from runner.cluster.opening import open_stack
 
+    # Before the import, which it overlaps with its wait for Pulumi.
+    source = None if hosts or store else open_stack(stack, results_only=results_only)
+    from runner import AsyncCluster, Cluster
+
+    if source:
+        return Cluster(AsyncCluster(source, progress()))
     if hosts:
         return Cluster.from_hosts(hosts, ssh_config=ssh_config, progress=progress())
-    if store:
-        return Cluster.from_store(store, progress=progress())
-    return Cluster.from_stack(stack, results_only=results_only, progress=progress())
+    return Cluster.from_store(str(store), progress=progress())
 
 
 def assignments(flag: str, texts: Iterable[str]) -> dict[str, str]:

@@ -113,12 +113,14 @@ class Machines:
     async def ready(self, nodes: Sequence[Node]) -> list[Node]:
         """Waits until all have booted. Returns them with what only they could tell us."""
         states = dict.fromkeys((node.name for node in nodes), "connecting")
+        counts = Counter(states.values())
 
         def show(name: str, state: str | None) -> None:
-            states.update({name: state}) if state else states.pop(name)
-            reasons = "; ".join(
-                f"{count}: {why}" for why, count in Counter(states.values()).items()
-            )
+            counts[states.pop(name)] -= 1
+            if state:
+                states[name] = state
+                counts[state] += 1
+            reasons = "; ".join(f"{count}: {why}" for why, count in counts.items() if count)
             done = len(nodes) - len(states)
             self.progress.waiting(
                 f"{done} of {len(nodes)} nodes ready ({reasons})" if states else None

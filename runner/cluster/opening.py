@@ -1,20 +1,29 @@
 """From a stack's name to the source of its nodes."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-from infra.model.outputs import read_cluster_output
-from runner.cluster.archive import ArchiveSource
-from runner.cluster.source import Source
 from runner.stack.pulumi_cli import Project, StackIsNotUp
+
+if TYPE_CHECKING:
+    from runner.cluster.source import Source
 
 
 def open_stack(
     stack: str | None, project_dir: str | os.PathLike[str] | None = None, results_only: bool = False
-) -> Source:
+) -> "Source":
     """With `results_only`, a stack that has been destroyed still opens, for its jobs."""
     project = Project(project_dir)
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(project.outputs, stack)
+        import_module("runner.cluster.api")  # takes about as long as Pulumi does
+    from infra.model.outputs import read_cluster_output
+    from runner.cluster.archive import ArchiveSource
+
     try:
-        outputs = project.outputs(stack)
+        outputs = reading.result()
     except StackIsNotUp as error:
         if not results_only:
             raise

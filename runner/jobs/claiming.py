@@ -23,7 +23,12 @@ class Busy(ClusterError):
 def preferred(nodes: Sequence[Node], count: int) -> list[Node]:
     """All of `nodes`, beginning with the `count` that are closest together."""
     first = closest(nodes, count) if len(nodes) > count else list(nodes)
-    return first + [node for node in nodes if node not in first]
+    return first + _without(nodes, first)
+
+
+def _without(nodes: Sequence[Node], others: Sequence[Node]) -> list[Node]:
+    names = {node.name for node in others}
+    return [node for node in nodes if node.name not in names]
 
 
 class Claims:
@@ -45,7 +50,7 @@ class Claims:
             if len(pending) < lacking:
                 raise self._busy(sum(counts.values()))
             batch = self._next(pending, counts, lacking)
-            pending = [node for node in pending if node not in batch]
+            pending = _without(pending, batch)
             batch = await self._machines.ready(batch)
             # Two jobs that want the same nodes meet at the first, so one of them gets all.
             while batch and not self._held:
@@ -67,7 +72,7 @@ class Claims:
             for pool in counts
             for n in [m for m in pending if m.pool == pool][: max(room[pool], 0)]
         ]
-        return (within + [node for node in pending if node not in within])[:lacking]
+        return (within + _without(pending, within))[:lacking]
 
     async def ports(self, share: Share, names: list[str]) -> dict[str, int]:
         return await self._claim(share, names) if names else {}
