@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from runner.cluster.api import AsyncCluster as AsyncCluster
     from runner.cluster.api import Cluster as Cluster
     from runner.cluster.node import Node as Node
+    from runner.cluster.queueing import QueueState as QueueState
     from runner.doctor.report import Finding as Finding
     from runner.doctor.report import Report as Report
     from runner.formats.importing import import_file as import_file
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from runner.job import Job as Job
     from runner.jobs.handle import AsyncJobHandle as AsyncJobHandle
     from runner.jobs.handle import JobHandle as JobHandle
+    from runner.jobs.records import Failure as Failure
     from runner.jobs.records import JobInfo as JobInfo
     from runner.jobs.records import Outcome as Outcome
     from runner.output import LabelledOutput as LabelledOutput
@@ -30,18 +32,24 @@ if TYPE_CHECKING:
     from runner.spec.devices import DeviceType as DeviceType
     from runner.spec.devices import SSHConfig as SSHConfig
     from runner.spec.resource_spec import ResourceSpec as ResourceSpec
+    from runner.stack.access import Allowed as Allowed
+    from runner.stack.scaling import Scaled as Scaled
+    from runner.stack.status import PoolStatus as PoolStatus
+    from runner.stack.status import Status as Status
+    from runner.stack.teardown import Teardown as Teardown
 
 # Loaded on first use, so that `--help` does not pay for asyncssh or pydantic.
 _EXPORTS = {
     "infra.model.errors": ("BadInput", "ClusterError", "MusterError"),
     "runner.cluster.api": ("AsyncCluster", "Cluster"),
     "runner.cluster.node": ("Node",),
+    "runner.cluster.queueing": ("QueueState",),
     "runner.doctor.report": ("Finding", "Report"),
     "runner.formats.importing": ("import_file",),
     "runner.formats.stack_file": ("Imported",),
     "runner.job": ("Job",),
     "runner.jobs.handle": ("AsyncJobHandle", "JobHandle"),
-    "runner.jobs.records": ("JobInfo", "Outcome"),
+    "runner.jobs.records": ("Failure", "JobInfo", "Outcome"),
     "runner.output": ("LabelledOutput",),
     "runner.progress": ("Progress",),
     "runner.remote.command": ("Result",),
@@ -49,6 +57,10 @@ _EXPORTS = {
     "runner.remote.forwarding": ("Forward",),
     "runner.spec.devices": ("Bandwidth", "Connectivity", "DeviceSpec", "DeviceType", "SSHConfig"),
     "runner.spec.resource_spec": ("ResourceSpec",),
+    "runner.stack.access": ("Allowed",),
+    "runner.stack.scaling": ("Scaled",),
+    "runner.stack.status": ("PoolStatus", "Status"),
+    "runner.stack.teardown": ("Teardown",),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = list(_HOMES)

@@ -31,7 +31,7 @@ class AsyncJobs(AsyncBase):
         """Oldest first."""
         reasons = Reasons(self._source)
         return await together(
-            self._handle(record).info(reasons) for record in await self._records()
+            self._handle(record, reasons).info() for record in await self._records()
         )
 
     async def job(self, wanted: str | None = None) -> AsyncJobHandle:
@@ -49,8 +49,8 @@ class AsyncJobs(AsyncBase):
             raise BadInput(f"There is no job in {self._source.name}.", "Start one with `launch`.")
         return self._handle(records[-1])
 
-    def _handle(self, record: Record) -> AsyncJobHandle:
-        return AsyncJobHandle(self._machines, Course(self._machines, record))
+    def _handle(self, record: Record, reasons: Reasons | None = None) -> AsyncJobHandle:
+        return AsyncJobHandle(self._machines, Course(self._machines, record), reasons)
 
     async def _records(self) -> list[Record]:
         records = await all_records(self._source.store)

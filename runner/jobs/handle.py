@@ -23,7 +23,8 @@ from runner.queue.board import Reasons
 
 
 class AsyncJobHandle:
-    def __init__(self, machines: Machines, course: Course) -> None:
+    def __init__(self, machines: Machines, course: Course, reasons: Reasons | None = None) -> None:
+        self._reasons = reasons  # shared by the handles of one listing, which then read it once
         self._machines = machines
         self._course = course
         self._ledger = course.ledger
@@ -57,11 +58,11 @@ class AsyncJobHandle:
         await self.logs(LabelledOutput(buffer, buffer, ranks=ranks))
         return buffer.getvalue().decode(errors="replace")
 
-    async def info(self, reasons: Reasons | None = None) -> JobInfo:
+    async def info(self) -> JobInfo:
         outcome, attempts, verdict = await self._course.look()
         record, waiting = self._course.record, None
         if not outcome and record.queue and (verdict or not attempts):
-            waiting = await (reasons or Reasons(self._machines.source)).of(record)
+            waiting = await (self._reasons or Reasons(self._machines.source)).of(record)
         elif not outcome and verdict:
             waiting = "for `wait` or the controller to restart it"
         previous = verdict or (attempts[-1].previous if attempts else None)

@@ -30,6 +30,8 @@ _WHAT_HAPPENED = {
 }
 _ADVICE = {
     "host_oom": "Use fewer data loader workers or processes per node, or a larger instance type.",
+    "launcher": "If the node lacks it, install it in `setup`, switch it on with `activate`, or "
+    "use `--launcher env`, which needs nothing.",
     "gpu_oom": "Use a smaller batch, or shard the model.",
     "disk_full": "Keep fewer checkpoints, use $MUSTER_SCRATCH_DIR, or raise the pool's `disk.gb`.",
     "deadline": "Go on with `launch --resume {id}` on a new stack. `extend` postpones a deadline.",
@@ -68,7 +70,7 @@ def headline(failure: Failure) -> str:
 
 def details(verdict: Verdict) -> list[str]:
     assert verdict.failure
-    lines = [f"  {line}" for line in verdict.failure.excerpt.splitlines()]
+    lines = [f"  {line}" for line in _short_paths(verdict.failure.excerpt).splitlines()]
     if verdict.failure.cause == "hang":
         lines += describe_stacks(verdict.stacks).splitlines()
     for other in verdict.others:
@@ -97,10 +99,12 @@ def main_frames(dump: str) -> tuple[str, ...]:
     """The main thread's frames, outermost first. faulthandler prints that thread last."""
     thread = re.split(r"^(?:Current thread|Thread) 0x.*$", dump, flags=re.M)[-1]
     frames = [line.strip() for line in thread.splitlines() if line.strip().startswith("File ")]
-    # The same file lies in a different folder on each node.
-    return tuple(
-        re.sub(r'"[^"]*/\.muster/nodes/[^"]*?/work/', '"', each) for each in reversed(frames)
-    )
+    return tuple(map(_short_paths, reversed(frames)))
+
+
+def _short_paths(traceback: str) -> str:
+    """The user's files as they know them. Each node has them in a different, long folder."""
+    return re.sub(r'(?<=File ")[^"\n]*/\.muster/nodes/[^"\n]*?/jobs/[^/"]+/work/', "", traceback)
 
 
 def describe_stacks(stacks: Mapping[int, str]) -> str:

@@ -25,7 +25,8 @@ class StackIsLocked(ClusterError):
         by = ", ".join(re.findall(r"created by (.*)", said)) or "another update"
         super().__init__(
             f"Stack '{stack}' is locked by {by}.",
-            f"Wait for it to end. If it was killed, `down --force --stack {stack}` clears up.",
+            f"Wait for it to end. If it was killed, `pulumi cancel --stack {stack}` unlocks it, "
+            f"and `down --force --stack {stack}` unlocks and destroys it.",
         )
 
 

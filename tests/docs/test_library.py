@@ -11,20 +11,12 @@ import pytest
 
 import runner
 from infra.model.job import JobSettings
-from runner.cluster.queueing import QueueState
-from runner.jobs.records import Failure
-from runner.stack.access import Allowed
-from runner.stack.scaling import Scaled
-from runner.stack.status import PoolStatus, Status
-from runner.stack.teardown import Teardown
 from tests.docs import manual
 
 PAGE = manual.text_of("library.md")
-RETURNED = (Allowed, Failure, PoolStatus, QueueState, Scaled, Status, Teardown)
-"""Not exported, but calls return them."""
 CLASSES = {
     each.__name__: each
-    for each in (*(getattr(runner, name) for name in runner.__all__), *RETURNED)
+    for each in (getattr(runner, name) for name in runner.__all__)
     if inspect.isclass(each)
 }
 LIKE = {
@@ -34,7 +26,6 @@ LIKE = {
     "ClusterError": "MusterError",
 }
 """Those that the page describes by another class."""
-INTERNAL_PARAMETERS = {"reasons"}
 
 
 def described():
@@ -73,7 +64,7 @@ def signature(function):
     parameters = [
         each.replace(annotation=each.empty)
         for each in inspect.signature(function).parameters.values()
-        if each.name not in ("self", *INTERNAL_PARAMETERS)
+        if each.name != "self"
     ]
     return str(inspect.Signature(parameters)).replace("'", '"')
 
