@@ -13,7 +13,8 @@ from runner.cluster.source import NotYet, Source
 from runner.concurrency import together
 from runner.progress import Progress
 from runner.remote.agent import Agent
-from runner.remote.connections import Connections, Unreachable
+from runner.remote.connections import Connections
+from runner.remote.errors import Unreachable
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from runner.concurrency import together
 from runner.doctor.checks import clock_from, judge
 from runner.doctor.report import Finding, Reading, Report
 from runner.remote.agent import Agent
-from runner.remote.connections import Unreachable
+from runner.remote.errors import Unreachable
 
 T = TypeVar("T")
 

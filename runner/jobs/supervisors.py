@@ -9,7 +9,6 @@ from runner.cluster.machines import Machines
 from runner.cluster.node import Node
 from runner.concurrency import together
 from runner.jobs.claiming import Busy
-from runner.jobs.identity import new_identity
 from runner.jobs.ledger import Ledger
 from runner.jobs.records import Attempt
 from runner.jobs.submission import Submission
@@ -25,6 +24,8 @@ async def start_supervisors(
     tasks: Sequence[Task],
 ) -> None:
     """Each starts once, however many callers there are."""
+    from runner.jobs.identity import new_identity  # only a start needs cryptography
+
     record, identity = submission.record, new_identity()
     ledger = Ledger(machines.source.store, record.id)
 

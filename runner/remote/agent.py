@@ -13,7 +13,8 @@ from infra.model.errors import ClusterError
 from runner.cluster.node import Node
 from runner.node import wire
 from runner.node.paths import CODE
-from runner.remote.connections import BROKEN, Connections, Session, Unreachable
+from runner.remote.connections import Connections, Session
+from runner.remote.errors import Unreachable, broken
 
 
 class NodeError(ClusterError):
@@ -65,7 +66,7 @@ class Agent:
                 session.stdin.write(files)
         except BaseException as error:
             session.close()
-            if isinstance(error, BROKEN):
+            if isinstance(error, broken()):
                 raise Unreachable("the connection was lost") from None
             raise
         return cls(node, session)
@@ -89,7 +90,7 @@ class Agent:
             request = {"id": number, "name": name, "arguments": arguments}
             self._session.stdin.write(wire.encode(request, payload))
             reply, data = await self._waiting[number]
-        except BROKEN:
+        except broken():
             raise Unreachable("the connection was lost") from None
         finally:
             del self._waiting[number]
@@ -103,7 +104,7 @@ class Agent:
 
     async def _read(self) -> None:
         try:
-            with suppress(*BROKEN):
+            with suppress(*broken()):
                 while True:
                     reply = await wire.receive(self._session.stdout.readexactly)
                     if (waiter := self._waiting.get(reply[0]["id"])) and not waiter.done():

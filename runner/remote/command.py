@@ -8,9 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
-
-import asyncssh
+from typing import TYPE_CHECKING, TypeVar
 
 from infra.model.errors import BadInput, ClusterError
 from runner.cluster.node import Node
@@ -18,7 +16,11 @@ from runner.concurrency import together
 from runner.node.environment import AUTOMATIC_ACTIVATION
 from runner.node.logformat import NO_RANK, STDERR, STDOUT, Frame
 from runner.output import Output
-from runner.remote.connections import BROKEN, Connections, Session, Unreachable
+from runner.remote.connections import Connections, Session
+from runner.remote.errors import Unreachable, broken
+
+if TYPE_CHECKING:
+    from asyncssh import SSHReader
 
 T = TypeVar("T")
 
@@ -86,9 +88,7 @@ def _wrapper() -> bytes:
     return b"\n".join(line.strip() for line in lines if not line.strip().startswith(b"#"))
 
 
-async def skip_greeting(
-    reader: asyncssh.SSHReader[bytes], token: str
-) -> tuple[bytes | None, bytes]:
+async def skip_greeting(reader: "SSHReader[bytes]", token: str) -> tuple[bytes | None, bytes]:
     """Reads past what login scripts print, up to the line that ends with `token`.
 
     Returns what followed that line (None if it never came), and the end of what came before.
@@ -161,7 +161,7 @@ async def _stop(session: Session, ending: "asyncio.Future[list[None]]") -> None:
         return
     ending.add_done_callback(lambda done: done.cancelled() or done.exception())
     try:
-        with suppress(*BROKEN):
+        with suppress(*broken()):
             session.stdin.write_eof()
         await asyncio.wait([ending], timeout=_STOPPED_WITHIN)
     finally:
@@ -171,7 +171,7 @@ async def _stop(session: Session, ending: "asyncio.Future[list[None]]") -> None:
 async def _or_lost(reading: Awaitable[T]) -> T:
     try:
         return await reading
-    except BROKEN:
+    except broken():
         raise _lost() from None
 
 

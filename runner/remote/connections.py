@@ -1,27 +1,26 @@
 """One SSH connection per node, made on demand, checked against a host key, and reused."""
 
 import asyncio
-import errno
 import itertools
 import random
 import resource
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-
-import asyncssh
+from importlib import import_module
+from typing import TYPE_CHECKING, TypeAlias
 
 from infra.model.errors import MusterError
 from runner.cluster.node import Node
 from runner.cluster.source import NotYet, Source
-from runner.remote.dialling import BROKEN as BROKEN
-from runner.remote.dialling import Connection as Connection
-from runner.remote.dialling import Dropped, dial
-from runner.remote.dialling import Unreachable as Unreachable
+from runner.remote.errors import Dropped, Unreachable, broken
 from runner.remote.routes import Route, Routes
-from runner.remote.routes import proxy_for as proxy_for
 
-Session = asyncssh.SSHClientProcess[bytes]
+if TYPE_CHECKING:
+    import asyncssh
+
+Connection: TypeAlias = "asyncssh.SSHClientConnection"
+Session: TypeAlias = "asyncssh.SSHClientProcess[bytes]"
 
 _HANDSHAKES_AT_ONCE = 32
 _HANDSHAKE_TRIES = 12
@@ -44,6 +43,7 @@ class Connections:
             lambda: asyncio.Semaphore(_CHANNELS_AT_ONCE)
         )
         self._sessions: Counter[str] = Counter()
+        self._loading: asyncio.Future[object] | None = None
 
     async def get(self, node: Node) -> Connection:
         """Raises `NotYet` for what may pass, and another `MusterError` for what will not."""
@@ -54,17 +54,18 @@ class Connections:
         clock = asyncio.get_running_loop().time
         hopeful = clock()
         for tries in itertools.count(1):
+            connection = await self.get(node)
+            from asyncssh import ChannelOpenError
+
             try:
-                return await _open_session(await self.get(node), command)
-            except asyncssh.ChannelOpenError:
+                return await _open_session(connection, command)
+            except ChannelOpenError:
                 if self._sessions[node.name]:  # one of ours will end, and free its channel
                     hopeful = clock()
                 if clock() - hopeful > _CHANNEL_PATIENCE:
                     break
                 await asyncio.sleep(min(0.02 * tries, 0.5))
-            except BROKEN as error:
-                if getattr(error, "errno", None) == errno.EMFILE:
-                    raise
+            except broken():
                 raise Unreachable("the connection was lost") from None
         raise Unreachable("its SSH server opens no more channels (see its MaxSessions)")
 
@@ -101,7 +102,15 @@ class Connections:
                     raise
             return self._open[key]
 
+    def _load(self) -> Awaitable[object]:
+        """asyncssh takes a fifth of a second to import, in which host keys and routes are found."""
+        self._loading = self._loading or asyncio.ensure_future(
+            asyncio.to_thread(import_module, "runner.remote.dialling")
+        )
+        return asyncio.shield(self._loading)
+
     async def _to_node(self, node: Node) -> Connection:
+        self._load()
         login = await self._source.login(node)
         route = await self.routes.of(login)
         if login.gateway:
@@ -116,7 +125,10 @@ class Connections:
             tunnel = await _through(hop, self._shared(jump, lambda: self._along(hop, jump)))
         return await self._handshake(name, route, tunnel)
 
-    async def _handshake(self, name: str, route: Route, tunnel: Connection | None) -> Connection:
+    async def _handshake(self, name: str, route: Route, tunnel: "Connection | None") -> Connection:
+        await self._load()
+        from runner.remote.dialling import dial
+
         for tries in range(1, _HANDSHAKE_TRIES):
             try:
                 async with self._handshakes:

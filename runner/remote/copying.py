@@ -15,7 +15,8 @@ from runner.cluster.node import Node
 from runner.concurrency import together
 from runner.remote import trees
 from runner.remote.command import skip_greeting
-from runner.remote.connections import BROKEN, Connections, Session, Unreachable
+from runner.remote.connections import Connections, Session
+from runner.remote.errors import Unreachable, broken
 
 _LOADER = (
     "import json,sys; source,request=json.loads(sys.stdin.buffer.readline()); "
@@ -135,7 +136,7 @@ async def _ask(
     async with connections.session(node, _PYTHON) as session:
         with suppress(OSError):  # a login that ends at once is explained below
             session.stdin.write(json.dumps([_program(), [token, *request]]).encode() + b"\n")
-        with suppress(*BROKEN):
+        with suppress(*broken()):
             await together([talk(session), listen(session), session.wait_closed()])
     if session.returncode is None:
         raise Unreachable("the connection was lost during the copy")

@@ -14,12 +14,11 @@ from typing import Any
 import asyncssh
 
 from infra.model.errors import BadInput, ClusterError
-from runner.cluster.source import NotYet
 from runner.remote import keys
+from runner.remote.errors import Dropped, Unreachable
 from runner.remote.routes import Route, config_flags
 
 Connection = asyncssh.SSHClientConnection
-BROKEN = (asyncssh.Error, OSError, EOFError)
 
 _DROPPED = (asyncssh.ConnectionLost, ConnectionResetError, BrokenPipeError)
 _OPTIONS: dict[str, Any] = {
@@ -30,16 +29,6 @@ _OPTIONS: dict[str, Any] = {
     "encryption_algs": "^aes128-gcm@openssh.com",  # the fastest from Python
     "compression_algs": "^none",
 }
-
-
-class Unreachable(NotYet):
-    def __init__(self, reason: str, timed_out: bool = False) -> None:
-        super().__init__(reason)
-        self.timed_out = timed_out
-
-
-class Dropped(Unreachable):
-    """A busy server drops handshakes at random, so this is worth another try."""
 
 
 class _Proxy(asyncssh.SSHClient):
@@ -89,7 +78,7 @@ async def dial(name: str, route: Route, tunnel: Connection | None) -> Connection
             proxy.connection_lost(None)
             await asyncio.sleep(0)  # the loop lets go of the socket first
             proxy.socket.close()
-        if isinstance(error, (*BROKEN, ValueError)):
+        if isinstance(error, asyncssh.Error | OSError | EOFError | ValueError):
             raise _explain(name, route, error, proxy.complaint if proxy else "") from None
         raise
 

@@ -3,15 +3,17 @@
 import asyncio
 import os
 from contextlib import suppress
-from typing import Any, Self
-
-import asyncssh
+from typing import TYPE_CHECKING, Any, Self
 
 from infra.model.errors import BadInput, ClusterError, MusterError
 from runner.cluster.node import Node
 from runner.concurrency import Blocking, together
 from runner.progress import Progress
-from runner.remote.connections import BROKEN, Connections
+from runner.remote.connections import Connections
+from runner.remote.errors import broken
+
+if TYPE_CHECKING:
+    from asyncssh import SSHReader, SSHWriter
 
 LOOPBACK = "127.0.0.1"
 
@@ -73,11 +75,13 @@ class AsyncForward:
         self._server = await asyncio.start_server(self._accept, LOOPBACK, port)
         self.local_port = self._server.sockets[0].getsockname()[1]
 
-    async def _dial(self) -> tuple[asyncssh.SSHReader[bytes], asyncssh.SSHWriter[bytes]]:
+    async def _dial(self) -> "tuple[SSHReader[bytes], SSHWriter[bytes]]":
         connection = await self._connections.get(self.node)
         return await connection.open_connection("localhost", self.remote_port)
 
     async def _is_served(self) -> bool:
+        import asyncssh
+
         try:
             (await self._dial())[1].close()
         except asyncssh.ChannelOpenError as error:
@@ -98,13 +102,14 @@ class AsyncForward:
         client.add_done_callback(lambda _: writer.close())
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        failures: tuple[type[Exception], ...] = (MusterError, *broken())
         try:
             far_reader, far_writer = await self._dial()
-        except (MusterError, *BROKEN) as error:
+        except failures as error:
             self._progress.warn(f"Cannot reach port {self.remote_port} of {self.node}: {error}")
             return
         try:
-            with suppress(*BROKEN):
+            with suppress(*broken()):
                 await together([_pour(reader, far_writer), _pour(far_reader, writer)])
         finally:
             far_writer.close()

@@ -60,6 +60,11 @@ muster_watch() {
 # Output passes through here so that this shell, and with it the watcher, outlives all who write.
 muster_relay() {
   trap '' TERM
+  # Most commands leave a stream unused, and then need no `cat`. Older bash mangles some bytes.
+  if [ "${BASH_VERSINFO[0]}" -ge 5 ]; then
+    LC_ALL=C IFS= read -r -d '' -n 1 first || exit 0
+    if [ "$first" ]; then printf %s "$first"; else printf '\0'; fi || exit
+  fi
   exec cat
 }
 

@@ -9,7 +9,7 @@ from infra.model.names import Names
 from runner.cluster.machines import Machines
 from runner.cluster.node import Node
 from runner.cluster.source import Source
-from runner.remote.connections import BROKEN
+from runner.remote.errors import broken
 from runner.service import bundle
 from runner.stack.status import on_aws
 
@@ -95,7 +95,7 @@ async def _run(machines: Machines, node: Node, words: list[str], archive: bytes)
             out, errors = await session.communicate(archive)
     except TimeoutError:
         return 124, f"It had not finished after {_INSTALLED_WITHIN // 60} minutes."
-    except BROKEN:
+    except broken():
         return 125, "The connection was lost."
     if session.returncode is None:
         return 125, "The connection was lost."

@@ -12,7 +12,8 @@ from runner.cluster.node import Node
 from runner.concurrency import together
 from runner.node.measure import MARK
 from runner.remote.agent import package
-from runner.remote.connections import BROKEN, Session
+from runner.remote.connections import Session
+from runner.remote.errors import broken
 from runner.spec.measurements import Measurement, rounds
 
 
@@ -32,7 +33,7 @@ async def measure(
             while line := await sessions[host].stdout.readline():
                 if line.startswith(MARK.encode()):
                     return dict(json.loads(line[len(MARK) :]))
-        except BROKEN:
+        except broken():
             pass
         raise ClusterError(
             f"Lost {nodes[host].name} while measuring.", f"Run `doctor {machines.source.flags}`."

@@ -14,7 +14,7 @@ from runner.cluster.source import NotYet
 from runner.concurrency import together
 from runner.jobs.ledger import Ledger
 from runner.progress import counted, named
-from runner.remote.connections import Unreachable
+from runner.remote.errors import Unreachable
 
 ANSWER_WITHIN = 30.0
 FLUSHED_WITHIN = 300.0

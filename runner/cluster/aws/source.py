@@ -18,7 +18,7 @@ from runner.cluster.node import Node
 from runner.cluster.source import Login, NotYet, StackSource
 from runner.node.task import Aws, Cause
 from runner.progress import Progress
-from runner.remote.connections import Unreachable
+from runner.remote.errors import Unreachable
 from runner.store.ssm_vault import SsmVault
 
 _ENDED = ("shutting-down", "terminated", "stopping", "stopped")

@@ -1,6 +1,8 @@
 import asyncio
 import io
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -153,3 +155,18 @@ def test_a_login_that_runs_no_command_is_not_a_success(loopback_hosts):
 def test_bad_input_is_refused(cluster, arguments):
     with pytest.raises(BadInput):
         cluster.run(**arguments)
+
+
+def test_output_may_begin_with_any_byte(cluster):
+    for byte in (0, 1, 9, 10, 32, 37, 45, 92, 127, 128, 195, 255):
+        text = f"printf '\\{byte:03o}\\251rest'"
+        (result,) = cluster.run(f"{text}; {text} >&2", on="chief")
+        assert result.stdout_bytes == result.stderr_bytes == bytes([byte]) + b"\xa9rest"
+
+
+def test_a_cluster_that_connects_to_nothing_does_not_load_asyncssh(hosts):
+    program = (
+        f"import sys, runner; runner.Cluster.from_hosts({str(hosts.hostfile)!r}).hostfile('plain');"
+        "sys.exit('asyncssh' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
