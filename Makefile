@@ -1,5 +1,5 @@
 # Every target first installs what it needs, into .venv and .tools.
-.PHONY: help setup demo test quick lint dev-packages
+.PHONY: help setup demo test quick bench lint dev-packages
 .NOTPARALLEL:
 
 # Tests call programs by name.
@@ -10,6 +10,7 @@ help:
 	@echo 'make setup   install what Muster and its examples need'
 	@echo 'make test    run ruff, mypy and every test'
 	@echo 'make quick   run ruff, mypy and the fast tests'
+	@echo 'make bench   measure Muster beside other tools; ONLY=NAME picks one of benchmarks/'
 
 setup:
 	@scripts/setup-python.sh requirements.txt
@@ -24,6 +25,11 @@ test: lint
 
 quick: lint
 	@$(RUN) pytest -n 2 --dist loadfile -m 'not slow'
+
+bench:
+	@scripts/setup-python.sh requirements-bench.txt
+	@scripts/setup-programs.sh --bench
+	@$(RUN) python -m benchmarks $(ONLY)
 
 lint: dev-packages
 	.venv/bin/ruff check

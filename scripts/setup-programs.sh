@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Usage: setup-programs.sh [--tests]
-# Gets the programs that are missing: Pulumi, OpenSSH and Open MPI, and those that only tests use.
+# Usage: setup-programs.sh [--tests | --bench]
+# Gets the programs that are missing: Pulumi, OpenSSH and Open MPI, and those that only tests or
+# benchmarks use.
 
 # shellcheck source=scripts/common.sh
 . "$(dirname "$0")/common.sh"
@@ -84,6 +85,12 @@ get_test_programs() {
     fi
 }
 
+get_peers() {
+    for_tests pdsh pdsh pdsh-rcmd-ssh pdsh
+    for_tests clush clustershell clustershell ""
+    for_tests rsync rsync rsync rsync
+}
+
 has_pulumi || get_pulumi ||
     fail "Could not install Pulumi 3.125 or later." \
         "Install it (https://www.pulumi.com/docs/install/), and run this again."
@@ -94,4 +101,5 @@ have mpirun || get_openmpi ||
     fail "Could not install Open MPI." \
         "Install the openmpi-bin package (open-mpi on macOS), or micromamba, and run this again."
 if [ -x "$TOOLS/bin/mpirun" ]; then point_mpi4py_at_our_openmpi; fi
-if [ "${1-}" = --tests ]; then get_test_programs; fi
+if [ -n "${1-}" ]; then get_test_programs; fi
+if [ "${1-}" = --bench ]; then get_peers; fi
