@@ -35,7 +35,8 @@ def short_commands() -> None:
                 "pdsh": lambda: run(hosts.pdsh("true")),
                 "open": through_open_cluster,
                 "clush": lambda: run(hosts.clush("true")),
-            }
+            },
+            repeats=9,
         )
     peers = {name: seconds[name] for name in sorted(["pdsh", "clush"], key=seconds.get)}
     report("exec true on 64 nodes, cold", seconds["exec"], peers, 1.25)

@@ -9,7 +9,6 @@ from infra.model.errors import BadInput
 from infra.model.places import muster_home
 from runner.cluster.node import Node
 from runner.cluster.source import Login, Pool, Source
-from runner.formats.autodist import activation
 from runner.formats.host import Host
 from runner.formats.host_lists import read_hosts
 from runner.node.task import Cause
@@ -72,6 +71,11 @@ class HostsSource(Source):
 
 
 def _node(host: Host) -> Node:
+    activate = None
+    if host.ssh:
+        from runner.formats.autodist import activation
+
+        activate = activation(host.ssh)
     return Node(
         host.name,
         POOL,
@@ -80,7 +84,7 @@ def _node(host: Host) -> Node:
         accelerator="nvidia" if host.gpus else None,
         accelerators=len(host.gpus or ()),
         gpus=host.gpus,
-        activate=activation(host.ssh) if host.ssh else None,
+        activate=activate,
         ssh_host=host.address,
         ssh_port=host.port,
         ssh_user=host.user,

@@ -1,16 +1,20 @@
 """A cluster's jobs: launching one, and finding those that were launched before."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from infra.model.errors import BadInput
 from runner.cluster.base import AsyncBase, Base
 from runner.concurrency import blocking, together
-from runner.job import Job
-from runner.jobs import launch as launching
-from runner.jobs.course import Course
-from runner.jobs.handle import AsyncJobHandle, JobHandle
-from runner.jobs.ledger import JOB_ID, Ledger, all_records, matching
-from runner.jobs.records import JobInfo, Record
-from runner.node.task import Task
-from runner.queue.board import Board, Reasons
+
+# What jobs need is imported by the calls that use it, so that `exec` and `status` start sooner.
+if TYPE_CHECKING:
+    from runner.job import Job
+    from runner.jobs.handle import AsyncJobHandle, JobHandle
+    from runner.jobs.records import JobInfo, Record
+    from runner.node.task import Task
+    from runner.queue.board import Reasons
 
 
 class AsyncJobs(AsyncBase):
@@ -21,14 +25,20 @@ class AsyncJobs(AsyncBase):
 
         `resume` starts it from an earlier job's outputs. `down` gives its nodes back at its end.
         """
-        return await launching.launch(self._machines, job, resume, down)
+        from runner.jobs.launch import launch
+
+        return await launch(self._machines, job, resume, down)
 
     async def dry_run(self, job: Job, *, resume: str | None = None) -> list[Task]:
         """The tasks that `launch` would send, one per node."""
-        return await launching.dry_run(self._machines, job, resume)
+        from runner.jobs.launch import dry_run
+
+        return await dry_run(self._machines, job, resume)
 
     async def jobs(self) -> list[JobInfo]:
         """Oldest first."""
+        from runner.queue.board import Reasons
+
         reasons = Reasons(self._source)
         return await together(
             self._handle(record, reasons).info() for record in await self._records()
@@ -36,6 +46,8 @@ class AsyncJobs(AsyncBase):
 
     async def job(self, wanted: str | None = None) -> AsyncJobHandle:
         """By id, the end of one, or name. The newest by default."""
+        from runner.jobs.ledger import JOB_ID, Ledger, matching
+
         if (
             wanted
             and JOB_ID.fullmatch(wanted)
@@ -50,9 +62,15 @@ class AsyncJobs(AsyncBase):
         return self._handle(records[-1])
 
     def _handle(self, record: Record, reasons: Reasons | None = None) -> AsyncJobHandle:
+        from runner.jobs.course import Course
+        from runner.jobs.handle import AsyncJobHandle
+
         return AsyncJobHandle(self._machines, Course(self._machines, record), reasons)
 
     async def _records(self) -> list[Record]:
+        from runner.jobs.ledger import Ledger, all_records
+        from runner.queue.board import Board
+
         records = await all_records(self._source.store)
         if self._source.nodes_reach_store:
             return records
@@ -72,13 +90,16 @@ class Jobs(Base):
 
         `resume` starts it from an earlier job's outputs. `down` gives its nodes back at its end.
         """
-        return JobHandle(
-            self._loop.run(self._inner.launch(job, resume=resume, down=down)), self._loop
-        )
+        return self._blocking(self._loop.run(self._inner.launch(job, resume=resume, down=down)))
 
     def job(self, wanted: str | None = None) -> JobHandle:
         """By id, the end of one, or name. The newest by default."""
-        return JobHandle(self._loop.run(self._inner.job(wanted)), self._loop)
+        return self._blocking(self._loop.run(self._inner.job(wanted)))
+
+    def _blocking(self, handle: AsyncJobHandle) -> JobHandle:
+        from runner.jobs.handle import JobHandle
+
+        return JobHandle(handle, self._loop)
 
     dry_run = blocking(AsyncJobs.dry_run)
     jobs = blocking(AsyncJobs.jobs)

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 from runner.cluster.base import AsyncBase, Base
 from runner.concurrency import LoopThread, blocking
 from runner.progress import Progress
-from runner.stack import access, scaling
+from runner.stack import access
 from runner.stack.access import Allowed, Span
 from runner.stack.pulumi_cli import Project
-from runner.stack.scaling import Scaled
 from runner.stack.status import Status, status_of
 
 if TYPE_CHECKING:
     from infra.model.plan import Plan
     from runner.stack.planning import LocalPlan
+    from runner.stack.scaling import Scaled
     from runner.stack.settings import Config
     from runner.stack.teardown import Teardown
     from runner.stack.up import Up
@@ -127,13 +127,15 @@ class AsyncLifecycle(AsyncBase):
 
     async def scale(
         self, count: int, pool: str | None = None, *, wait: Span | None = None, force: bool = False
-    ) -> Scaled:
+    ) -> "Scaled":
         """Resizes a pool and waits for it to boot. It never removes a node that runs a job.
 
         `wait` keeps asking after AWS refuses. `force` also removes nodes that do not answer.
         """
+        from runner.stack.scaling import scale
+
         patience = None if wait is None else access.seconds_in(wait)
-        return await scaling.scale(self._machines, count, pool, patience, force)
+        return await scale(self._machines, count, pool, patience, force)
 
     async def extend(self, by: Span) -> datetime:
         """Postpones the deadline, and returns the new one."""

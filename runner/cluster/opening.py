@@ -18,7 +18,7 @@ def open_stack(
     project = Project(project_dir)
     with ThreadPoolExecutor(1) as pool:
         reading = pool.submit(project.outputs, stack)
-        for name in ("runner.cluster.api", "runner.remote.dialling"):
+        for name in ("runner.cluster.api", "infra.model.outputs", "runner.remote.dialling"):
             import_module(name)  # together they take about as long as Pulumi does
     from infra.model.outputs import read_cluster_output
     from runner.cluster.archive import ArchiveSource

@@ -1,17 +1,20 @@
 """A cluster's queue: handing jobs in, and the controller that runs them."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from infra.model.errors import MusterError
 from runner.cluster.jobs import AsyncJobs, Jobs
 from runner.concurrency import blocking, together
-from runner.job import Job
-from runner.jobs.handle import AsyncJobHandle, JobHandle
-from runner.jobs.ledger import Ledger
-from runner.jobs.records import Outcome, Record
-from runner.queue import submitting
-from runner.queue.board import Board
+
+if TYPE_CHECKING:
+    from runner.job import Job
+    from runner.jobs.handle import AsyncJobHandle, JobHandle
+    from runner.jobs.records import Outcome, Record
+    from runner.queue.board import Board
 
 Sweep = Mapping[str, Sequence[object]]
 
@@ -41,6 +44,8 @@ class AsyncQueueing(AsyncJobs):
         down: bool = False,
     ) -> list[AsyncJobHandle]:
         """Queues a job for every combination of values. They share a `group`."""
+        from runner.queue import submitting
+
         shared, records = await submitting.plan(self._machines, job, priority, sweep, down)
         handles = await submitting.submit(self._machines, shared, records, resume)
         if not await self.ensure_controller():
@@ -54,13 +59,14 @@ class AsyncQueueing(AsyncJobs):
         self, job: Job, sweep: Sweep | None = None, *, priority: int = 0
     ) -> list[Record]:
         """The records that `submit` would store."""
+        from runner.queue import submitting
+
         return (await submitting.plan(self._machines, job, priority, sweep))[1]
 
     async def group(self, group: str) -> list[AsyncJobHandle]:
-        return [
-            self._handle(record)
-            for record in await submitting.members_of(self._source.store, group)
-        ]
+        from runner.queue.submitting import members_of
+
+        return [self._handle(record) for record in await members_of(self._source.store, group)]
 
     async def wait_group(self, group: str) -> list[Outcome]:
         # One after another: the controller does the running, and we need not poll for them all.
@@ -80,7 +86,7 @@ class AsyncQueueing(AsyncJobs):
 
     async def retry_pools(self) -> None:
         """Has every controller try again the pools whose nodes kept failing to boot."""
-        await Board(self._source).ask_to_retry()
+        await self._board().ask_to_retry()
 
     async def install_controller(self) -> str:
         """Makes the controller a service on the gateway or the head, and returns its name."""
@@ -90,7 +96,7 @@ class AsyncQueueing(AsyncJobs):
 
     async def ensure_controller(self) -> bool:
         """Whether one is alive, after installing it where the stack has a machine for it."""
-        if (await Board(self._source).notes()).alive:
+        if (await self._board().notes()).alive:
             return True
         if not self._source.boots:
             return False
@@ -107,7 +113,9 @@ class AsyncQueueing(AsyncJobs):
         return False
 
     async def queue_state(self) -> QueueState:
-        board = Board(self._source)
+        from runner.jobs.ledger import Ledger
+
+        board = self._board()
         notes, ids = await board.notes(), await board.job_ids()
         if notes.alive:
             waiting = {
@@ -119,6 +127,11 @@ class AsyncQueueing(AsyncJobs):
             )
             waiting = {"for a controller": started.count(None)} if None in started else {}
         return QueueState(notes.alive, waiting, len(ids) - sum(waiting.values()))
+
+    def _board(self) -> Board:
+        from runner.queue.board import Board
+
+        return Board(self._source)
 
 
 class Queueing(Jobs):
@@ -139,12 +152,10 @@ class Queueing(Jobs):
     ) -> list[JobHandle]:
         """Queues a job for every combination of values. They share a `group`."""
         work = self._inner.submit_sweep(job, sweep, priority=priority, resume=resume, down=down)
-        return [JobHandle(handle, self._loop) for handle in self._loop.run(work)]
+        return [self._blocking(handle) for handle in self._loop.run(work)]
 
     def group(self, group: str) -> list[JobHandle]:
-        return [
-            JobHandle(handle, self._loop) for handle in self._loop.run(self._inner.group(group))
-        ]
+        return [self._blocking(handle) for handle in self._loop.run(self._inner.group(group))]
 
     dry_submit = blocking(AsyncQueueing.dry_submit)
     wait_group = blocking(AsyncQueueing.wait_group)

@@ -5,14 +5,16 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from infra.model.errors import ClusterError
-from infra.model.outputs import ClusterOutput
 from runner.cluster.node import Node
 from runner.node.task import Aws, Cause
 from runner.progress import Progress
 from runner.store.base import Store, Vault
+
+if TYPE_CHECKING:
+    from infra.model.outputs import ClusterOutput
 
 UNKNOWN = ""
 """The identity of a store that is read alone, whose stack may or may not be up."""
@@ -127,7 +129,7 @@ class Source(ABC):
 class StackSource(Source):
     """What an AWS stack and a local one share."""
 
-    def __init__(self, output: ClusterOutput, private_key: str) -> None:
+    def __init__(self, output: "ClusterOutput", private_key: str) -> None:
         self.output = output
         self.private_key = private_key
         self.name = f"stack '{output.stack}'"

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from infra.model.errors import BadInput
 from infra.model.files import parse_yaml, read_text
-from runner.formats.autodist import parse_resource_spec
 from runner.formats.host import Host
 from runner.formats.hostfile import parse_hostfile
 
@@ -26,6 +25,8 @@ def read_hosts(source: str | os.PathLike[str], note: Callable[[str], None]) -> l
     if os.path.lexists(name) or "/" in name:
         text = read_text(Path(name))
         if _RESOURCE_SPEC.search(text):
+            from runner.formats.autodist import parse_resource_spec
+
             hosts = parse_resource_spec(parse_yaml(text, name), note)
         else:
             hosts = parse_hostfile(text, name, note)

@@ -111,8 +111,9 @@ async def give_back(
     try:
         removed = await machines.source.remove(drained) if drained else []
     finally:
+        gone = {node.name for node in removed}
         for node in drained:
-            if node.name not in {each.name for each in removed}:
+            if node.name not in gone:
                 with suppress(MusterError):
                     await (await machines.agent(node)).call("undrain")
     if removed:

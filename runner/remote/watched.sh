@@ -59,13 +59,13 @@ muster_watch() {
 
 # Output passes through here so that this shell, and with it the watcher, outlives all who write.
 muster_relay() {
-  trap '' TERM
+  trap '' TERM PIPE
   # Most commands leave a stream unused, and then need no `cat`. Older bash mangles some bytes.
   if [ "${BASH_VERSINFO[0]}" -ge 5 ]; then
-    LC_ALL=C IFS= read -r -d '' -n 1 first || exit 0
-    if [ "$first" ]; then printf %s "$first"; else printf '\0'; fi || exit
+    LC_ALL=C IFS= read -r -d '' -n 1 first || return 0
+    if [ "$first" ]; then printf %s "$first"; else printf '\0'; fi || return
   fi
-  exec cat
+  cat
 }
 
 echo "$muster_token"
@@ -73,9 +73,14 @@ echo "$muster_token" >&2
 exec 3<&0 4>&2 </dev/null 2>/dev/null
 muster_watch <&3 >/dev/null 4>&- &
 muster_watcher=$!
+# Where bash has this, a relay needs no process of its own.
+shopt -s lastpipe
 exec 3<&-
 {
-  (export MUSTER_EXEC=$muster_token && muster_command) 2>&1 >&3 3>&- 4>&- | muster_relay >&4
+  (
+    shopt -u lastpipe 2>/dev/null
+    export MUSTER_EXEC=$muster_token && muster_command
+  ) 2>&1 >&3 3>&- 4>&- | muster_relay >&4
   muster_statuses=("${PIPESTATUS[@]}")
   # A relay fails only when the runner has gone, and then the watcher must not be dismissed.
   [ "${muster_statuses[1]}" = 0 ] || kill -USR1 $$

@@ -4,11 +4,8 @@ import asyncio
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
-from pydantic import TypeAdapter, ValidationError
-
 from infra.model.durations import parse_duration
 from infra.model.errors import BadInput
-from infra.model.values import Cidr
 from runner.cluster.source import Source, StackSource
 from runner.progress import Progress
 from runner.stack.status import on_aws
@@ -77,6 +74,10 @@ async def allow(source: Source, address: str | None, duration: Span, progress: P
 
 
 def _cidr(address: str) -> str:
+    from pydantic import TypeAdapter, ValidationError
+
+    from infra.model.values import Cidr
+
     try:
         return str(TypeAdapter(Cidr).validate_python(address))
     except ValidationError as error:

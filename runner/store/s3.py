@@ -11,15 +11,12 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from botocore.exceptions import BotoCoreError, ClientError, HTTPClientError
 from botocore.exceptions import ConnectionError as NoConnection
 
+from infra.aws.account import error_code
 from runner.node.folder_store import Entry
 from runner.store.base import Store, StoreError, StoreOutage
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
-
-
-def error_code(error: ClientError) -> str:
-    return error.response.get("Error", {}).get("Code", "")
 
 
 class S3:

@@ -164,9 +164,9 @@ def test_output_may_begin_with_any_byte(cluster):
         assert result.stdout_bytes == result.stderr_bytes == bytes([byte]) + b"\xa9rest"
 
 
-def test_a_cluster_that_connects_to_nothing_does_not_load_asyncssh(hosts):
+def test_a_cluster_that_connects_to_nothing_loads_no_large_library(hosts):
     program = (
         f"import sys, runner; runner.Cluster.from_hosts({str(hosts.hostfile)!r}).hostfile('plain');"
-        "sys.exit('asyncssh' in sys.modules)"
+        "sys.exit(len({'asyncssh', 'boto3', 'pydantic'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
