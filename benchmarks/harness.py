@@ -18,7 +18,7 @@ Words = Sequence[str | Path]
 _PEAK = """\
 import os, sys
 _, status, usage = os.wait4(os.posix_spawnp(sys.argv[2], sys.argv[2:], os.environ), 0)
-open(sys.argv[1], "w").write(str(usage.ru_maxrss))
+open(sys.argv[1], "w").write(f"{usage.ru_maxrss / 1024} {usage.ru_utime + usage.ru_stime}")
 sys.exit(os.waitstatus_to_exitcode(status))
 """
 
@@ -46,12 +46,13 @@ def run(*commands: Words, lines: int | None = None, cwd: Path = ROOT) -> None:
 class Cost(NamedTuple):
     seconds: float
     peak_mb: float
+    cpu_seconds: float
 
 
 def measure(command: Words, lines: int | None = None) -> Cost:
     with tempfile.NamedTemporaryFile("r") as peak:
         words = [sys.executable, "-S", "-c", _PEAK, peak.name, *command]
-        return Cost(seconds_of(lambda: run(words, lines=lines)), int(peak.read()) / 1024)
+        return Cost(seconds_of(lambda: run(words, lines=lines)), *map(float, peak.read().split()))
 
 
 def seconds_of(work: Callable[[], object]) -> float:

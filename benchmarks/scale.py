@@ -9,12 +9,10 @@ FEW_FILES = ["sh", "-c", 'ulimit -n 1024 && exec "$@"', "sh"]
 
 def _growth(what: str, small: Words, large: Words, lines: tuple[int, int]) -> None:
     before, after = measure(small, lines[0]), measure(large, lines[1])
-    print(
-        f"{what}\n  {after.seconds / before.seconds:.1f} x the time ({before.seconds:.1f} s, "
-        f"{after.seconds:.1f} s), {after.peak_mb / before.peak_mb:.1f} x the memory "
-        f"({before.peak_mb:.0f} MB, {after.peak_mb:.0f} MB)",
-        flush=True,
-    )
+    print(what)
+    labels = (("time", "s"), ("the runner's memory", "MB"), ("the runner's CPU", "s"))
+    for (label, unit), was, now in zip(labels, before, after, strict=True):
+        print(f"  {now / was:.1f} x {label}: {was:.1f} {unit}, then {now:.1f} {unit}", flush=True)
 
 
 def many_nodes() -> None:

@@ -16,14 +16,12 @@ from runner.jobs.records import Attempt, Record, Verdict
 from runner.jobs.supervisors import tell
 from runner.jobs.verdict import judge
 from runner.node import logformat
+from runner.node.coordination import pace
 from runner.node.task import Cause, Failure, Status, failure
 from runner.output import Output
 from runner.progress import named
 from runner.store.base import StoreError
 
-_POLL = 2.0
-_OVERDUE = _POLL + 3
-_COLLECT_EVERY = 2.0
 _STORE_SILENCE = 120.0
 """Beyond `lost_after`. A live node rewrites its status in the store every 30 s."""
 _LEAST_PATIENCE = 120.0
@@ -43,6 +41,8 @@ class _Trail:
 
     rank: int
     name: str
+    pace: float
+    """How long the node may hold a request for news."""
     node: Node | None = None
     status: Status | None = None
     settled: bool = False
@@ -53,7 +53,7 @@ class _Trail:
 
     @property
     def out_of_touch(self) -> bool:
-        overdue = self.silent_since is not None and time.monotonic() - self.silent_since > _OVERDUE
+        overdue = time.monotonic() - (self.silent_since or float("inf")) > 2.5 * self.pace
         return not self.settled and (self.node is None or self.failing or overdue)
 
 
@@ -102,7 +102,10 @@ class Watch:
         self._output = output
         self._cursor = cursor if output and cursor is not None else {}
         self._carries = not self._source.nodes_reach_store
-        self._trails = [_Trail(rank, member.name) for rank, member in enumerate(attempt.nodes)]
+        self._trails = [
+            _Trail(rank, member.name, pace(len(attempt.nodes)))
+            for rank, member in enumerate(attempt.nodes)
+        ]
         self._lost: dict[int, Failure] = {}
         self._silent: list[str] = []
 
@@ -162,10 +165,10 @@ class Watch:
             try:
                 if trail.node is None:
                     raise ClusterError(f"{trail.name} is not in the cluster")
-                async with asyncio.timeout(None if keep_on else _OVERDUE * 2):
+                async with asyncio.timeout(None if keep_on else 5 * trail.pace):
                     agent = await self._machines.agent(trail.node)
                     news, data = await agent.fetch(
-                        "follow", **self._who, offset=offset, known=stamp, wait=_POLL * keep_on
+                        "follow", **self._who, offset=offset, known=stamp, wait=trail.pace * keep_on
                     )
                 trail.never_started = not news["stamp"]
                 if trail.never_started:
@@ -174,7 +177,7 @@ class Watch:
                 trail.silent_since, trail.failing = None, False
                 moved = await self._take(trail, offset, data, copy=self._carries)
                 final = trail.status if self._is_whole(trail) else None
-                if self._carries and (final or time.monotonic() - collected > _COLLECT_EVERY):
+                if self._carries and (final or time.monotonic() - collected > trail.pace):
                     await collecting.collect(
                         agent, self._ledger, self._attempt.number, trail.rank, final
                     )

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import claims, disk, facts, snapshot, stacks, wire
 from .paths import CODE, AttemptDir, JobKeys, NodeDir
@@ -106,18 +106,19 @@ class Agent:
         paths = self._node.attempt(job_id, attempt)
         if claims.is_orphan(paths):
             _daemon("recover", paths)
-        started = time.monotonic()
+        give_up = time.monotonic() + wait
         while True:
-            # The status first: once it says `done`, the log that is read after it is whole.
-            stamp = _stamp(paths.status)
-            status = disk.read_json(paths.status) if stamp != known else None
-            data = (
-                disk.read_range(paths.log, offset, _CHUNK) if stamp and offset is not None else b""
-            )
-            waited = time.monotonic() - started
-            if data or stamp != known or waited >= wait:
-                return {"stamp": stamp, "status": status}, data
-            time.sleep(0.02 if waited < 1 else 0.1)
+            status_file, log = _look(paths.status), _look(paths.log)
+            stamp = sum(status_file)
+            grown = offset is not None and log.size > offset
+            if grown or stamp != known or time.monotonic() >= give_up:
+                break
+            quiet_for = time.time() - max(status_file.modified, log.modified) / 1e9
+            time.sleep(min(max(quiet_for / 8, 0.01), 0.5))
+        # The status first: once it says `done`, the log that is read after it is whole.
+        status = disk.read_json(paths.status) if stamp != known else None
+        data = disk.read_range(paths.log, offset, _CHUNK) if stamp and offset is not None else b""
+        return {"stamp": stamp, "status": status}, data
 
     def tell(self, job_id: str, attempt: int, event: dict[str, Any]) -> bool:
         """Passes an event to the attempt's supervisor. False if none is listening."""
@@ -163,12 +164,18 @@ class Agent:
             time.sleep(0.05)
 
 
-def _stamp(path: Path) -> int:
+class _Seen(NamedTuple):
+    modified: int = 0
+    inode: int = 0
+    size: int = 0
+
+
+def _look(path: Path) -> _Seen:
     try:
-        stat = path.stat()
+        stat = os.stat(path)
     except FileNotFoundError:
-        return 0
-    return stat.st_mtime_ns + stat.st_ino + stat.st_size
+        return _Seen()
+    return _Seen(stat.st_mtime_ns, stat.st_ino, stat.st_size)
 
 
 def _daemon(action: str, paths: AttemptDir, request: bytes = b"") -> None:

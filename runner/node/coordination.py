@@ -31,6 +31,11 @@ class Directive(TypedDict):
     over: bool
 
 
+def pace(nodes: int) -> float:
+    """Seconds between routine messages, so that whoever hears from all gets 32 a second at most."""
+    return max(2.0, nodes / 32)
+
+
 def no_directive() -> Directive:
     return Directive(go=False, stop=None, sweep=False, over=False)
 

@@ -30,6 +30,8 @@ class Crew:
         self._stand_ins: list[int] = []
         self._codes: dict[int, int] = {}
         self._kill_at: float | None = None
+        self.is_gone = False
+        """It was told to stop and no process is left, so none can appear."""
         self.open_when_killed: set[str] = set()
 
     @property
@@ -104,18 +106,24 @@ class Crew:
         return rank in self._codes
 
     def members(self) -> dict[int, int]:
+        if self.is_gone:
+            return {}
+        stopping = self.stopping  # before the look, which another thread may be taking
         # A container engine's monitors are adopted too, and must not be taken for the job.
-        return processes.tree(self._marker, None if self._task["container"] else self._adopter())
+        found = processes.tree(self._marker, None if self._task["container"] else self._adopter())
+        self.is_gone = stopping and not found
+        return found
 
     def being_written(self) -> set[str]:
         return processes.open_for_writing(self.members(), str(self._paths.output))
 
     def terminate(self, grace: float) -> None:
         """TERM now, and KILL after `grace`. Asking again can only bring the KILL forward."""
-        if self._kill_at is None:
+        first = not self.stopping
+        self._kill_at = min(self._kill_at or float("inf"), time.monotonic() + grace)
+        if first:
             disk.remove(self._paths.run.running)
             processes.send(self._workers(), signal.SIGTERM)
-        self._kill_at = min(self._kill_at or float("inf"), time.monotonic() + grace)
 
     def terminate_leftovers(self) -> None:
         self.terminate(min(_LEFTOVER_GRACE, self._task["limits"]["grace"]))
@@ -139,6 +147,8 @@ class Crew:
                 containers.remove(engine, containers.name_for(self._marker))
             except RuntimeError:
                 pass  # with no engine there is no container
+        elif self.is_gone:
+            return []
         return processes.sweep(self._marker, None if container else self._adopter())
 
     def _workers(self) -> set[int]:

@@ -6,6 +6,7 @@ import asyncio
 import os
 import ssl
 from collections.abc import Awaitable, Callable
+from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
@@ -43,6 +44,7 @@ class Link:
         self._writer.transport.abort()
 
 
+@cache
 def _context(protocol: ssl._SSLMethod, identity: Path) -> ssl.SSLContext:
     context = ssl.SSLContext(protocol)
     context.check_hostname = False  # the certificate names the attempt, and only it is trusted

@@ -119,11 +119,14 @@ class Supervisor:
             self._save_status()
             if condition():
                 return
-            eager = (
-                self.crew.stopping and time.monotonic() - began < 1
-            )  # only a child's exit wakes us
             with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._woken.wait(), 0.02 if eager else 0.2)
+                await asyncio.wait_for(self._woken.wait(), self._pause(time.monotonic() - began))
+
+    def _pause(self, waited: float) -> float:
+        """News wakes us, but the end of a process that is not our child does not."""
+        if self.crew.stopping and not self.crew.is_gone:
+            return 0.02 if waited < 1 else 0.2
+        return 0.2 if self._team.failures else min(1, self._team.beat / 2)
 
     def _daemon_process(self) -> Process:
         return self._environment.shell_command(self._team.daemon_command or "")

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import os
+import random
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import IO, TYPE_CHECKING
 
 from . import coordination, disk, snapshot
@@ -30,7 +30,7 @@ class Team:
         self._paths = paths
         self._wake = wake
         self._lost_after = self._task["limits"]["lost_after"]
-        self._beat = min(2.0, self._lost_after / 6)
+        self.beat = min(coordination.pace(len(self._task["nodes"])), self._lost_after / 6)
         self._last_beat = 0.0
         self._lost: set[int] = set()
         self.failures: list[Failure] = []
@@ -67,7 +67,7 @@ class Team:
             self.lose(node_rank, failure(other, "node_lost", text))
 
     def _beat_is_due(self) -> bool:
-        due = time.monotonic() - self._last_beat >= self._beat
+        due = time.monotonic() - self._last_beat >= self.beat
         if due:
             self._last_beat = time.monotonic()
         return due
@@ -108,7 +108,7 @@ class Leader(Team):
                 self._lose_if_silent(rank, self._heard[rank], port_hint=theirs is None)
         hang_timeout = self._task["limits"]["hang_timeout"]
         # A node that is out of touch may well be writing.
-        in_touch = time.monotonic() - min(self._heard) < 3 * self._beat
+        in_touch = time.monotonic() - min(self._heard) < 3 * self.beat
         if not self.failures and in_touch and coordination.is_hung(self._reports, hang_timeout):
             text = f"No rank wrote anything for {hang_timeout:g} s."
             self._add([failure(self._task["node"]["name"], "hang", text)])
@@ -179,6 +179,7 @@ class Follower(Team):
         self._link: Link | None = None
         self._heard = self._joined = time.monotonic()
         self._sent: object = None
+        self._refusals = self._timeouts = 0
 
     async def join(self) -> None:
         self._listener = asyncio.ensure_future(self._stay_in_touch())
@@ -198,7 +199,7 @@ class Follower(Team):
                 except BROKEN as error:
                     if disk.is_full(error):
                         raise
-                    await asyncio.sleep(0.05)
+                    await self._back_off(error)
                     continue
                 file.seek(0)
                 await asyncio.to_thread(snapshot.unpack, node, file)
@@ -213,7 +214,7 @@ class Follower(Team):
             self._link.send(report)
         if report["phase"] != "ended":
             self._lose_if_silent(0, self._heard, port_hint=self._heard == self._joined)
-        elif time.monotonic() - self._heard > (self._lost_after if self._link else 3 * self._beat):
+        elif time.monotonic() - self._heard > (self._lost_after if self._link else 3 * self.beat):
             self._lost.add(0)  # it may simply have finished first
         if 0 in self._lost:
             stop = self.directive["stop"] or "node_lost"
@@ -224,20 +225,39 @@ class Follower(Team):
         from .link import connect
 
         address, identity = self._task["chief_address"], self._paths.run.identity
-        return await connect(address, self._port, identity, max(3 * self._beat, 3))
+        return await connect(address, self._port, identity, self._patience)
+
+    @property
+    def _patience(self) -> float:
+        """It grows, or many nodes trying again would keep a busy leader from answering any."""
+        least = max(3 * self.beat, 3)
+        return max(least, min(least * (1 + self._timeouts), self._lost_after / 4))
+
+    async def _back_off(self, error: BaseException) -> None:
+        self._refusals += 1
+        self._timeouts += isinstance(error, asyncio.TimeoutError)
+        await asyncio.sleep(
+            min(0.01 * 1.5 ** min(self._refusals, 20), self.beat) * random.uniform(0.5, 1)
+        )
 
     async def _stay_in_touch(self) -> None:
         from .link import BROKEN
 
         while 0 not in self._lost:
-            with suppress(*BROKEN):
+            try:
                 self._link, self._sent = await self._connect(), None
                 self._link.send({"node_rank": self._task["node_rank"]})
                 while 0 not in self._lost:
-                    message, _ = await self._link.receive(max(3 * self._beat, 3))
+                    message, _ = await self._link.receive(self._patience)
                     (self.directive, self.daemon_command), self._heard = message, time.monotonic()
+                    self._refusals = 0
                     self._wake()
-            if self._link:
-                self._link.close()
-                self._link = None
-            await asyncio.sleep(0.05 if time.monotonic() - self._joined < 5 else 0.5)
+            except BROKEN as error:
+                self._hang_up()
+                await self._back_off(error)
+        self._hang_up()
+
+    def _hang_up(self) -> None:
+        if self._link:
+            self._link.close()
+            self._link = None
