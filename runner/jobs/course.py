@@ -10,11 +10,12 @@ from runner.cluster.source import UNKNOWN
 from runner.job import Job
 from runner.jobs import nodes
 from runner.jobs.ledger import Ledger
+from runner.jobs.logs import Cursor, show_stored
 from runner.jobs.records import Attempt, Outcome, Record, Verdict
 from runner.jobs.report import details, headline
 from runner.jobs.submission import Submission
 from runner.jobs.verdict import CANCELLED, may_restart, outcome_of
-from runner.jobs.watch import Cursor, Watch, nodes_of, show_stored
+from runner.jobs.watch import Watch, nodes_of
 from runner.output import Output
 from runner.remote.workdir import Snapshot
 from runner.store.base import StoreError, StoreOutage

@@ -14,10 +14,11 @@ from runner.concurrency import Blocking, blocking, together
 from runner.jobs import results
 from runner.jobs.backlog import Backlog
 from runner.jobs.course import Course
+from runner.jobs.logs import Cursor
 from runner.jobs.records import Attempt, JobInfo, Outcome
 from runner.jobs.supervisors import tell
 from runner.jobs.verdict import CANCELLED
-from runner.jobs.watch import Cursor, nodes_of
+from runner.jobs.watch import nodes_of
 from runner.output import LabelledOutput, Output
 from runner.queue.board import Reasons
 

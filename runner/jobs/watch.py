@@ -3,7 +3,6 @@
 import asyncio
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 from infra.model.errors import ClusterError, MusterError
 from runner.cluster.machines import Machines
@@ -12,49 +11,23 @@ from runner.concurrency import together
 from runner.job import Job
 from runner.jobs import collecting
 from runner.jobs.ledger import Ledger
+from runner.jobs.logs import Cursor, decode
 from runner.jobs.records import Attempt, Record, Verdict
 from runner.jobs.supervisors import tell
+from runner.jobs.trails import Trail, presumed_dead
 from runner.jobs.verdict import judge
 from runner.node import logformat
 from runner.node.coordination import pace
-from runner.node.task import Cause, Failure, Status, failure
+from runner.node.task import Cause, Failure, failure
 from runner.output import Output
 from runner.progress import named
 from runner.store.base import StoreError
 
-_STORE_SILENCE = 120.0
-"""Beyond `lost_after`. A live node rewrites its status in the store every 30 s."""
 _LEAST_PATIENCE = 120.0
-_START_PATIENCE = 120.0
-
-Cursor = dict[tuple[int, int], int]
-"""(attempt, node rank) → how much of that log has been shown."""
 
 
 class LostTouch(ClusterError):
     """We cannot tell what became of the job. It has not been stopped."""
-
-
-@dataclass
-class _Trail:
-    """What we know of one node."""
-
-    rank: int
-    name: str
-    pace: float
-    """How long the node may hold a request for news."""
-    node: Node | None = None
-    status: Status | None = None
-    settled: bool = False
-    silent_since: float | None = None
-    failing: bool = False
-    never_started: bool = False
-    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-
-    @property
-    def out_of_touch(self) -> bool:
-        overdue = time.monotonic() - (self.silent_since or float("inf")) > 2.5 * self.pace
-        return not self.settled and (self.node is None or self.failing or overdue)
 
 
 async def nodes_of(machines: Machines, record: Record, attempt: Attempt) -> dict[str, Node]:
@@ -63,26 +36,6 @@ async def nodes_of(machines: Machines, record: Record, attempt: Attempt) -> dict
         return {}
     names = {member.name for member in attempt.nodes}
     return {node.name: node for node in await machines.source.nodes() if node.name in names}
-
-
-async def show_stored(ledger: Ledger, attempt: Attempt, cursor: Cursor, output: Output) -> None:
-    """The rest of the logs of an attempt that is over."""
-    for rank, member in enumerate(attempt.nodes):
-        while True:
-            offset = cursor.get((attempt.number, rank), 0)
-            frames, size = _decode(await ledger.log(attempt.number, rank, offset))
-            if not size:
-                break
-            cursor[attempt.number, rank] = offset + size
-            await asyncio.to_thread(output.write, member.name, frames)
-    await asyncio.to_thread(output.flush, True)
-
-
-def _decode(data: bytes) -> tuple[list[logformat.Frame], int]:
-    try:
-        return logformat.decode(data)
-    except ValueError as error:
-        raise StoreError(f"Cannot read the job's log: {error}.", "Upgrade Muster.") from None
 
 
 class Watch:
@@ -103,7 +56,7 @@ class Watch:
         self._cursor = cursor if output and cursor is not None else {}
         self._carries = not self._source.nodes_reach_store
         self._trails = [
-            _Trail(rank, member.name, pace(len(attempt.nodes)))
+            Trail(rank, member.name, pace(len(attempt.nodes)))
             for rank, member in enumerate(attempt.nodes)
         ]
         self._lost: dict[int, Failure] = {}
@@ -153,11 +106,11 @@ class Watch:
                 key = (self._attempt.number, trail.rank)
                 self._cursor.setdefault(key, collecting.copied_log_size(self._ledger, *key))
 
-    def _offset(self, trail: _Trail) -> int | None:
+    def _offset(self, trail: Trail) -> int | None:
         wanted = self._output or self._carries
         return self._cursor.get((self._attempt.number, trail.rank), 0) if wanted else None
 
-    async def _follow(self, trail: _Trail, keep_on: bool) -> None:
+    async def _follow(self, trail: Trail, keep_on: bool) -> None:
         stamp, collected = -1, time.monotonic() if keep_on else 0.0
         while not trail.settled:
             offset = self._offset(trail)
@@ -195,7 +148,7 @@ class Watch:
                     return
                 await asyncio.sleep(1)
 
-    def _is_whole(self, trail: _Trail) -> bool:
+    def _is_whole(self, trail: Trail) -> bool:
         status, offset = trail.status, self._offset(trail)
         return bool(
             status
@@ -204,7 +157,7 @@ class Watch:
         )
 
     async def _take(
-        self, trail: _Trail, offset: int | None, data: bytes, copy: bool = False
+        self, trail: Trail, offset: int | None, data: bytes, copy: bool = False
     ) -> bool:
         """Shows what is new in `data`. The node and the store may both offer the same bytes."""
         async with trail.lock:
@@ -213,7 +166,7 @@ class Watch:
             key = (self._attempt.number, trail.rank)
             at = self._cursor.get(key, 0)
             data = data[at - offset :]
-            frames, size = _decode(data)
+            frames, size = decode(data)
             if copy:
                 collecting.copy_log(self._ledger, *key, at, data[:size])
             self._cursor[key] = at + size
@@ -254,10 +207,13 @@ class Watch:
                 )
         written = await self._ledger.status_times(self._attempt.number)
         await together(map(self._read_store, silent))  # last, so that nothing it sent is missed
+        queued, patience = bool(self._record.queue), None if self._carries else self._lost_after
         for trail in silent:
-            if trail.out_of_touch and (
-                reason := gone.get(trail.name) or self._presumed_dead(trail, written)
-            ):
+            quiet_for = time.time() - written.get(trail.rank, self._attempt.started)
+            reason = gone.get(trail.name) or presumed_dead(
+                trail, self._trails, quiet_for, queued, patience
+            )
+            if trail.out_of_touch and reason:
                 self._lost[trail.rank], trail.settled = failure(trail.name, *reason), True
                 await self._tell(
                     {
@@ -268,7 +224,7 @@ class Watch:
                     }
                 )
 
-    async def _read_store(self, trail: _Trail) -> None:
+    async def _read_store(self, trail: Trail) -> None:
         status = await self._ledger.status(self._attempt.number, trail.rank)
         while (offset := self._offset(trail)) is not None:
             if not await self._take(
@@ -278,24 +234,6 @@ class Watch:
         if status and trail.out_of_touch:
             trail.status = status
             trail.settled = status["phase"] == "done"
-
-    def _presumed_dead(self, trail: _Trail, written: dict[int, float]) -> tuple[Cause, str] | None:
-        """Our own silence proves nothing, since it may be this machine that is cut off."""
-        for other in self._trails:
-            for found in other.status["failures"] if other.status and other is not trail else ():
-                if found["node"] == trail.name and found["cause"] == "node_lost":
-                    return "node_lost", found["excerpt"]
-        if self._record.queue and trail.never_started and not any(t.status for t in self._trails):
-            return None  # a controller was killed as it started this, and the next will finish
-        quiet_for = time.time() - written.get(trail.rank, self._attempt.started)
-        if trail.never_started and quiet_for > _START_PATIENCE:
-            return "node_lost", f"The job never started on {trail.name}, or its files are gone."
-        if not self._carries and quiet_for > self._lost_after + _STORE_SILENCE:
-            return (
-                "node_lost",
-                f"{trail.name} has not been heard from, and has stopped writing to the store.",
-            )
-        return None
 
     def _mention_silence(self) -> None:
         silent = [t for t in self._trails if t.node and t.out_of_touch and not t.never_started]

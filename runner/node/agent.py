@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import shutil
-import subprocess
 import sys
 import threading
 import time
@@ -13,7 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import claims, disk, facts, snapshot, stacks, wire
-from .paths import CODE, AttemptDir, JobKeys, NodeDir
+from .paths import JobKeys, NodeDir
+from .spawner import Spawner
 from .task import Start
 
 _CHUNK = 1 << 20
@@ -24,6 +24,7 @@ class Agent:
 
     def __init__(self, node: NodeDir) -> None:
         self._node = node
+        self._spawner = Spawner()
 
     def boot(self) -> dict[str, str]:
         return facts.boot_state()
@@ -90,7 +91,7 @@ class Agent:
         if not attempt.start.exists():
             if "busy" in claims.claim(attempt, task["slots"], task["node_slots"], []):
                 return {"busy": True, "identity": None}
-            _daemon("start", attempt, json.dumps(start).encode())
+            self._spawner.guardian(attempt, start)
         patience = time.monotonic() + 10  # a rival's start may be under way
         while not attempt.start.exists() and time.monotonic() < patience:
             time.sleep(0.02)
@@ -105,7 +106,7 @@ class Agent:
         """Waits until the log passes `offset` or the status is not the `known` one."""
         paths = self._node.attempt(job_id, attempt)
         if claims.is_orphan(paths):
-            _daemon("recover", paths)
+            self._spawner.guardian(paths, None)
         give_up = time.monotonic() + wait
         while True:
             status_file, log = _look(paths.status), _look(paths.log)
@@ -158,7 +159,7 @@ class Agent:
     def _recover_orphans(self) -> None:
         orphans = claims.orphans(self._node)
         for orphan in orphans:
-            _daemon("recover", orphan)
+            self._spawner.guardian(orphan, None)
         patience = time.monotonic() + 10
         while any(orphan.claim.exists() for orphan in orphans) and time.monotonic() < patience:
             time.sleep(0.05)
@@ -176,15 +177,6 @@ def _look(path: Path) -> _Seen:
     except FileNotFoundError:
         return _Seen()
     return _Seen(stat.st_mtime_ns, stat.st_ino, stat.st_size)
-
-
-def _daemon(action: str, paths: AttemptDir, request: bytes = b"") -> None:
-    """Returns once the guardian holds the attempt's lock and has left this session."""
-    where = [str(paths.node.root), paths.job_id, str(paths.attempt)]
-    command = [sys.executable, "-I", "-S", str(CODE / "daemon.py"), action, *where]
-    result = subprocess.run(command, input=request, capture_output=True, start_new_session=True)
-    if result.returncode:
-        raise RuntimeError(result.stderr.decode(errors="replace").strip().rpartition("\n")[2])
 
 
 def serve(name: str) -> None:

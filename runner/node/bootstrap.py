@@ -1,5 +1,6 @@
 """Sent as `python3 -c`: asks for this package if the node lacks it, then becomes the agent."""
 
+import gc
 import importlib
 import json
 import os
@@ -7,6 +8,7 @@ import sys
 
 
 def main(version: str, node: str) -> None:
+    gc.set_threshold(50_000)  # imports make many objects and no garbage
     root = os.path.expanduser("~/.muster")
     code = os.path.join(root, "code", version)
     have = os.path.isdir(code)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import fcntl
 import hashlib
-import json
 import os
 import resource
 import shutil
@@ -20,17 +19,20 @@ from contextlib import suppress
 from pathlib import Path
 
 from . import claims, disk, processes, relay
-from .paths import AttemptDir, NodeDir, RunDir
+from .paths import AttemptDir, RunDir
 from .task import Start, Status, failure, new_status
 
+NAME = "muster-job"
+"""Its name in `top`, and the supervisor's. Their command line is the agent's."""
 
-def main(action: str, root: str, job_id: str, attempt: str) -> None:
-    paths = NodeDir(Path(root)).attempt(job_id, int(attempt))
+
+def main(paths: AttemptDir, start: Start | None) -> None:
+    """Without `start`, it takes over from a guardian that died."""
+    processes.call_this_one(NAME)
     paths.root.mkdir(parents=True, exist_ok=True)
     if disk.try_lock(paths.pid) is None:
         return
-    if action == "start" and not paths.start.exists():
-        start: Start = json.load(sys.stdin)
+    if start and not paths.start.exists():
         for name in start["task"]["launch"]["tokens"]:
             token = hashlib.sha256((name + start["identity"]).encode()).hexdigest()
             start["secrets"].setdefault(name, token)
@@ -44,7 +46,7 @@ def main(action: str, root: str, job_id: str, attempt: str) -> None:
             raise
         _detach(paths)
         _guard(start, paths, pipes, slots, None)
-    elif action == "recover" and paths.claim.exists():
+    elif not start and paths.claim.exists():
         _detach(paths)
         crash = "The supervisor and its guardian were killed, or the machine restarted."
         _guard(disk.read_json(paths.start), paths, {}, [], crash)

@@ -1,4 +1,4 @@
-"""Getting a node ready for its ranks: code, restored outputs, setup and the container."""
+"""Getting a node ready for its ranks: code, setup and the container."""
 
 from __future__ import annotations
 
@@ -126,6 +126,14 @@ class Preparation:
             await asyncio.sleep(0.02)
         if code:
             raise StepFailed(what, code if code > 0 else 128 - code)
+
+
+def protect_from_scale_in(task: Task, protected: bool) -> None:
+    """Only where AWS scales the pool in by itself."""
+    if task["aws"] and (group := task["aws"]["protect_in_group"]):
+        from . import aws
+
+        aws.protect(task["aws"]["region"], group, task["aws"]["instance_id"], protected)
 
 
 def link_additions(source: Path, work: Path) -> None:

@@ -34,6 +34,11 @@ def adopt_orphans() -> None:
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def call_this_one(name: str) -> None:
+    with suppress(OSError), open("/proc/self/comm", "w") as file:
+        file.write(name)
+
+
 def _table(marker: str) -> tuple[dict[int, int], set[int]]:
     """Every live process's parent, and which processes carry the marker."""
     wanted = f"{MARKER}={marker}"

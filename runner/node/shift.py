@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from . import claims, disk, logformat, snapshot, worktree
 from .paths import AttemptDir
+from .prepare import protect_from_scale_in
 from .relay import Pipes, Relay
 from .results import Results
 from .supervisor import Supervisor
@@ -89,11 +90,9 @@ def _tidy(paths: AttemptDir, keep_outputs: bool) -> str:
 def release(task: Task, paths: AttemptDir, status: Status) -> None:
     """Says `done` under the claims' lock, so that whoever reads it finds the slots free."""
     with claims.releasing(paths) as last:
-        if last and task["aws"] and (group := task["aws"]["protect_in_group"]):
-            from . import aws
-
+        if last:
             with suppress(OSError):
-                aws.protect(task["aws"]["region"], group, task["aws"]["instance_id"], False)
+                protect_from_scale_in(task, False)
         with suppress(OSError):
             shutil.rmtree(paths.run.root)
         # Another node's failure may yet call for a restart, which then grows the pool again.

@@ -18,7 +18,7 @@ from .environment import Environment
 from .logformat import NO_RANK
 from .outputs import SETTLE
 from .paths import AttemptDir
-from .prepare import Preparation, StepFailed
+from .prepare import Preparation, StepFailed, protect_from_scale_in
 from .relay import Relay
 from .results import Results
 from .task import Cause, Failure, Process, Start, Status, failure
@@ -162,8 +162,7 @@ class Supervisor:
         await Preparation(self._task, self._paths, self._environment, spawn, note).run()
 
     async def _restore(self) -> None:
-        if self._task["aws"] and self._task["aws"]["protect_in_group"]:
-            await asyncio.to_thread(self._protect, self._task["aws"]["protect_in_group"])
+        await asyncio.to_thread(protect_from_scale_in, self._task, True)
         if self._task["keep_code"]:
             await asyncio.to_thread(self._results.send_code)
         if restored := await asyncio.to_thread(self._results.outputs.restore):
@@ -180,12 +179,6 @@ class Supervisor:
         except Exception as error:
             self._alarm("disk_full" if disk.is_full(error) else cause, str(error))
         return False
-
-    def _protect(self, group: str) -> None:
-        from . import aws
-
-        assert self._task["aws"]
-        aws.protect(self._task["aws"]["region"], group, self._task["aws"]["instance_id"], True)
 
     def _watch(self) -> None:
         def from_thread(cause: Cause, text: str) -> None:

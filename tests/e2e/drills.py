@@ -7,6 +7,7 @@ import textwrap
 from pathlib import Path
 
 from runner import Cluster, Job
+from runner.node import guardian
 from tests.rig import wait_for
 
 PRELUDE = """\
@@ -56,7 +57,8 @@ class Drill:
             (node.home / name).touch()
 
     def job_processes(self, node=None):
-        return [each for each in self.hosts.processes(node) if "bytes.fromhex" not in each.command]
+        found = self.hosts.processes(node)
+        return [p for p in found if p.name == guardian.NAME or "bytes.fromhex" not in p.command]
 
     def assert_clean(self):
         wait_for(lambda: not self.job_processes(), "the job's processes to be gone", timeout=20)
