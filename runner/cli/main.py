@@ -43,6 +43,7 @@ def _terminate(*_: object) -> None:
 
 def main() -> None:
     gc.set_threshold(50_000)  # imports make many objects and no garbage
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # finding them reads every package
     signal.signal(signal.SIGTERM, _terminate)
     # A shell starts a background command with SIGINT ignored, and scripts still send it.
     signal.signal(signal.SIGINT, signal.default_int_handler)

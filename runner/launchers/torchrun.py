@@ -17,5 +17,5 @@ def plan(shares: Sequence[Share]) -> list[Launch]:
             "--master-port={master_port}",
             "--no-python",
         ]
-        launch["launchers"] = [process("python3", "-m", "torch.distributed.run", *options, *SHIM)]
+        launch["launchers"] = [process("python3", "{code}/torchrun.py", *options, *SHIM)]
     return launches
