@@ -14,6 +14,7 @@ def with_muster(action: str, folder: Path) -> None:
 
     paths = NodeDir(folder / "node").attempt("job", int(action == "restore"))
     outputs = Outputs(open_store(f"s3://{BUCKET}/muster", REGION), paths, 0)
+    outputs.clear()
     assert outputs.restore() == paths.attempt
     if action == "save":
         (paths.output / "weights").hardlink_to(folder / "weights")

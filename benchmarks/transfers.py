@@ -1,18 +1,17 @@
 """Code to the nodes, beside rsync, and a checkpoint to S3 and back, beside boto3."""
 
-import filecmp
-import gc
 import itertools
-import logging
 import os
+import subprocess
 import sys
 import tempfile
-import threading
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
+
+import boto3
 
 from benchmarks.checkpoint import BUCKET, REGION
 from benchmarks.harness import Cost, Words, measure, race, report, run, run_chosen
@@ -84,66 +83,40 @@ def sync_after_one_edit() -> None:
 
 
 @contextmanager
-def _s3() -> Iterator[object]:
-    """moto, and instance metadata with a role, in this process's environment."""
-    import boto3
-    from moto.s3.models import FakeKey
-    from moto.server import ThreadedMotoServer
-
-    from tests.rig.cloud.metadata import Metadata
-
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    instance = mock.Mock(role="node", metadata_options=SimpleNamespace(instance_metadata_tags=""))
-    metadata = Metadata(mock.Mock(), instance, "AKIASIMULATED")
-    env = {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
-        "AWS_EC2_METADATA_SERVICE_ENDPOINT": metadata.url,
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_ACCESS_KEY_ID": "AKIASIMULATED",
-        "AWS_SECRET_ACCESS_KEY": "simulated",
-        "AWS_CONFIG_FILE": os.devnull,
-    }
-    # moto reads the whole object anew for each range, which would punish boto3's smaller parts.
-    read, reading = FakeKey.value.fget, threading.Lock()
-
-    def read_once(key: FakeKey) -> bytes:
-        with reading:
-            if len(vars(key).get("kept", b"")) != key.size or not key.size:
-                key.kept = read(key)
-            return key.kept
-
-    with (
-        mock.patch.dict(os.environ, env),
-        mock.patch.object(FakeKey, "value", property(read_once, FakeKey.value.fset)),
-    ):
-        try:
-            yield boto3.client("s3", REGION)
-        finally:
-            metadata.close()
-            server.stop()
+def _empty_bucket() -> Iterator[None]:
+    """In a new server each time, since moto never frees an object's memory."""
+    words, pipe = [sys.executable, "-m", "benchmarks.s3_server"], subprocess.PIPE
+    with subprocess.Popen(words, stdin=pipe, stdout=pipe, text=True) as server:
+        s3_url, metadata_url = server.stdout.readline().split()
+        env = {
+            "AWS_ENDPOINT_URL": s3_url,
+            "AWS_EC2_METADATA_SERVICE_ENDPOINT": metadata_url,
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_ACCESS_KEY_ID": "AKIASIMULATED",
+            "AWS_SECRET_ACCESS_KEY": "simulated",
+            "AWS_CONFIG_FILE": os.devnull,
+        }
+        with mock.patch.dict(os.environ, env):
+            boto3.Session().client("s3", REGION).create_bucket(Bucket=BUCKET)
+            yield
 
 
 def checkpoint() -> None:
-    with _s3() as s3, tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        with (folder / "weights").open("wb") as file:
+    steps: dict[tuple[str, str], list[Cost]] = defaultdict(list)
+    with tempfile.TemporaryDirectory() as name:
+        original, restored = Path(name, "weights"), Path(name, "restored")
+        with original.open("wb") as file:
             file.writelines(os.urandom(10**6) for _ in range(2000))
-        s3.create_bucket(Bucket=BUCKET)
-        steps: dict[tuple[str, str], list[Cost]] = {}
         for tool in ("muster", "boto3") * 3:
-            for action in ("save", "restore"):
-                words = [sys.executable, "-m", "benchmarks.checkpoint", tool, action, name]
-                steps.setdefault((tool, action), []).append(measure(words))
-            assert filecmp.cmp(folder / "weights", folder / "restored", shallow=False)
-            (folder / "restored").unlink()
-            for stored in s3.list_objects_v2(Bucket=BUCKET)["Contents"]:
-                s3.delete_object(Bucket=BUCKET, Key=stored["Key"])
-            gc.collect()
+            with _empty_bucket():
+                for action in ("save", "restore"):
+                    words = [sys.executable, "-m", "benchmarks.checkpoint", tool, action, name]
+                    steps[tool, action].append(measure(words))
+            run(["cmp", original, restored])
+            restored.unlink()
     for action in ("save", "restore"):
         ours, theirs = (sorted(steps[tool, action])[1].seconds for tool in ("muster", "boto3"))
-        memory = f"; {max(peak for _, peak in steps['muster', action]):.0f} MB (goal 300)"
+        memory = f"; {max(cost.peak_mb for cost in steps['muster', action]):.0f} MB (goal 300)"
         report(f"A 2 GB checkpoint on moto's S3, {action}", ours, {"boto3": theirs}, 1.2, memory)
 
 
