@@ -16,9 +16,9 @@ from xml.etree import ElementTree
 from . import aws
 from .folder_store import Entry
 
-PART = 16 << 20
+PART = 8 << 20
 _MOST_PARTS = 10_000
-_PARALLEL = 8
+_PARALLEL = 12
 
 
 class S3Store:

@@ -14,6 +14,7 @@ import shutil
 import time
 import zlib
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
 
@@ -23,6 +24,7 @@ from .paths import NodeDir
 _KEPT_SNAPSHOTS = 20
 
 
+@lru_cache(maxsize=1)
 def listing_of(node: NodeDir, snapshot_id: str) -> dict[str, Any]:
     """`files`: path → [hash, mode]. `links`: path → target. `folders`: those that are empty."""
     return dict(json.loads((node.blobs / snapshot_id).read_bytes()))
