@@ -76,7 +76,7 @@ def first_all_reduce() -> None:
             "env": lambda: run(hosts.launch("env", "reduce.py")),
             "ssh alone": env_by_hand,
         }
-        seconds = race({name: until_reduced(start) for name, start in rivals.items()})
+        seconds = race({name: until_reduced(start) for name, start in rivals.items()}, repeats=7)
     peers = {name: seconds[name] for name in ("ssh and torchrun", "torchrunx")}
     report("2 x 2 ranks to the first all-reduce, torchrun", seconds["torchrun"], peers, 1.15)
     report("The same with env", seconds["env"], {"ssh alone": seconds["ssh alone"]}, 1.2)
@@ -125,6 +125,7 @@ def _show_stages(stack: str, project: rig.Project) -> None:
         "step 1 ": "its first step",
     }
     began, words = time.perf_counter(), ["launch", "--stack", stack, "--nproc-per-node=2"]
+    words.append("--slots-per-node=1")  # dev's nodes have one GPU each
     merged = ["sh", "-c", 'exec "$@" 2>&1', "sh", sys.executable, "-m", "runner"]
     with project.spawn(*merged, *words, "--run", rank) as launch:
         for line in launch.stdout:

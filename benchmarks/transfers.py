@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -14,7 +15,7 @@ from unittest import mock
 import boto3
 
 from benchmarks.checkpoint import BUCKET, REGION
-from benchmarks.harness import Cost, Words, measure, race, report, run, run_chosen
+from benchmarks.harness import Cost, Words, measure, race, report, run, run_chosen, seconds_of
 from benchmarks.servers import Servers
 from runner import Cluster, Job
 from runner.node import wire
@@ -61,21 +62,25 @@ def sync_after_one_edit() -> None:
     with Servers(8) as large, Servers(8) as small:
         _write_project(large, 5000)
         _write_project(small, 1)
+        launches = []
+
+        def added_by_the_files() -> float:
+            for hosts in (large, small):
+                launch = hosts.launch("shell", "true")
+                launches.append(seconds_of(lambda h=hosts, w=launch: _after_edit(h, w)))
+            return launches[-2] - launches[-1]
+
         seconds = race(
             {
-                "launch": lambda: _after_edit(large, large.launch("shell", "true")),
+                "sync": added_by_the_files,
                 "rsync": lambda: _after_edit(large, *_rsync(large)),
-                "small launch": lambda: _after_edit(small, small.launch("shell", "true")),
-                "small rsync": lambda: _after_edit(small, *_rsync(small)),
+                "rsync of one file": lambda: _after_edit(small, *_rsync(small)),
             },
-            repeats=11,
+            repeats=15,
         )
+        whole = f"; the whole launch {statistics.median(launches[::2]):.2f} s"
         report(
-            "Sync of 5,000 files after one edit, to 8 nodes",
-            seconds["launch"] - seconds["small launch"],
-            {"rsync": seconds["rsync"], "rsync of one file": seconds["small rsync"]},
-            1,
-            f"; the whole launch {seconds['launch']:.2f} s",
+            "Sync of 5,000 files after one edit, to 8 nodes", seconds.pop("sync"), seconds, 1, whole
         )
         for nodes in (8, 2):
             code, everything = _bytes_sent(large, nodes)
@@ -117,6 +122,10 @@ def checkpoint() -> None:
     for action in ("save", "restore"):
         ours, theirs = (sorted(steps[tool, action])[1].seconds for tool in ("muster", "boto3"))
         memory = f"; {max(cost.peak_mb for cost in steps['muster', action]):.0f} MB (goal 300)"
+        cpu = (
+            min(cost.cpu_seconds for cost in steps[tool, action]) for tool in ("muster", "boto3")
+        )
+        memory += "; own CPU {:.1f} s against {:.1f} s".format(*cpu)
         report(f"A 2 GB checkpoint on moto's S3, {action}", ours, {"boto3": theirs}, 1.2, memory)
 
 
