@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import base64
 import os
 import threading
+import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -63,22 +65,26 @@ class S3Store:
         part_size = max(PART, -(-size // _MOST_PARTS))
 
         def send(offset: int, query: dict[str, str] | None) -> str:
+            """Returns how the part is named when the upload is completed."""
             with self._in_flight:
                 data = os.pread(file.fileno(), min(part_size, size - offset), offset)
-                return str(self._call("PUT", key, query, body=data)[0]["ETag"])
+                crc = base64.b64encode(zlib.crc32(data).to_bytes(4, "big")).decode()
+                tag = self._call("PUT", key, query, {"x-amz-checksum-crc32": crc}, data)[0]["ETag"]
+            return f"<ETag>{tag}</ETag><ChecksumCRC32>{crc}</ChecksumCRC32>"
 
         if size <= part_size:
             send(0, None)
             return
-        reply = self._call("POST", key, {"uploads": ""})[1]
+        # As boto3 does. Otherwise the server works out a checksum of the whole object.
+        reply = self._call("POST", key, {"uploads": ""}, {"x-amz-checksum-algorithm": "CRC32"})[1]
         upload = {"uploadId": ElementTree.fromstring(reply).findtext("{*}UploadId", "")}
         offsets = range(0, size, part_size)
         queries = [{**upload, "partNumber": str(n + 1)} for n in range(len(offsets))]
         try:
             with ThreadPoolExecutor(_PARALLEL) as pool:
                 parts = "".join(
-                    f"<Part><PartNumber>{number}</PartNumber><ETag>{tag}</ETag></Part>"
-                    for number, tag in enumerate(pool.map(send, offsets, queries), 1)
+                    f"<Part><PartNumber>{number}</PartNumber>{named}</Part>"
+                    for number, named in enumerate(pool.map(send, offsets, queries), 1)
                 )
             body = f"<CompleteMultipartUpload>{parts}</CompleteMultipartUpload>".encode()
             reply = self._call("POST", key, upload, body=body)[1]
