@@ -5,6 +5,8 @@ import os
 import sys
 from pathlib import Path
 
+PathLike = str | os.PathLike[str]
+
 
 def muster_home() -> Path:
     if configured := os.environ.get("MUSTER_HOME"):

@@ -1,6 +1,5 @@
 """Planning, making and removing a stack that comes from a template."""
 
-import os
 import time
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING
 from infra.bootstrap import mark
 from infra.bootstrap.mark import Mark
 from infra.model.errors import BadInput, MusterError
+from infra.model.places import PathLike
 from runner.branches import files
 from runner.branches.names import looks_like_a_branchs, stack_name
 from runner.branches.templates import Derived, Recipe, derive
@@ -23,8 +23,6 @@ if TYPE_CHECKING:
     from infra.model.plan import Plan
     from runner.stack.planning import LocalPlan
     from runner.stack.teardown import Teardown
-
-PathLike = str | os.PathLike[str]
 
 
 def plan(recipe: Recipe, *, project_dir: PathLike | None = None) -> "Plan | LocalPlan":

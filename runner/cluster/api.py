@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Self
 
+from infra.model.places import PathLike
 from runner.cluster.archive import ArchiveSource
 from runner.cluster.describing import AsyncDescribing, Describing
 from runner.cluster.everyday import AsyncEveryday, Everyday
@@ -12,8 +13,6 @@ from runner.cluster.lifecycle import AsyncLifecycle, Lifecycle
 from runner.cluster.opening import open_stack
 from runner.cluster.queueing import AsyncQueueing, Queueing
 from runner.progress import Progress
-
-PathLike = str | os.PathLike[str]
 
 
 class AsyncCluster(AsyncQueueing, AsyncLifecycle, AsyncEveryday, AsyncDescribing):

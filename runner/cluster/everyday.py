@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from infra.model.errors import BadInput, MusterError
+from infra.model.places import PathLike
 from runner.cluster.base import AsyncBase, Base, about
 from runner.cluster.node import Node
 from runner.concurrency import blocking, together
@@ -19,7 +20,6 @@ from runner.remote.forwarding import AsyncForward, Forward, check_port
 from runner.remote.routes import Route
 
 On = str | Iterable[str] | None
-PathLike = str | os.PathLike[str]
 
 _COPIES_AT_ONCE = 16
 

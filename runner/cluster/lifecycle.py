@@ -1,12 +1,12 @@
 """A stack's life: its plan, its start, its status, its size, its deadline and its end."""
 
 import asyncio
-import os
 from collections.abc import Callable, Coroutine, Generator
 from contextlib import closing
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
+from infra.model.places import PathLike
 from runner.cluster.base import AsyncBase, Base
 from runner.concurrency import LoopThread, blocking
 from runner.progress import Progress
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from runner.stack.teardown import Teardown
     from runner.stack.up import Up
 
-PathLike = str | os.PathLike[str]
 Opened = TypeVar("Opened", bound=AsyncBase)
 
 

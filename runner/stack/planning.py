@@ -9,13 +9,12 @@ from typing import Literal
 from infra.model.config import NAMESPACE, StackConfig
 from infra.model.errors import BadInput
 from infra.model.hardware import Interface
+from infra.model.places import PathLike
 from infra.model.plan import Plan
 from infra.model.record import Record
 from runner.stack.engine import State
 from runner.stack.pulumi_cli import Project, short_name
 from runner.stack.settings import Config, Settings, namespaced
-
-PathLike = str | os.PathLike[str]
 
 
 class LocalPool(Record):
