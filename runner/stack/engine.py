@@ -7,13 +7,19 @@ import re
 import signal
 import socket
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
 from runner.progress import Progress
-from runner.stack.pulumi_cli import Project, StackIsLocked, StackIsNotUp
+from runner.stack.pulumi_cli import (
+    RETRY_PAUSES,
+    ConnectionDropped,
+    Project,
+    StackIsLocked,
+    StackIsNotUp,
+)
 
 _STEP = re.compile(r"\s*[-+~]+\s+(\S+) (\S+) (creating|updating|deleting)")
 _HOLDER_PATIENCE = 60
@@ -75,6 +81,26 @@ async def operate(
     env: Mapping[str, str] | None = None,
 ) -> None:
     """Runs `up`, `refresh` or `destroy`. A cancellation lets the steps under way be recorded."""
+    for pause in (*RETRY_PAUSES, None):
+        status, lines = await _follow(project, stack, progress, words, env)
+        if not status:
+            return
+        error = project.explain(complaint(lines), stack)
+        # Once a step has begun, the lost reply may be to a call that made something.
+        has_begun = any(_STEP.match(line) for line in lines)
+        if pause is None or has_begun or not isinstance(error, ConnectionDropped):
+            raise error
+        await asyncio.sleep(pause)
+
+
+async def _follow(
+    project: Project,
+    stack: str,
+    progress: Progress,
+    words: Sequence[str],
+    env: Mapping[str, str] | None,
+) -> tuple[int, list[str]]:
+    """Pulumi's exit status and its lines."""
     argv, inherited = project.command(*words, "--yes", "--skip-preview", f"--stack={stack}")
     progress.waiting(f"pulumi {words[0]}")
     process = await asyncio.create_subprocess_exec(
@@ -90,7 +116,7 @@ async def operate(
     )
     lines: list[str] = []
 
-    async def follow() -> int:
+    async def read() -> int:
         assert process.stdout
         async for line in process.stdout:
             lines.append(line.decode(errors="replace").rstrip())
@@ -98,9 +124,9 @@ async def operate(
                 progress.waiting(f"pulumi {words[0]}: {step[3]} {step[1]} {step[2]}")
         return await process.wait()
 
-    following = asyncio.ensure_future(follow())
+    following = asyncio.ensure_future(read())
     try:
-        status = await asyncio.shield(following)
+        return await asyncio.shield(following), lines
     except asyncio.CancelledError:
         progress.note("Waiting for Pulumi to finish the steps that it has begun.")
         with suppress(ProcessLookupError):
@@ -109,8 +135,6 @@ async def operate(
         raise
     finally:
         progress.waiting(None)
-    if status:
-        raise project.explain(complaint(lines), stack)
 
 
 def complaint(lines: list[str]) -> str:

@@ -6,11 +6,21 @@ import re
 import shutil
 import subprocess
 import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from infra.model.errors import BadInput, ClusterError, MusterError, suggest
 from infra.model.files import read_yaml
+
+RETRY_PAUSES = (0.5, 2.0)
+"""Pulumi's S3 and KMS clients do not try again when a reply breaks off, so we do."""
+_DROPPED = re.compile(
+    r"use of closed network connection|connection reset by peer"
+    r"|(response body,|\(code=Unknown\):) unexpected EOF"
+)
 
 
 class StackIsNotUp(BadInput):
@@ -27,6 +37,14 @@ class StackIsLocked(ClusterError):
             f"Stack '{stack}' is locked by {by}.",
             f"Wait for it to end. If it was killed, `pulumi cancel --stack {stack}` unlocks it, "
             f"and `down --force --stack {stack}` unlocks and destroys it.",
+        )
+
+
+class ConnectionDropped(ClusterError):
+    def __init__(self, said: str) -> None:
+        super().__init__(
+            f"Pulumi failed: {said}",
+            "Its connection dropped. Check the network, and run this again.",
         )
 
 
@@ -76,11 +94,16 @@ class Project:
         return [program, "--non-interactive", "--color=never", *words], env
 
     def run(self, *words: str, stack: str | None = None) -> str:
-        """Pulumi's standard output."""
+        """Pulumi's standard output. The command must be one that is safe to repeat."""
+        return _despite_drops(lambda: self._output(self._call(*words, stack=stack), stack))
+
+    def _call(self, *words: str, stack: str | None) -> subprocess.CompletedProcess[str]:
         argv, env = self.command(*words, *([f"--stack={stack}"] if stack else []))
-        result = subprocess.run(
+        return subprocess.run(
             argv, env=env, cwd=self.root, stdin=subprocess.DEVNULL, capture_output=True, text=True
         )
+
+    def _output(self, result: subprocess.CompletedProcess[str], stack: str | None) -> str:
         if result.returncode:
             raise self.explain(result.stderr, stack)
         return result.stdout
@@ -90,7 +113,16 @@ class Project:
 
     def create_stack(self, stack: str, secrets_provider: str | None = None) -> None:
         chosen = [f"--secrets-provider={secrets_provider}"] if secrets_provider else []
-        self.run("stack", "init", "--no-select", *chosen, stack=stack)
+
+        def create() -> str:
+            result = self._call("stack", "init", "--no-select", *chosen, stack=stack)
+            # Pulumi makes the stack before its key, and one without a key would take a passphrase.
+            if result.returncode and "Created stack" in result.stdout:
+                with suppress(MusterError):
+                    self.remove_stack(stack)
+            return self._output(result, stack)
+
+        _despite_drops(create)
 
     def remove_stack(self, stack: str, force: bool = False) -> None:
         """Leaves its file, and the user's selected stack, which Pulumi would forget."""
@@ -98,7 +130,8 @@ class Project:
             selected = self.selected_stack()
         except MusterError:
             selected = stack
-        self.run("stack", "rm", "--yes", "--preserve-config", *["--force"] * force, stack=stack)
+        with suppress(StackIsNotUp):  # a try whose reply was lost has removed it
+            self.run("stack", "rm", "--yes", "--preserve-config", *["--force"] * force, stack=stack)
         if short_name(selected) != short_name(stack):
             self.run("stack", "select", stack=selected)
 
@@ -127,7 +160,17 @@ class Project:
                 return BadInput(
                     message.format(stack=f"stack '{stack}'" if stack else "the stack"), fix
                 )
+        if _DROPPED.search(said):
+            return ConnectionDropped(said)
         return ClusterError(f"Pulumi failed: {said}")
+
+
+def _despite_drops(attempt: Callable[[], str]) -> str:
+    for pause in RETRY_PAUSES:
+        with suppress(ConnectionDropped):
+            return attempt()
+        time.sleep(pause)
+    return attempt()
 
 
 _NAME_RULE = "Use at most 100 letters, digits, hyphens, underscores and dots."

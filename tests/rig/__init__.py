@@ -14,7 +14,8 @@ SimulatedEC2(region="us-west-2"): .env .url .account .cidr .port client("ec2")
     nodes(tags=None) node(id) processes() leftovers() set_baseline() calls("ec2:*", caller="i-*")
     set_capacity(n, zone=, instance_type=, market=)  set_offered(type, zones)  fail("pricing:*")
     quotas[code] = n  prices[type] = usd or None  node_env[name] = value  topology[id] = [...]
-    set_boot("failed" | "pending", reason, count=)  reset() puts these switches back
+    set_boot("failed" | "pending", reason, count=)  cut_replies("kms:Decrypt", count)
+    reset() puts these switches back
     reserve(type, zone, count, block=) add_image(architecture=, gb=) publish_images()
     spot_notice(id) reclaim(id) fire_schedules(at=None)
     Calls made with a node's credentials are checked against its role, unless enforce_roles is

@@ -134,7 +134,7 @@ class Endpoint:
             self._cloud.reconcile()
             if invocation and response.status_code == 200:
                 self._done[invocation] = response
-        return response
+        return self._whole_or_cut(action, response)
 
     def _answer_s3(self, region, key, request, fresh):
         needs = permissions.s3_needs(request)
@@ -145,7 +145,16 @@ class Endpoint:
             return xml_error(
                 error.code, error.message, 403 if error.code == "AccessDenied" else 400
             )
-        return Response.from_app(MOTO, fresh(), buffered=True)
+        return self._whole_or_cut(needs[0].action, Response.from_app(MOTO, fresh(), buffered=True))
+
+    def _whole_or_cut(self, action, response):
+        body = response.get_data()
+        if response.status_code != 200 or not body or not self._cloud.cuts.get(action):
+            return response
+        self._cloud.cuts[action] -= 1
+        cut = Response(body[: len(body) // 2], response.status, list(response.headers))
+        cut.content_length = len(body)
+        return cut
 
     def _admit(self, region, key, action, params, needs):
         cloud = self._cloud

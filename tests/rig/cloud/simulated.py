@@ -50,7 +50,7 @@ class SimulatedEC2:
     def reset(self):
         """Put every switch back. Resources stay."""
         self.capacity, self.quotas, self.prices, self.failures = {}, {}, {}, {}
-        self.topology, self.node_env = {}, {}
+        self.topology, self.node_env, self.cuts = {}, {}, {}
         self.enforce_roles = True
         self._boots = iter(())
 
@@ -134,6 +134,11 @@ class SimulatedEC2:
         """Refuse every call that matches `action`, such as `pricing:*`, until `reset`."""
         with self.lock:
             self.failures[action] = (code, message)
+
+    def cut_replies(self, action, count):
+        """Hang up halfway through the next `count` successful replies to `action`."""
+        with self.lock:
+            self.cuts[action] = count
 
     def set_boot(self, outcome, reason="", count=None):
         """How the next `count` instances (None: all) boot: ready, failed or pending."""
