@@ -1,6 +1,8 @@
 import base64
 import json
+import socket
 from datetime import UTC, datetime, timedelta
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -194,3 +196,14 @@ def test_a_schedule_fires_only_as_far_as_its_role_allows(aws):
     assert aws.cloud.nodes() == []
     assert [each.error for each in aws.cloud.fire_schedules()] == ["ValidationError"]
     scheduler.delete_schedule(Name="deadline")
+
+
+def test_a_reply_comes_in_one_piece_after_the_go_ahead(shared_cloud):
+    head = b"PUT /absent/key HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: 1\r\n"
+    address = ("127.0.0.1", urlsplit(shared_cloud.url).port)
+    for _ in range(20):
+        with socket.create_connection(address, timeout=30) as connection:
+            connection.sendall(head + b"Expect: 100-continue\r\n\r\n")
+            assert connection.recv(1 << 16).startswith(b"HTTP/1.1 100 Continue")
+            connection.sendall(b"x")
+            assert b"NoSuchBucket" in connection.recv(1 << 16)

@@ -60,6 +60,13 @@ class Call(NamedTuple):
 
 class Quiet(WSGIRequestHandler):
     disable_nagle_algorithm = True
+    # Headers and body leave together. Under load the AWS SDK for Go can close its own
+    # connection between the two, and then fails for want of the body.
+    wbufsize = 1 << 16
+
+    def make_environ(self):
+        self.wfile.flush()  # an uploader waits for "100 Continue"
+        return super().make_environ()
 
     def log(self, *_):
         pass
