@@ -4,11 +4,18 @@ import builtins
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from botocore.exceptions import BotoCoreError, ClientError, HTTPClientError
+from boto3.exceptions import RetriesExceededError
+from botocore.exceptions import (
+    BotoCoreError,
+    ClientError,
+    HTTPClientError,
+    IncompleteReadError,
+    ResponseStreamingError,
+)
 from botocore.exceptions import ConnectionError as NoConnection
 
 from infra.aws.account import error_code
@@ -17,6 +24,8 @@ from runner.store.base import Store, StoreError, StoreOutage
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
+
+_BROKE_OFF = (ResponseStreamingError, IncompleteReadError, RetriesExceededError)
 
 
 class S3:
@@ -90,8 +99,14 @@ class S3:
         return str(region)
 
     def get(self, key: str) -> bytes | None:
-        with self._explained(ignoring=("NoSuchKey", "NoSuchBucket")):
+        def read() -> bytes:
             return self._client.get_object(**self._at, Key=self._prefix + key)["Body"].read()
+
+        with self._explained(ignoring=("NoSuchKey", "NoSuchBucket")):
+            for _ in range(2):  # boto3's own retries end where the body begins
+                with suppress(*_BROKE_OFF):
+                    return read()
+            return read()
         return None
 
     def put(self, key: str, data: bytes) -> None:
@@ -175,13 +190,13 @@ class S3:
     def _explained(self, ignoring: tuple[str, ...] = (), translate: bool = True) -> Iterator[None]:
         try:
             yield
-        except (BotoCoreError, ClientError) as error:
+        except (BotoCoreError, ClientError, RetriesExceededError) as error:
             if isinstance(error, ClientError) and error_code(error) in ignoring:
                 return
             if not translate:
                 raise
             owner = f", that account {self._owner} owns the bucket" if self._owner else ""
-            unanswered = isinstance(error, NoConnection | HTTPClientError)
+            unanswered = isinstance(error, (NoConnection, HTTPClientError, *_BROKE_OFF))
             raise (StoreOutage if unanswered else StoreError)(
                 f"Cannot use the store {self.url}: {error}",
                 f"Check your network and AWS credentials{owner}, and that you may use the bucket.",

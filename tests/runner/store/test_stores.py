@@ -16,7 +16,7 @@ from runner.jobs.ledger import Ledger
 from runner.jobs.records import Attempt
 from runner.node import logformat
 from runner.queue.board import Board, Notes
-from runner.store.base import StoreError
+from runner.store.base import StoreError, StoreOutage
 from runner.store.folder import Folder
 from runner.store.s3 import S3
 
@@ -42,6 +42,28 @@ def test_objects_are_put_listed_copied_and_deleted(store):
     store.delete_all("a/b/")
     store.delete("a/none")
     assert (store.get("a/b/1"), store.get("a/c/1"), store.get("ab/2")) == (None, b"one", b"")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["get", "download"])
+def test_a_reply_that_breaks_off_is_asked_for_again_and_then_is_an_outage(cloud, tmp_path, how):
+    store, file = S3(f"s3://cut-{how}/stack", cloud.client("s3"), cloud.account), tmp_path / "log"
+    store.prepare()
+    store.put("log", b"every line")
+
+    def read():
+        if how == "get":
+            return store.get("log")
+        store.download("log", file, 10)
+        return file.read_bytes()
+
+    cloud.cut_replies("s3:GetObject", 99)
+    with pytest.raises(StoreOutage, match="Cannot use the store"):
+        read()
+    assert not file.exists()
+    cloud.cut_replies("s3:GetObject", 2)
+    assert read() == b"every line"
+    assert cloud.cuts["s3:GetObject"] == 0
 
 
 def test_of_many_who_race_for_an_attempt_exactly_one_wins(store):
