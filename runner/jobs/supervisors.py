@@ -12,6 +12,7 @@ from runner.jobs.claiming import Busy
 from runner.jobs.ledger import Ledger
 from runner.jobs.records import Attempt
 from runner.jobs.submission import Submission
+from runner.node.causes import DISK_FULL
 from runner.node.task import Cause, Start, Task, failure, new_status
 from runner.remote.agent import NodeError
 
@@ -50,7 +51,7 @@ async def start_supervisors(
             if record.queue and not isinstance(error, NodeError):
                 raise  # the controller will try again
             cause: Cause = "supervisor" if isinstance(error, NodeError | Busy) else "node_lost"
-            cause = "disk_full" if "No space left" in error.message else cause
+            cause = "disk_full" if DISK_FULL.search(error.message) else cause
             status = new_status()
             status["phase"] = "done"
             status["failures"] = [failure(nodes[node_rank].name, cause, error.message)]

@@ -18,7 +18,7 @@ _GPU_OOM = re.compile(
 _HOST_OOM = re.compile(
     r"\bMemoryError|ArrayMemoryError|std::bad_alloc|can(not|'t) allocate memory", re.I
 )
-_DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded")
+DISK_FULL = re.compile(r"No space left on device|Dis[ck] quota exceeded")  # macOS says "Disc"
 _BLAMES_A_PEER = re.compile(
     r"gloo.*(Connection (reset|closed) by peer|Read error|Broken pipe|Timed out|Socket closed)"
     r"|ncclRemoteError|remote process exited|NCCL communicator was aborted"
@@ -55,7 +55,7 @@ def diagnose(node: str, rank: int | None, code: int, tails: tuple[str, str], oom
         cause = "gpu_oom"
     elif _HOST_OOM.search(excerpt) or (oom and (code == 137 or "signal: Killed" in excerpt)):
         cause = "host_oom"
-    elif _DISK_FULL.search(excerpt):
+    elif DISK_FULL.search(excerpt):
         cause = "disk_full"
     elif code < 0:
         cause = "signal"

@@ -1,0 +1,34 @@
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from runner import ClusterError
+from runner.jobs.ledger import Ledger
+from runner.jobs.records import Attempt
+from runner.jobs.supervisors import start_supervisors
+from runner.remote.agent import NodeError
+from runner.store.folder import Folder
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (NodeError("n0", "[Errno 28] No space left on device"), "disk_full"),
+        (NodeError("n0", "[Errno 122] Disk quota exceeded"), "disk_full"),
+        (NodeError("n0", "[Errno 69] Disc quota exceeded"), "disk_full"),
+        (NodeError("n0", "[Errno 13] Permission denied"), "supervisor"),
+        (ClusterError("Cannot reach n0."), "node_lost"),
+    ],
+)
+def test_why_a_node_could_not_start_is_stored(tmp_path, error, cause):
+    async def refuse(*_, **__):
+        raise error
+
+    store = Folder(tmp_path)
+    machines = SimpleNamespace(source=SimpleNamespace(store=store), call=refuse)
+    submission = SimpleNamespace(record=SimpleNamespace(id="j", queue=None), secrets={})
+    attempt, nodes = Attempt(number=0, started=0, nodes=[]), [SimpleNamespace(name="n0")]
+    asyncio.run(start_supervisors(machines, submission, attempt, nodes, [{}]))
+    [failure] = asyncio.run(Ledger(store, "j").status(0, 0))["failures"]
+    assert (failure["node"], failure["cause"]) == ("n0", cause)
