@@ -9,7 +9,7 @@ TORCH=torch==2.13.0
 requirements=$1
 stamp=$VENV/.installed-$requirements
 
-pip() { "$VENV/bin/python" -m pip --quiet "$@"; }
+pip_install() { "$VENV/bin/python" -m pip --quiet install --no-compile "$@"; }
 
 find_python() {
     local name
@@ -42,12 +42,21 @@ create_environment() {
 # PyPI's build for Linux brings several GB of CUDA libraries, so it is the last resort.
 install_torch() {
     say "Installing $TORCH"
-    pip install --no-index --no-deps "$TORCH" 2>/dev/null && return
+    pip_install --no-index --no-deps "$TORCH" 2>/dev/null && return
     if [ "$(uname)" = Linux ]; then
-        pip install --no-deps --index-url https://download.pytorch.org/whl/cpu "$TORCH" && return
+        pip_install --no-deps --index-url https://download.pytorch.org/whl/cpu "$TORCH" && return
         say "PyTorch's CPU index did not answer; taking the larger build from PyPI"
     fi
-    pip install --no-deps "$TORCH"
+    pip_install --no-deps "$TORCH"
+}
+
+# pip would use one core, and a third of its work would be AWS services that Muster never imports.
+compile_packages() {
+    local unused='/pulumi_aws/(?!(autoscaling|config|ec2|iam|kms|s3|scheduler|ssm|vpc)/)[^/]+/'
+    say "Compiling them"
+    # Some packages ship files for another version of Python, which fail.
+    "$VENV/bin/python" -W ignore -m compileall -qq -j 0 -x "$unused" "$VENV"/lib/python*/site-packages ||
+        true
 }
 
 # The folder is part of it because an editable install names its source by path.
@@ -58,7 +67,8 @@ if ! [ -x "$VENV/bin/python" ] || [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]
     "$VENV/bin/pip" --version >/dev/null 2>&1 || create_environment
     install_torch
     say "Installing $requirements"
-    DS_BUILD_OPS=0 pip install --compile "$TORCH" -r "$requirements"
+    DS_BUILD_OPS=0 pip_install "$TORCH" -r "$requirements"
+    compile_packages
     echo "$wanted" >"$stamp"
 fi
 

@@ -131,6 +131,11 @@ def test_an_ordinary_user_installs_and_runs_the_demo(clone):
     assert_succeeded(make, clone.output())
     packages = next(clone.root.glob(".venv/lib/python*/site-packages"))
     assert list(packages.glob("pulumi/__pycache__/*.pyc"))
+    source = "".join(path.read_text() for path in clone.root.glob("infra/**/*.py"))
+    services = set(re.findall(r"\baws\.([a-z0-9]+)\.[A-Z]", source))
+    compiled = {path.parent.name for path in packages.glob("pulumi_aws/*/__pycache__")}
+    assert "ec2" in services
+    assert services <= compiled
     assert list(clone.root.glob("infra/__pycache__/*.pyc"))
     assert not [*packages.glob("pytest*"), *packages.glob("nvidia*")]
 
