@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -7,6 +8,11 @@ pytest_plugins = ["tests.rig.fixtures"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# The suite is bound by CPU. It starts Pulumi hundreds of times, each too briefly to need its
+# collector, and this process holds moto's and boto3's models, which are never garbage.
+os.environ.update(GOGC="off", GOMEMLIMIT="1GiB")
+gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ import yaml
 from . import processes
 from .paths import ROOT, TOOLS, VENV, caller_path
 
-INHERITED = ("LANG", "LC_ALL", "USER", "LOGNAME", "LD_LIBRARY_PATH")
+INHERITED = ("LANG", "LC_ALL", "USER", "LOGNAME", "LD_LIBRARY_PATH", "GOGC", "GOMEMLIMIT")
 # Nothing listens on the discard port, so a stray AWS call fails without leaving this machine.
 NO_CLOUD = {"AWS_ENDPOINT_URL": "http://127.0.0.1:9", "AWS_EC2_METADATA_DISABLED": "true"}
 
