@@ -73,6 +73,21 @@ def test_instances_carry_their_template(aws):
         aws.ec2.delete_subnet(SubnetId=aws.subnets[A])
 
 
+def test_a_security_group_stays_while_anothers_rule_names_it(aws):
+    vpc = aws.ec2.describe_subnets(SubnetIds=[aws.subnets[A]])["Subnets"][0]["VpcId"]
+    named, naming = (
+        aws.ec2.create_security_group(GroupName=name, Description=name, VpcId=vpc)["GroupId"]
+        for name in ("named", "naming")
+    )
+    peers = [{"GroupId": named}, {"GroupId": naming}]
+    rule = {"IpProtocol": "-1", "UserIdGroupPairs": peers}
+    aws.ec2.authorize_security_group_ingress(GroupId=naming, IpPermissions=[rule])
+    with refused("DependencyViolation"):
+        aws.ec2.delete_security_group(GroupId=named)
+    for group in (naming, named):
+        aws.ec2.delete_security_group(GroupId=group)
+
+
 def test_a_group_keeps_partial_capacity_and_fills_later(aws):
     aws.cloud.set_capacity(1, zone=A)
     aws.group(2)

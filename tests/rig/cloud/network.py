@@ -136,6 +136,14 @@ def check_subnet_is_empty(region, params):
 @handles("ec2:DeleteSecurityGroup")
 def check_group_is_unused(region, params):
     used = {group.id for each in region.ec2.enis.values() for group in each.group_set}
+    used |= {
+        rule.source_group.get("GroupId")
+        for vpc in region.ec2.groups.values()
+        for group in vpc.values()
+        if group.id != params.get("GroupId")
+        for rule in (*group.ingress_rules, *group.egress_rules)
+        if rule.source_group
+    }
     if params.get("GroupId") in used:
         raise AwsError(
             "DependencyViolation", f"resource {params['GroupId']} has a dependent object"
