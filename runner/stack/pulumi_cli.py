@@ -21,6 +21,7 @@ _DROPPED = re.compile(
     r"use of closed network connection|connection reset by peer"
     r"|(response body,|\(code=Unknown\):) unexpected EOF"
 )
+_NAME_TAKEN = re.compile(r"AlreadyExists|\.Duplicate\b|ConflictException.*already exists")
 
 
 class StackIsNotUp(BadInput):
@@ -162,6 +163,12 @@ class Project:
                 )
         if _DROPPED.search(said):
             return ConnectionDropped(said)
+        if _NAME_TAKEN.search(said):
+            return ClusterError(
+                f"Pulumi failed: {said}",
+                "An interrupted `up` may have made this without recording it. "
+                f"`down --stack {stack}` removes it with the rest of the stack; then run `up`.",
+            )
         return ClusterError(f"Pulumi failed: {said}")
 
 

@@ -18,6 +18,8 @@ _GONE_WITHIN = 2400.0
 _BLOCKED_ROUNDS = 8
 # These come and go with groups and jobs, so Pulumi never has them.
 _NEVER_RECORDED = ("instance", "volume", "network-interface", "parameter")
+# Any other kind is Pulumi's name for its type, with hyphens.
+_PULUMI_TYPES = {"auto-scaling-group": "group", "elastic-ip": "eip"}
 
 
 class Remains:
@@ -45,7 +47,13 @@ class Remains:
             return []
         kinds = [kind for kind in sweeping.KINDS if kind not in _NEVER_RECORDED]
         found = await ask(inventory.find, self._account, self._creation_id, kinds)
-        return [each for each in found if each.id not in state.ids]
+        # An id alone says too little: a role and its instance profile, for one, share theirs.
+        recorded = {(r["type"].rpartition(":")[2].lower(), r.get("id")) for r in state.resources}
+        return [
+            each
+            for each in found
+            if (_PULUMI_TYPES.get(each.kind, each.kind.replace("-", "")), each.id) not in recorded
+        ]
 
     async def sweep(self, state: State) -> None:
         """Removes all but the identity, by which a later `down` would find the rest."""

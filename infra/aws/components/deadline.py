@@ -25,6 +25,7 @@ class Deadline(Component):
             assume_role_policy=json.dumps(
                 policies.trust("scheduler.amazonaws.com", context.plan.account)
             ),
+            force_detach_policies=True,  # as for the nodes' role
             tags=tags,
             opts=self.child(),
         )

@@ -17,7 +17,9 @@ class Firewall(Component):
     ) -> None:
         super().__init__(name, opts)
         self._label, self._context, self._vpc_id = name, context, vpc_id
-        nodes = self._group("nodes", "Muster nodes")
+        gateway = self._group("gateway", "Muster gateway") if context.plan.gateway else None
+        # A rule of the nodes' group, recorded or not, blocks the deletion of the gateway's.
+        nodes = self._group("nodes", "Muster nodes", after=gateway).id
         self._open_outwards("nodes", nodes)
         # EFA traffic matches only rules that name the group itself, in both directions.
         for rule in (aws.vpc.SecurityGroupIngressRule, aws.vpc.SecurityGroupEgressRule):
@@ -30,11 +32,11 @@ class Firewall(Component):
                 opts=self.child(),
             )
         # Apart from the others, so that a guest's rule never duplicates one of Pulumi's.
-        self.guest_group = self._group("guests", "SSH for a while, added by muster allow")
+        self.guest_group = self._group("guests", "SSH for a while, added by muster allow").id
         self.node_groups: list[pulumi.Input[str]] = [nodes]
         self.gateway_groups: list[pulumi.Input[str]] = []
-        if context.plan.gateway:
-            side, entrance = "gateway", self._group("gateway", "Muster gateway")
+        if gateway:
+            side, entrance = "gateway", gateway.id
             self._open_outwards(side, entrance)
             self._admit_ssh("from-gateway", nodes, group=entrance)
             self.gateway_groups = [entrance, self.guest_group]
@@ -46,15 +48,17 @@ class Firewall(Component):
             self._admit_ssh(f"{side}-{cidr.replace('/', '-')}", entrance, cidr=cidr)
         self.register_outputs({})
 
-    def _group(self, label: str, description: str) -> pulumi.Output[str]:
+    def _group(
+        self, label: str, description: str, after: pulumi.Resource | None = None
+    ) -> aws.ec2.SecurityGroup:
         return aws.ec2.SecurityGroup(
             f"{self._label}-{label}",
             name=f"{self._context.names.prefix}-{label}",
             description=description,
             vpc_id=self._vpc_id,
             tags=self._context.tags(label),
-            opts=self.child(),
-        ).id
+            opts=self.child(depends_on=after),
+        )
 
     def _open_outwards(self, label: str, group: pulumi.Output[str]) -> None:
         aws.vpc.SecurityGroupEgressRule(

@@ -43,6 +43,8 @@ class NodeRole(Component):
             name,
             name=in_aws,
             assume_role_policy=json.dumps(policies.trust("ec2.amazonaws.com")),
+            # A policy that an interrupted `up` never recorded would block the role's deletion.
+            force_detach_policies=True,
             tags=tags,
             opts=self.child(),
         )
