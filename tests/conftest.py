@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -13,6 +14,12 @@ settings.load_profile("seeded")
 # collector, and this process holds moto's and boto3's models, which are never garbage.
 os.environ.update(GOGC="off", GOMEMLIMIT="1GiB")
 gc.set_threshold(50_000)
+
+# `nohup` and a shell's `&` ignore these, and the programs that tests send them to would inherit
+# that. A handler that does nothing is not inherited.
+for signum in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+    if signal.getsignal(signum) == signal.SIG_IGN:
+        signal.signal(signum, lambda *_: None)
 
 
 @pytest.fixture(autouse=True)

@@ -72,8 +72,6 @@ class Clone:
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
-                # A test run that was started in the background would pass on its deafness to INT.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
         try:
             yield make

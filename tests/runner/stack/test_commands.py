@@ -99,7 +99,7 @@ def test_an_ephemeral_cluster_goes_when_interrupted_inside_pulumi(cloud, cloud_p
     program = cloud_project.spawn(
         sys.executable,
         "-c",
-        "import signal, runner; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "import signal, runner\n"
         f"with runner.Cluster.up('sweep', {config!r}, ephemeral=True): signal.pause()",
     )
     wait_for(lambda: cloud.calls("ec2:CreateVpc"), "Pulumi to begin", 180)
