@@ -8,8 +8,8 @@ from infra.aws.account import Account, error_code, filters, unless_missing
 from infra.aws.state import read_parameter
 from infra.model.config import StackConfig
 from infra.model.facts import Reservation, Subnet, Vpc
-from infra.model.held import Image
 from infra.model.images import default_user
+from infra.model.pinned import Image
 
 
 def find_image(account: Account, source: str) -> Image | None:

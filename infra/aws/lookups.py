@@ -14,8 +14,8 @@ from infra.model import images, quotas, subnets
 from infra.model.config import StackConfig
 from infra.model.facts import Facts, Live
 from infra.model.hardware import InstanceType
-from infra.model.held import Held
 from infra.model.names import Names
+from infra.model.pinned import Held
 from infra.model.planner import GATEWAY_IMAGE, wants_caller
 
 CALLER_ADDRESS_URL = "https://checkip.amazonaws.com"

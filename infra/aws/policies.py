@@ -8,7 +8,7 @@ from infra.aws import published
 from infra.model.config import StackConfig
 from infra.model.names import Names
 from infra.model.outputs import TAG_CLUSTER
-from infra.model.places import secrets_parameter
+from infra.model.paths import secrets_parameter
 from infra.model.plan import Plan
 
 Document = dict[str, Any]

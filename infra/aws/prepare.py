@@ -7,8 +7,8 @@ from infra.aws.account import Account, explained
 from infra.aws.lookups import look_up
 from infra.aws.user_data import check_size
 from infra.model.config import StackConfig
-from infra.model.held import Choice
 from infra.model.names import Names, new_creation_id
+from infra.model.pinned import Choice
 from infra.model.plan import Plan
 from infra.model.planner import make_plan
 

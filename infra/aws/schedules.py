@@ -16,8 +16,8 @@ from botocore.exceptions import ClientError
 from infra.aws.account import Account, error_code, explained
 from infra.aws.state import read_deadline
 from infra.model.errors import BadInput
-from infra.model.held import format_deadline
 from infra.model.outputs import AwsOutput
+from infra.model.pinned import format_deadline
 
 DEADLINE_PREFIX = "deadline-"
 # A call that fails, or finds its target still busy, is simply made again.

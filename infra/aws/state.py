@@ -13,7 +13,7 @@ from typing import Any
 from botocore.exceptions import ClientError
 
 from infra.aws.account import Account, error_code, filters
-from infra.model import held
+from infra.model import pinned
 from infra.model.errors import BadInput
 from infra.model.facts import Live, LiveGroup, LiveNode
 from infra.model.names import TAG_APPLIED_NODES, Names, identity_path
@@ -73,28 +73,28 @@ def read_parameter(account: Account, name: str) -> str | None:
 
 def read_deadline(account: Account, parameter: str) -> datetime | None:
     try:
-        return held.parse_deadline(read_parameter(account, parameter) or held.NO_DEADLINE)
+        return pinned.parse_deadline(read_parameter(account, parameter) or pinned.NO_DEADLINE)
     except ValueError:
         raise Altered(parameter) from None
 
 
-def read_held(account: Account, names: Names) -> held.Held:
+def read_held(account: Account, names: Names) -> pinned.Held:
     request = {"Path": names.held_path, "Recursive": True}
-    stack, pools, name = held.HeldStack(), {}, names.held_path
+    stack, pools, name = pinned.HeldStack(), {}, names.held_path
     try:
         for parameter in account.pages("ssm", "get_parameters_by_path", "Parameters", **request):
             name = parameter["Name"]
             data = json.loads(parameter["Value"])
-            if data["version"] > held.VERSION:
+            if data["version"] > pinned.VERSION:
                 raise BadInput("This stack was made by a newer Muster.", "Upgrade Muster.")
             if name == names.held_stack_parameter:
-                stack = held.HeldStack.model_validate(data)
+                stack = pinned.HeldStack.model_validate(data)
             else:
-                pools[name.rpartition("/")[2]] = held.HeldPool.model_validate(data)
+                pools[name.rpartition("/")[2]] = pinned.HeldPool.model_validate(data)
     except (ValueError, KeyError, TypeError):
         raise Altered(name) from None
     deadline = read_deadline(account, names.deadline_parameter)
-    return held.Held(stack=stack, pools=pools, deadline=deadline)
+    return pinned.Held(stack=stack, pools=pools, deadline=deadline)
 
 
 def tags_of(resource: Mapping[str, Any]) -> dict[str, str]:
@@ -115,8 +115,8 @@ def live_instances(account: Account, wanted: Mapping[str, str]) -> list[dict[str
     return instances(account, {**wanted, "instance-state-name": ALIVE})
 
 
-def market_of(instance: Mapping[str, Any]) -> held.Purchase:
-    markets: dict[str, held.Purchase] = {"spot": "spot", "capacity-block": "capacity-block"}
+def market_of(instance: Mapping[str, Any]) -> pinned.Purchase:
+    markets: dict[str, pinned.Purchase] = {"spot": "spot", "capacity-block": "capacity-block"}
     return markets.get(instance.get("InstanceLifecycle", ""), "on-demand")
 
 

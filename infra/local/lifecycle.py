@@ -12,7 +12,7 @@ from infra.local.record import RECORD, Pool, StackLost, initialize, locked, node
 from infra.local.servers import changing, delete_folder, node_folders
 from infra.local.starting import AUTHORIZED_KEYS, stopped, write_session_script
 from infra.model.errors import BadInput
-from infra.model.places import folder_name
+from infra.model.paths import folder_name
 
 
 @dataclass(frozen=True)

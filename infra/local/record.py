@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from infra.model.errors import BadInput
-from infra.model.places import folder_name
+from infra.model.paths import folder_name
 
 VERSION = 1
 RECORD = "stack.json"

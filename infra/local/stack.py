@@ -12,7 +12,7 @@ from pulumi.dynamic import Resource
 from infra.local import lifecycle
 from infra.local.provider import OUTPUTS, LocalNodesProvider, Properties
 from infra.local.record import Pool
-from infra.model import places
+from infra.model import paths
 from infra.model.config import StackConfig
 from infra.model.errors import BadInput
 from infra.model.files import read_yaml
@@ -43,7 +43,7 @@ def build(
 ) -> tuple[pulumi.Output[ClusterOutput], pulumi.Output[str]]:
     """The `cluster` output, and the secret key that logs in to its nodes."""
     project, stack = pulumi.get_project(), pulumi.get_stack()
-    parent = places.muster_home() / "local" / places.folder_name(project)
+    parent = paths.muster_home() / "local" / paths.folder_name(project)
     path = node_path(Path(sys.prefix), os.environ.get("PATH", os.defpath))
     lifecycle.check(parent, path)
     link_environment(Path.cwd())
@@ -121,7 +121,7 @@ def describe(
         },
         head=config.head,
         queues=config.queues,
-        store=places.local_store(project, stack),
+        store=paths.local_store(project, stack),
         job_defaults=config.job_defaults.given(),
         local=LocalOutput(directory=directory),
     )

@@ -6,8 +6,8 @@ from infra.model.config import PoolConfig, StackConfig
 from infra.model.errors import BadInput, suggest
 from infra.model.facts import Facts, Reservation
 from infra.model.hardware import InstanceType
-from infra.model.held import Choice, Purchase
 from infra.model.images import uses_efa
+from infra.model.pinned import Choice, Purchase
 from infra.model.plan import SubnetPlan
 from infra.model.subnets import pool_subnets
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from infra.model.config import PoolConfig
 from infra.model.errors import BadInput
 from infra.model.facts import Prices
-from infra.model.held import Choice, format_deadline
+from infra.model.pinned import Choice, format_deadline
 from infra.model.plan import Plan
 
 

@@ -5,7 +5,7 @@ from datetime import datetime
 from pydantic import Field
 
 from infra.model.hardware import InstanceType
-from infra.model.held import Held, Image, Purchase
+from infra.model.pinned import Held, Image, Purchase
 from infra.model.record import Record
 
 

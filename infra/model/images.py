@@ -4,7 +4,7 @@ from infra.model.config import Disk, PoolConfig
 from infra.model.errors import BadInput
 from infra.model.facts import Facts
 from infra.model.hardware import InstanceType
-from infra.model.held import HeldPool, Image
+from infra.model.pinned import HeldPool, Image
 
 DEFAULT_DISK_GB = 200
 

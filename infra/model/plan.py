@@ -11,8 +11,8 @@ from pydantic import Field
 
 from infra.model.config import Disk
 from infra.model.hardware import Accelerator, Interface
-from infra.model.held import Choice, HeldPool, HeldStack, Image, Purchase
 from infra.model.outputs import Hardware
+from infra.model.pinned import Choice, HeldPool, HeldStack, Image, Purchase
 from infra.model.record import Record
 
 Access = Literal["public", "gateway", "private"]

@@ -10,9 +10,9 @@ from infra.model.config import Disk, StackConfig
 from infra.model.errors import BadInput
 from infra.model.facts import Facts
 from infra.model.hardware import interfaces
-from infra.model.held import Choice, HeldStack, format_deadline
 from infra.model.names import Names
-from infra.model.places import aws_store
+from infra.model.paths import aws_store
+from infra.model.pinned import Choice, HeldStack, format_deadline
 from infra.model.plan import GatewayPlan, NetworkPlan, Plan, PoolPlan, SubnetPlan
 from infra.model.pools import PoolPlanner
 

@@ -8,9 +8,9 @@ from infra.model.config import PoolConfig, StackConfig
 from infra.model.errors import BadInput
 from infra.model.facts import Facts
 from infra.model.hardware import InstanceType, efa_count, interfaces
-from infra.model.held import Choice, HeldPool, Image
 from infra.model.names import Names
 from infra.model.outputs import Hardware
+from infra.model.pinned import Choice, HeldPool, Image
 from infra.model.plan import GroupPlan, PoolPlan
 from infra.model.quotas import Ledger, QuotaName, vcpu_quota
 from infra.model.subnets import access_of

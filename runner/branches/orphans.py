@@ -32,9 +32,10 @@ class Orphan:
 
 def find(project: str, region: str, profile: str | None, live: Collection[str]) -> list[Orphan]:
     """`live` names the stacks that Pulumi holds resources for."""
+    from infra.aws.account import explained
     from infra.aws.state import read_parameter, tags_of
     from runner.cluster.aws import inventory
-    from runner.cluster.aws.account import Account, explained
+    from runner.cluster.aws.account import Account
 
     with explained(), ThreadPoolExecutor(8) as threads:
         account, ours = Account(region, profile), {TAG_PROJECT: project}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from infra.bootstrap import mark
 from infra.bootstrap.mark import Mark
 from infra.model.errors import BadInput, MusterError
-from infra.model.places import PathLike
+from infra.model.paths import PathLike
 from runner.branches import files
 from runner.branches.names import looks_like_a_branchs, stack_name
 from runner.branches.templates import Derived, Recipe, derive
@@ -97,8 +97,9 @@ def branch_of(stack: str, *, project_dir: PathLike | None = None) -> str | None:
 def deadline_of(state: State, found: Mark) -> datetime:
     """On AWS the live one, which `extend` may have moved."""
     if applied := (state.cluster or {}).get("aws"):
+        from infra.aws.account import explained
         from infra.aws.state import Altered, read_deadline
-        from runner.cluster.aws.account import Account, explained
+        from runner.cluster.aws.account import Account
 
         with explained(), suppress(Altered):
             account = Account(applied["region"], applied.get("profile"), applied["account"])

@@ -90,7 +90,7 @@ def reap(yes: bool, force: bool, as_json: bool) -> None:
 
 
 def _show(found: "Reaping") -> None:
-    from infra.model.held import format_deadline
+    from infra.model.pinned import format_deadline
 
     def row(each: "BranchStack") -> tuple[object, ...]:
         state = "destroyed" if each.destroyed else "failed" if each.error else "due"

@@ -68,7 +68,7 @@ def scale(
 @click.argument("duration", type=common.DURATION)
 def extend(cluster: "Cluster", duration: float, as_json: bool) -> None:
     """Postpone the deadline by DURATION, such as 4h."""
-    from infra.model.held import format_deadline
+    from infra.model.pinned import format_deadline
 
     deadline = cluster.extend(duration)
     if as_json:
@@ -84,7 +84,7 @@ def extend(cluster: "Cluster", duration: float, as_json: bool) -> None:
 @click.argument("address", required=False)
 def allow(cluster: "Cluster", address: str | None, duration: float, as_json: bool) -> None:
     """Open SSH for a while to ADDRESS, an IPv4 address or range [your own]."""
-    from infra.model.held import format_deadline
+    from infra.model.pinned import format_deadline
 
     allowed = cluster.allow(address, duration)
     if as_json:

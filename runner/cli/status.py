@@ -89,7 +89,7 @@ def _node_row(node: "Node") -> tuple[object, ...]:
 
 def remarks(found: "Status") -> list[str]:
     from infra.model.costs import dollars
-    from infra.model.held import format_deadline
+    from infra.model.pinned import format_deadline
 
     lines, flags = [], f"--stack {found.stack}"
     for name, pool in found.pools.items():

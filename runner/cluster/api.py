@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Self
 
-from infra.model.places import PathLike
+from infra.model.paths import PathLike
 from runner.cluster.archive import ArchiveSource
 from runner.cluster.describing import AsyncDescribing, Describing
 from runner.cluster.everyday import AsyncEveryday, Everyday

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from infra.model.errors import BadInput, MusterError
 from infra.model.files import read_yaml
-from infra.model.places import aws_store, local_store
+from infra.model.paths import aws_store, local_store
 from runner.cluster.node import Node
 from runner.cluster.source import UNKNOWN, Login, Source
 from runner.node.task import Cause

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from infra.model.errors import BadInput, MusterError
-from infra.model.places import PathLike
+from infra.model.paths import PathLike
 from runner.cluster.base import AsyncBase, Base, about
 from runner.cluster.node import Node
 from runner.concurrency import blocking, together

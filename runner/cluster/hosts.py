@@ -6,7 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from infra.model.errors import BadInput
-from infra.model.places import muster_home
+from infra.model.paths import muster_home
 from runner.cluster.node import Node
 from runner.cluster.source import Login, Pool, Source
 from runner.formats.host import Host

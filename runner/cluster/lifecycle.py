@@ -6,7 +6,7 @@ from contextlib import closing
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
-from infra.model.places import PathLike
+from infra.model.paths import PathLike
 from runner.cluster.base import AsyncBase, Base
 from runner.concurrency import LoopThread, blocking
 from runner.progress import Progress

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import IO, TypeVar
 
-from infra.model.places import muster_home
+from infra.model.paths import muster_home
 from runner.concurrency import together
 from runner.node.logformat import Frame
 from runner.output import Output

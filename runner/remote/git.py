@@ -14,7 +14,7 @@ from pathlib import Path
 
 from infra.model.errors import BadInput
 from infra.model.job import Git
-from infra.model.places import muster_home
+from infra.model.paths import muster_home
 
 _KEPT_CHECKOUTS = 8
 

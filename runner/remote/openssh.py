@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from infra.model.places import muster_home
+from infra.model.paths import muster_home
 from runner.node.disk import aside
 from runner.remote.routes import Route, config_flags, ssh_program
 

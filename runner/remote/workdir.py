@@ -16,7 +16,7 @@ from pathspec import GitIgnoreSpec
 
 from infra.model.errors import BadInput
 from infra.model.files import read_text
-from infra.model.places import muster_home
+from infra.model.paths import muster_home
 from runner.node import disk
 from runner.progress import sized
 

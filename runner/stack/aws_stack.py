@@ -7,7 +7,7 @@ from infra.aws.prepare import prepare
 from infra.aws.state import creation_id_in
 from infra.model import costs
 from infra.model.errors import BadInput
-from infra.model.held import Choice
+from infra.model.pinned import Choice
 from infra.model.plan import Plan
 from runner.cluster.aws.account import ask
 from runner.stack.engine import State

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from infra.model.held import Choice
+from infra.model.pinned import Choice
 
 
 @dataclass

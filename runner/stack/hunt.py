@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, cast
 from infra.aws.state import live_instances, read_held, tags_of
 from infra.model import costs
 from infra.model.errors import BadInput, ClusterError, MusterError
-from infra.model.held import Choice, steering_env
 from infra.model.names import Names
 from infra.model.outputs import TAG_CLUSTER, TAG_POOL
+from infra.model.pinned import Choice, steering_env
 from infra.model.plan import Plan
 from runner.cluster.aws import filling, groups, sweeping
 from runner.cluster.aws.account import ask, change

@@ -9,7 +9,7 @@ from typing import Literal
 from infra.model.config import NAMESPACE, StackConfig
 from infra.model.errors import BadInput
 from infra.model.hardware import Interface
-from infra.model.places import PathLike
+from infra.model.paths import PathLike
 from infra.model.plan import Plan
 from infra.model.record import Record
 from runner.stack.engine import State

@@ -5,7 +5,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from infra.model.places import muster_home
+from infra.model.paths import muster_home
 from runner.node import disk
 from runner.node.folder_store import FolderStore
 from runner.store.base import Store, StoreError

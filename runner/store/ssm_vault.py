@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from botocore.exceptions import BotoCoreError, ClientError
 
 from infra.model.outputs import TAG_CLUSTER
-from infra.model.places import secrets_parameter
+from infra.model.paths import secrets_parameter
 from runner.store.base import StoreError
 
 if TYPE_CHECKING:

@@ -18,8 +18,8 @@ from infra.aws.components.base import Component, Context
 from infra.aws.components.deadline import Deadline
 from infra.aws.components.firewall import Firewall
 from infra.aws.components.machines import Foundation, Gateway
-from infra.aws.components.memory import Identity, Memory, SshKey
 from infra.aws.components.network import Network
+from infra.aws.components.parameters import Identity, Memory, SshKey
 from infra.aws.components.pool import Pool
 from infra.aws.components.published import IdleSettings, PublishedOutput
 from infra.aws.components.role import NodeRole
@@ -29,9 +29,9 @@ from infra.aws.state import creation_ids
 from infra.engine import pulumi_config, refusals
 from infra.model.config import StackConfig
 from infra.model.costs import summary
-from infra.model.held import read_steering
 from infra.model.names import new_creation_id
 from infra.model.outputs import ClusterOutput
+from infra.model.pinned import read_steering
 from infra.model.plan import Plan
 
 

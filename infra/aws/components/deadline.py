@@ -7,7 +7,7 @@ import pulumi_aws as aws
 
 from infra.aws import policies, schedules
 from infra.aws.components.base import Component, Context
-from infra.model.held import format_deadline
+from infra.model.pinned import format_deadline
 
 
 class Deadline(Component):

@@ -11,8 +11,8 @@ from infra.aws import schedules, user_data
 from infra.aws.components.base import Component, Context
 from infra.aws.components.deadline import Deadline
 from infra.aws.components.firewall import Firewall
-from infra.aws.components.memory import SshKey
 from infra.aws.components.network import Network
+from infra.aws.components.parameters import SshKey
 from infra.aws.components.published import IdleSettings
 from infra.aws.components.role import NodeRole
 from infra.model.names import TAG_APPLIED_NODES

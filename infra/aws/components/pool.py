@@ -10,7 +10,7 @@ from infra.aws.account import AWS_ERRORS, error_code
 from infra.aws.components.base import Context
 from infra.aws.components.machines import LATEST, Foundation, Machines
 from infra.aws.state import fleet_errors
-from infra.model.held import Purchase
+from infra.model.pinned import Purchase
 from infra.model.plan import GroupPlan
 
 # An instant fleet cannot be modified, and the provider reads some of these back differently, so

@@ -9,7 +9,7 @@ from botocore.exceptions import NoCredentialsError
 from infra.aws import account
 from infra.aws.account import explained as explained
 from infra.model.errors import BadInput
-from infra.model.places import default_bucket
+from infra.model.paths import default_bucket
 from runner.store.s3 import S3
 
 T = TypeVar("T")

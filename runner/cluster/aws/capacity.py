@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 from infra.model.errors import BadInput, ClusterError, MusterError
-from infra.model.held import format_deadline
+from infra.model.pinned import format_deadline
 from runner.cluster.aws import filling, groups
 from runner.cluster.aws.account import ask, change
 from runner.cluster.aws.filling import Group

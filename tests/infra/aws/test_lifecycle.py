@@ -6,8 +6,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from infra.aws import schedules, state
-from infra.model.held import Choice, parse_deadline, steering_env
 from infra.model.outputs import TAG_CLUSTER, TAG_POOL, TAG_ROLE, read_cluster_output
+from infra.model.pinned import Choice, parse_deadline, steering_env
 from tests import rig
 from tests.infra.aws.accounts import account_of, existing_vpc
 from tests.rig import wait_for

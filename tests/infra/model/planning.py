@@ -8,7 +8,7 @@ from infra.model import images
 from infra.model.config import StackConfig
 from infra.model.facts import Facts, Live, LiveGroup, LiveNode, Prices
 from infra.model.hardware import InstanceType
-from infra.model.held import Held, Image
+from infra.model.pinned import Held, Image
 from infra.model.planner import make_plan
 from infra.model.values import IMAGE_NAMES
 

@@ -7,7 +7,7 @@ import pytest
 
 from infra.model.errors import BadInput
 from infra.model.facts import Prices, Quota, Reservation, Subnet, Vpc
-from infra.model.held import Choice
+from infra.model.pinned import Choice
 from tests.infra.model.planning import NOW, PRICES, ZONES, A, B, C, applied, plan, published
 
 P5 = {"instance_type": "p5.48xlarge"}

@@ -26,9 +26,9 @@ from infra.aws.account import Account
 from infra.aws.describe import Made, describe
 from infra.aws.prepare import prepare
 from infra.model.config import StackConfig
-from infra.model.held import format_deadline
 from infra.model.names import TAG_APPLIED_NODES, Names
 from infra.model.outputs import TAG_CLUSTER, TAG_POOL, TAG_PROJECT, TAG_ROLE, TAG_STACK
+from infra.model.pinned import format_deadline
 from runner.cluster.aws.source import AwsSource
 
 from .prices import HOURLY_USD, product

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from infra.model.held import Choice
+from infra.model.pinned import Choice
 from runner.stack.fallback import Search
 
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from infra.model.places import muster_home
+from infra.model.paths import muster_home
 from runner import BadInput, Cluster
 from runner.cluster.archive import ArchiveSource
 from runner.jobs import results
