@@ -18,8 +18,8 @@ from typing import NamedTuple
 from runner import AsyncCluster, Job
 from runner.cluster.aws.account import ask
 from runner.cluster.aws.source import AwsSource
-from runner.cluster.topology import ring_order
 from runner.concurrency import LoopThread, together
+from runner.domain.topology import ring_order
 from tests.rig.cloud.large import BUCKETS, LargeAccount
 
 SIZES = (400, 4_000)

@@ -9,18 +9,20 @@ if TYPE_CHECKING:
     from infra.model.errors import MusterError as MusterError
     from runner.cluster.api import AsyncCluster as AsyncCluster
     from runner.cluster.api import Cluster as Cluster
-    from runner.cluster.node import Node as Node
     from runner.cluster.queueing import QueueState as QueueState
     from runner.doctor.report import Finding as Finding
     from runner.doctor.report import Report as Report
+    from runner.domain.job import Job as Job
+    from runner.domain.node import Node as Node
+    from runner.domain.records import Failure as Failure
+    from runner.domain.records import JobInfo as JobInfo
+    from runner.domain.records import Outcome as Outcome
+    from runner.domain.status import PoolStatus as PoolStatus
+    from runner.domain.status import Status as Status
     from runner.formats.importing import import_file as import_file
     from runner.formats.stack_file import Imported as Imported
-    from runner.job import Job as Job
     from runner.jobs.handle import AsyncJobHandle as AsyncJobHandle
     from runner.jobs.handle import JobHandle as JobHandle
-    from runner.jobs.records import Failure as Failure
-    from runner.jobs.records import JobInfo as JobInfo
-    from runner.jobs.records import Outcome as Outcome
     from runner.output import LabelledOutput as LabelledOutput
     from runner.progress import Progress as Progress
     from runner.remote.command import Result as Result
@@ -34,22 +36,20 @@ if TYPE_CHECKING:
     from runner.spec.resource_spec import ResourceSpec as ResourceSpec
     from runner.stack.access import Allowed as Allowed
     from runner.stack.scaling import Scaled as Scaled
-    from runner.stack.status import PoolStatus as PoolStatus
-    from runner.stack.status import Status as Status
     from runner.stack.teardown import Teardown as Teardown
 
 # Loaded on first use, so that `--help` does not pay for asyncssh or pydantic.
 _EXPORTS = {
     "infra.model.errors": ("BadInput", "ClusterError", "MusterError"),
     "runner.cluster.api": ("AsyncCluster", "Cluster"),
-    "runner.cluster.node": ("Node",),
+    "runner.domain.node": ("Node",),
     "runner.cluster.queueing": ("QueueState",),
     "runner.doctor.report": ("Finding", "Report"),
     "runner.formats.importing": ("import_file",),
     "runner.formats.stack_file": ("Imported",),
-    "runner.job": ("Job",),
+    "runner.domain.job": ("Job",),
     "runner.jobs.handle": ("AsyncJobHandle", "JobHandle"),
-    "runner.jobs.records": ("Failure", "JobInfo", "Outcome"),
+    "runner.domain.records": ("Failure", "JobInfo", "Outcome"),
     "runner.output": ("LabelledOutput",),
     "runner.progress": ("Progress",),
     "runner.remote.command": ("Result",),
@@ -59,7 +59,7 @@ _EXPORTS = {
     "runner.spec.resource_spec": ("ResourceSpec",),
     "runner.stack.access": ("Allowed",),
     "runner.stack.scaling": ("Scaled",),
-    "runner.stack.status": ("PoolStatus", "Status"),
+    "runner.domain.status": ("PoolStatus", "Status"),
     "runner.stack.teardown": ("Teardown",),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}

@@ -11,8 +11,8 @@ from runner.branches.record import PlannedPool, RunRecord
 from runner.branches.settings import CiSettings
 from runner.branches.summary import summary
 from runner.cluster.api import Cluster
-from runner.job import Job
-from runner.jobs.records import Outcome
+from runner.domain.job import Job
+from runner.domain.records import Outcome
 from runner.output import LabelledOutput, Output
 from runner.progress import Progress
 

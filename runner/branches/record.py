@@ -6,7 +6,7 @@ from typing import Literal, Self
 from pydantic import Field, ValidationError
 
 from infra.model.errors import BadInput
-from runner.jobs.records import VERSION, Outcome, Stored
+from runner.domain.records import VERSION, Outcome, Stored
 
 
 class PlannedPool(Stored):

@@ -29,7 +29,7 @@ def jobs(cluster: "Cluster", as_json: bool) -> None:
 
 
 def _row(job: "JobInfo") -> tuple[object, ...]:
-    from runner.jobs.report import headline
+    from runner.domain.outcome import headline
     from runner.progress import sized
 
     if job.waiting:
@@ -112,7 +112,7 @@ def _print_outcomes(outcomes: "list[Outcome]", as_json: bool) -> int:
 @common.with_cluster()
 def dump(cluster: "Cluster", job: str, as_json: bool) -> None:
     """Show where every rank of a running job is, without stopping it."""
-    from runner.jobs.report import describe_stacks
+    from runner.domain.outcome import describe_stacks
 
     stacks = cluster.job(job).dump()
     common.print_json(stacks) if as_json else click.echo(describe_stacks(stacks))

@@ -87,7 +87,7 @@ def _ask() -> str:
 
 
 def _print_tasks(tasks: "list[Task]") -> None:
-    from runner.jobs.report import ranks_text
+    from runner.domain.outcome import ranks_text
 
     def shown(argv: list[str], env: dict[str, str]) -> str:
         # Braces are ours, and are left bare to be read as placeholders.

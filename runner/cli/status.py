@@ -13,7 +13,7 @@ from runner.cli import common
 if TYPE_CHECKING:
     from runner import Cluster, Node
     from runner.cluster.queueing import QueueState
-    from runner.stack.status import Status
+    from runner.domain.status import Status
 
 _WATCH_EVERY = 3.0
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from infra.model.errors import BadInput, MusterError
 from infra.model.files import read_yaml
 from infra.model.paths import aws_store, local_store
-from runner.cluster.node import Node
-from runner.cluster.source import UNKNOWN, Login, Source
+from runner.domain.backend import UNKNOWN, Login, Source
+from runner.domain.node import Node
+from runner.domain.store import Store, Vault
 from runner.node.task import Cause
 from runner.stack.pulumi_cli import Project, short_name
-from runner.store.base import Store, Vault
 from runner.store.folder import FileVault, Folder
 
 if TYPE_CHECKING:

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 
 from infra.model.errors import ClusterError, MusterError
 from runner.cluster.machines import Machines
-from runner.cluster.node import Node
-from runner.cluster.source import NotYet, Source
-from runner.cluster.topology import ring_order
 from runner.concurrency import Blocking, blocking, together
+from runner.domain.backend import NotYet, Source
+from runner.domain.node import Node
+from runner.domain.topology import ring_order
 from runner.launchers.hostfiles import renderer
 from runner.output import Output
 from runner.progress import Progress

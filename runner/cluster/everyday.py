@@ -9,10 +9,10 @@ from pathlib import Path
 from infra.model.errors import BadInput, MusterError
 from infra.model.paths import PathLike
 from runner.cluster.base import AsyncBase, Base, about
-from runner.cluster.node import Node
 from runner.concurrency import blocking, together
 from runner.doctor.examining import examine
 from runner.doctor.report import Report
+from runner.domain.node import Node
 from runner.progress import counted, named
 from runner.remote import copying, openssh
 from runner.remote.copying import Copied

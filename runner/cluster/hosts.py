@@ -7,8 +7,8 @@ from pathlib import Path
 
 from infra.model.errors import BadInput
 from infra.model.paths import muster_home
-from runner.cluster.node import Node
-from runner.cluster.source import Login, Pool, Source
+from runner.domain.backend import Login, Pool, Source
+from runner.domain.node import Node
 from runner.formats.host import Host
 from runner.formats.host_lists import read_hosts
 from runner.node.task import Cause

@@ -10,9 +10,9 @@ from runner.concurrency import blocking, together
 
 # What jobs need is imported by the calls that use it, so that `exec` and `status` start sooner.
 if TYPE_CHECKING:
-    from runner.job import Job
+    from runner.domain.job import Job
+    from runner.domain.records import JobInfo, Record
     from runner.jobs.handle import AsyncJobHandle, JobHandle
-    from runner.jobs.records import JobInfo, Record
     from runner.node.task import Task
     from runner.queue.board import Reasons
 

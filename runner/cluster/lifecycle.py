@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 from infra.model.paths import PathLike
 from runner.cluster.base import AsyncBase, Base
 from runner.concurrency import LoopThread, blocking
+from runner.domain.status import Status, status_of
 from runner.progress import Progress
 from runner.stack import access
 from runner.stack.access import Allowed, Span
 from runner.stack.pulumi_cli import Project
-from runner.stack.status import Status, status_of
 
 if TYPE_CHECKING:
     from infra.model.plan import Plan

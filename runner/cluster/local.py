@@ -8,8 +8,8 @@ from pathlib import Path
 from infra.local import servers
 from infra.model.errors import ClusterError
 from infra.model.outputs import ClusterOutput
-from runner.cluster.node import Node
-from runner.cluster.source import Login, StackSource
+from runner.domain.backend import Login, StackSource
+from runner.domain.node import Node
 from runner.progress import Progress
 from runner.store.folder import FileVault, Folder
 

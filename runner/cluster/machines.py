@@ -8,9 +8,9 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
 
 from infra.model.errors import BadInput, ClusterError, suggest
-from runner.cluster.node import Node
-from runner.cluster.source import NotYet, Source
 from runner.concurrency import together
+from runner.domain.backend import NotYet, Source
+from runner.domain.node import Node
 from runner.progress import Progress
 from runner.remote.agent import Agent
 from runner.remote.connections import Connections

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from runner.stack.pulumi_cli import Project, StackIsNotUp
 
 if TYPE_CHECKING:
-    from runner.cluster.source import Source
+    from runner.domain.backend import Source
 
 
 def open_stack(

@@ -11,9 +11,9 @@ from runner.cluster.jobs import AsyncJobs, Jobs
 from runner.concurrency import blocking, together
 
 if TYPE_CHECKING:
-    from runner.job import Job
+    from runner.domain.job import Job
+    from runner.domain.records import Outcome, Record
     from runner.jobs.handle import AsyncJobHandle, JobHandle
-    from runner.jobs.records import Outcome, Record
     from runner.queue.board import Board
 
 Sweep = Mapping[str, Sequence[object]]

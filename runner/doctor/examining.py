@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 from infra.model.errors import ClusterError
 from runner.cluster.machines import Machines, peer_address
-from runner.cluster.node import Node
-from runner.cluster.source import NotYet
 from runner.concurrency import together
 from runner.doctor.checks import clock_from, judge
 from runner.doctor.report import Finding, Reading, Report
+from runner.domain.backend import NotYet
+from runner.domain.node import Node
 from runner.remote.agent import Agent
 from runner.remote.errors import Unreachable
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from runner.cluster.node import Node
+from runner.domain.node import Node
 
 Status = Literal["ok", "warning", "problem"]
 

@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Callable, Collection, Mapping
 
 from infra.model.errors import BadInput, suggest
-from runner.job import Job
+from runner.domain.job import Job
 
 _LAUNCHERS = re.compile(
     r"(\S*/)?(torchrun|deepspeed|mpirun|mpiexec|horovodrun|accelerate launch"

@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from infra.model.errors import ClusterError, MusterError
 from runner.cluster.machines import Machines
-from runner.cluster.node import Node
-from runner.cluster.topology import closest, ring_order
 from runner.concurrency import together
-from runner.job import Job
+from runner.domain.job import Job
+from runner.domain.node import Node
+from runner.domain.topology import closest, ring_order
 from runner.jobs.placement import share_of
 from runner.launchers.base import Share
 from runner.node.claims import LEASE

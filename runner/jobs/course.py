@@ -6,19 +6,19 @@ from contextlib import suppress
 
 from infra.model.errors import BadInput, ClusterError, MusterError
 from runner.cluster.machines import Machines
-from runner.cluster.source import UNKNOWN
-from runner.job import Job
+from runner.domain.backend import UNKNOWN
+from runner.domain.job import Job
+from runner.domain.outcome import details, headline
+from runner.domain.records import Attempt, Outcome, Record, Verdict
+from runner.domain.store import StoreError, StoreOutage
 from runner.jobs import nodes
 from runner.jobs.ledger import Ledger
 from runner.jobs.logs import Cursor, show_stored
-from runner.jobs.records import Attempt, Outcome, Record, Verdict
-from runner.jobs.report import details, headline
 from runner.jobs.submission import Submission
 from runner.jobs.verdict import CANCELLED, may_restart, outcome_of
 from runner.jobs.watch import Watch, nodes_of
 from runner.output import Output
 from runner.remote.workdir import Snapshot
-from runner.store.base import StoreError, StoreOutage
 
 
 class Unstartable(ClusterError):

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from infra.model.errors import BadInput, MusterError
 from runner.cluster.machines import Machines
-from runner.cluster.node import Node
 from runner.concurrency import Blocking, blocking, together
+from runner.domain.node import Node
+from runner.domain.records import Attempt, JobInfo, Outcome
 from runner.jobs import results
 from runner.jobs.backlog import Backlog
 from runner.jobs.course import Course
 from runner.jobs.logs import Cursor
-from runner.jobs.records import Attempt, JobInfo, Outcome
 from runner.jobs.supervisors import tell
 from runner.jobs.verdict import CANCELLED
 from runner.jobs.watch import nodes_of

@@ -8,9 +8,9 @@ from datetime import UTC, datetime
 from infra.model.durations import format_duration
 from infra.model.errors import MusterError
 from runner.cluster.machines import Machines
-from runner.cluster.topology import ring_order
 from runner.concurrency import together
-from runner.job import Job
+from runner.domain.job import Job
+from runner.domain.topology import ring_order
 from runner.jobs import placement, results
 from runner.jobs.claiming import preferred
 from runner.jobs.course import Course

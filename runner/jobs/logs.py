@@ -2,11 +2,11 @@
 
 import asyncio
 
+from runner.domain.records import Attempt
+from runner.domain.store import StoreError
 from runner.jobs.ledger import Ledger
-from runner.jobs.records import Attempt
 from runner.node import logformat
 from runner.output import Output
-from runner.store.base import StoreError
 
 Cursor = dict[tuple[int, int], int]
 """(attempt, node rank) → how much of that log has been shown."""

@@ -8,11 +8,11 @@ from contextlib import suppress
 
 from infra.model.errors import ClusterError, MusterError
 from runner.cluster.machines import Machines
-from runner.cluster.node import Node
 from runner.concurrency import together
-from runner.job import Job
+from runner.domain.job import Job
+from runner.domain.node import Node
+from runner.domain.records import Attempt, Verdict
 from runner.jobs.claiming import Busy
-from runner.jobs.records import Attempt, Verdict
 from runner.jobs.start import start_attempt
 from runner.jobs.submission import Submission
 from runner.progress import counted, named

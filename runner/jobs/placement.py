@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from infra.model.errors import BadInput, suggest
-from runner.cluster.node import Node
-from runner.cluster.source import Pool
-from runner.job import Job
+from runner.domain.backend import Pool
+from runner.domain.job import Job
+from runner.domain.node import Node
 from runner.launchers.base import Share
 from runner.progress import counted
 

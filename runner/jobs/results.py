@@ -5,9 +5,9 @@ from pathlib import Path
 
 from infra.model.errors import BadInput
 from runner.cluster.archive import open_store
+from runner.domain.store import Store, StoreError
 from runner.jobs.ledger import JOB_ID, Ledger, all_records, matching
 from runner.node import manifests
-from runner.store.base import Store, StoreError
 
 
 def _load(ledger: Ledger) -> list[manifests.Manifest]:

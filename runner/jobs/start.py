@@ -10,13 +10,13 @@ from pathlib import Path
 
 from infra.model.errors import ClusterError, MusterError
 from runner.cluster.machines import Machines
-from runner.cluster.node import Node
 from runner.concurrency import together
-from runner.job import Job
+from runner.domain.job import Job
+from runner.domain.node import Node
+from runner.domain.records import Attempt, Member, Record, Verdict
 from runner.jobs import collecting
 from runner.jobs.claiming import Claims
 from runner.jobs.ledger import Ledger
-from runner.jobs.records import Attempt, Member, Record, Verdict
 from runner.jobs.submission import Submission
 from runner.jobs.supervisors import start_supervisors
 from runner.jobs.tasks import tasks_for

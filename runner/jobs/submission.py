@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from infra.model.errors import BadInput
-from runner.job import Job
+from runner.domain.job import Job
+from runner.domain.records import Record
 from runner.jobs import checks
 from runner.jobs.ledger import new_id
-from runner.jobs.records import Record
 from runner.remote import git
 from runner.remote.workdir import Snapshot, take_snapshot
 

@@ -6,11 +6,11 @@ from contextlib import suppress
 
 from infra.model.errors import MusterError
 from runner.cluster.machines import Machines
-from runner.cluster.node import Node
 from runner.concurrency import together
+from runner.domain.node import Node
+from runner.domain.records import Attempt
 from runner.jobs.claiming import Busy
 from runner.jobs.ledger import Ledger
-from runner.jobs.records import Attempt
 from runner.jobs.submission import Submission
 from runner.node.causes import DISK_FULL
 from runner.node.task import Cause, Start, Task, failure, new_status

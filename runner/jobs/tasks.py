@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import cast
 
-from runner.job import Job
-from runner.jobs.records import Record
+from runner.domain.job import Job
+from runner.domain.records import Record
 from runner.launchers import deepspeed, env, mpi, ray, shell, torchrun
 from runner.launchers.base import Share
 from runner.node.task import VERSION, Aws, Container, Launch, Limits, Peer, Setup, Task

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from runner.cluster.node import Node
+from runner.domain.node import Node
 from runner.node.task import Cause, Status
 
 _STORE_SILENCE = 120.0

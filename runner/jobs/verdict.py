@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from runner.jobs.records import Failure, Outcome, State, Verdict
+from runner.domain.records import Failure, Outcome, State, Verdict
 from runner.node import task
 from runner.node.causes import blame, doubt
 

@@ -6,13 +6,14 @@ from contextlib import suppress
 
 from infra.model.errors import ClusterError, MusterError
 from runner.cluster.machines import Machines
-from runner.cluster.node import Node
 from runner.concurrency import together
-from runner.job import Job
+from runner.domain.job import Job
+from runner.domain.node import Node
+from runner.domain.records import Attempt, Record, Verdict
+from runner.domain.store import StoreError
 from runner.jobs import collecting
 from runner.jobs.ledger import Ledger
 from runner.jobs.logs import Cursor, decode
-from runner.jobs.records import Attempt, Record, Verdict
 from runner.jobs.supervisors import tell
 from runner.jobs.trails import Trail, presumed_dead
 from runner.jobs.verdict import judge
@@ -21,7 +22,6 @@ from runner.node.coordination import pace
 from runner.node.task import Cause, Failure, failure
 from runner.output import Output
 from runner.progress import named
-from runner.store.base import StoreError
 
 _LEAST_PATIENCE = 120.0
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from runner.cluster.node import Node
+from runner.domain.node import Node
 from runner.launchers.hostfiles import FORMATS
 from runner.node.task import Launch, Process, Rank
 

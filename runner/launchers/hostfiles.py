@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 
 from infra.model.errors import BadInput, suggest
-from runner.cluster.node import Node
+from runner.domain.node import Node
 
 
 def _lines(template: str) -> Callable[[Sequence[Node]], str]:

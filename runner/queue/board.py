@@ -10,9 +10,9 @@ import time
 
 from pydantic import Field
 
-from runner.cluster.source import UNKNOWN, Source
+from runner.domain.backend import UNKNOWN, Source
+from runner.domain.records import Record, Stored, Versioned
 from runner.jobs.ledger import decode, encode
-from runner.jobs.records import Record, Stored, Versioned
 
 NOTES_EVERY = 20.0
 _DEAD_AFTER = 90.0

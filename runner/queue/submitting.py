@@ -11,17 +11,17 @@ from contextlib import suppress
 from infra.model.errors import BadInput, MusterError
 from runner.cluster.machines import Machines
 from runner.concurrency import together
-from runner.job import Job
+from runner.domain.job import Job
+from runner.domain.records import Record
+from runner.domain.store import Store
 from runner.jobs import checks, results
 from runner.jobs.course import Course
 from runner.jobs.handle import AsyncJobHandle
 from runner.jobs.ledger import JOB_ID, Ledger, new_id
-from runner.jobs.records import Record
 from runner.jobs.submission import Submission, prepare
 from runner.queue import fitting
 from runner.queue.board import Board
 from runner.remote import sync
-from runner.store.base import Store
 
 GROUP_ID = re.compile(f"group-{JOB_ID.pattern}")
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from infra.model.errors import MusterError
 from runner.cluster.machines import BootFailed, Machines
-from runner.cluster.node import Node
 from runner.concurrency import together
+from runner.domain.node import Node
 from runner.queue.decision import Machine
 
 _ANSWER_WITHIN = 5.0

@@ -7,21 +7,21 @@ from dataclasses import dataclass, field
 
 from infra.model.errors import BadInput, MusterError
 from runner.cluster.machines import Machines
-from runner.cluster.node import Node
 from runner.concurrency import together
-from runner.job import Job
+from runner.domain.job import Job
+from runner.domain.node import Node
+from runner.domain.outcome import headline
+from runner.domain.records import Attempt, Failure, Outcome, Verdict
+from runner.domain.store import Damaged
 from runner.jobs.claiming import Busy
 from runner.jobs.course import Course, Unstartable
 from runner.jobs.ledger import Ledger
-from runner.jobs.records import Attempt, Failure, Outcome, Verdict
-from runner.jobs.report import headline
 from runner.jobs.start import finish_starting, start_attempt
 from runner.jobs.watch import Watch, nodes_of
 from runner.queue import fitting
 from runner.queue.board import Board
 from runner.queue.decision import Placement, Waiting
 from runner.remote.agent import NodeError
-from runner.store.base import Damaged
 
 _FAILED_STARTS_TOLERATED = 5
 _RECORD_DUE_WITHIN = 600.0

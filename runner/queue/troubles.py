@@ -4,7 +4,7 @@ import time
 
 from infra.model.errors import BadInput, MusterError
 from runner.cluster.machines import BootFailed
-from runner.cluster.source import NoCapacity
+from runner.domain.backend import NoCapacity
 from runner.queue.board import PoolNotes
 
 NO_CAPACITY_PAUSE = 180.0

@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any, Self
 
 from infra.model.errors import ClusterError
-from runner.cluster.node import Node
+from runner.domain.node import Node
 from runner.node import wire
 from runner.node.paths import CODE
 from runner.remote.connections import Connections, Session

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from infra.model.errors import BadInput, ClusterError
-from runner.cluster.node import Node
 from runner.concurrency import together
+from runner.domain.node import Node
 from runner.node.environment import AUTOMATIC_ACTIVATION
 from runner.node.logformat import NO_RANK, STDERR, STDOUT, Frame
 from runner.output import Output

@@ -11,8 +11,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, TypeAlias
 
 from infra.model.errors import MusterError
-from runner.cluster.node import Node
-from runner.cluster.source import NotYet, Source
+from runner.domain.backend import NotYet, Source
+from runner.domain.node import Node
 from runner.remote.errors import Dropped, Unreachable, broken
 from runner.remote.routes import Route, Routes
 

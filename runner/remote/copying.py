@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from infra.model.errors import BadInput, ClusterError
-from runner.cluster.node import Node
 from runner.concurrency import together
+from runner.domain.node import Node
 from runner.remote import trees
 from runner.remote.command import skip_greeting
 from runner.remote.connections import Connections, Session

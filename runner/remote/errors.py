@@ -1,6 +1,6 @@
 """How an SSH connection fails."""
 
-from runner.cluster.source import NotYet
+from runner.domain.backend import NotYet
 
 
 class Unreachable(NotYet):

@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
 
 from infra.model.errors import BadInput, ClusterError, MusterError
-from runner.cluster.node import Node
 from runner.concurrency import Blocking, together
+from runner.domain.node import Node
 from runner.progress import Progress
 from runner.remote.connections import Connections
 from runner.remote.errors import broken

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from infra.model.errors import BadInput
-from runner.cluster.source import Login
+from runner.domain.backend import Login
 
 _CONNECT_TIMEOUT = 20
 _MOST_JUMPS = 8

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 from infra.model.errors import BadInput, ClusterError
 from infra.model.names import Names
 from runner.cluster.machines import Machines
-from runner.cluster.node import Node
-from runner.cluster.source import Source
+from runner.domain.backend import Source
+from runner.domain.node import Node
+from runner.domain.status import on_aws
 from runner.remote.errors import broken
 from runner.service import bundle
-from runner.stack.status import on_aws
 
 if TYPE_CHECKING:
     from runner.cluster.aws.source import AwsSource

@@ -8,8 +8,8 @@ from typing import Any
 
 from infra.model.errors import ClusterError
 from runner.cluster.machines import Machines
-from runner.cluster.node import Node
 from runner.concurrency import together
+from runner.domain.node import Node
 from runner.node.measure import MARK
 from runner.remote.agent import package
 from runner.remote.connections import Session

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from runner.cluster.node import Node
+from runner.domain.node import Node
 from runner.formats.host import Host
 from runner.spec.devices import Bandwidth, SSHConfig
 from runner.spec.gpu_links import GpuLinks, links_of_model

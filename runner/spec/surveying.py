@@ -8,8 +8,8 @@ from typing import Any
 from infra.model.errors import ClusterError
 from runner.cluster.hosts import HostsSource
 from runner.cluster.machines import Machines
-from runner.cluster.node import Node
 from runner.concurrency import together
+from runner.domain.node import Node
 from runner.remote import command as remote
 from runner.remote.routes import Routes
 from runner.spec.devices import SSHConfig

@@ -6,9 +6,9 @@ from datetime import UTC, datetime, timedelta
 
 from infra.model.durations import parse_duration
 from infra.model.errors import BadInput
-from runner.cluster.source import Source, StackSource
+from runner.domain.backend import Source, StackSource
+from runner.domain.status import on_aws
 from runner.progress import Progress
-from runner.stack.status import on_aws
 
 Span = str | float | timedelta
 """`2h`, or seconds."""

@@ -9,9 +9,9 @@ from typing import Any
 
 from infra.model.errors import MusterError
 from runner.cluster.machines import Machines
-from runner.cluster.node import Node
-from runner.cluster.source import NotYet
 from runner.concurrency import together
+from runner.domain.backend import NotYet
+from runner.domain.node import Node
 from runner.jobs.ledger import Ledger
 from runner.progress import counted, named
 from runner.remote.errors import Unreachable

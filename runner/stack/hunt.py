@@ -20,8 +20,8 @@ from runner.cluster.aws import filling, groups, sweeping
 from runner.cluster.aws.account import ask, change
 from runner.cluster.aws.capacity import poll_interval
 from runner.cluster.aws.source import AwsSource
-from runner.cluster.source import Source
 from runner.concurrency import together
+from runner.domain.backend import Source
 from runner.progress import counted, named
 from runner.stack.aws_stack import AwsStack
 from runner.stack.draining import drain, undrain

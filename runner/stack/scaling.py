@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from infra.model.errors import BadInput, ClusterError, suggest
 from runner.cluster.machines import Machines
-from runner.cluster.node import Node
-from runner.cluster.source import Source, StackSource
+from runner.domain.backend import Source, StackSource
+from runner.domain.node import Node
+from runner.domain.status import on_aws
 from runner.progress import counted, named
 from runner.stack.draining import Drained, drain, undrain
-from runner.stack.status import on_aws
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING
 from infra.model.errors import BadInput, ClusterError, MusterError
 from runner.cluster.machines import Machines
 from runner.cluster.opening import open_stack
-from runner.cluster.source import Source
+from runner.domain.backend import Source
+from runner.domain.status import on_aws
+from runner.domain.store import Store
 from runner.node.paths import JobKeys
 from runner.node.results import STATUS_EVERY
 from runner.progress import Progress, named
@@ -20,8 +22,6 @@ from runner.stack.draining import drain, stop_jobs, undrain
 from runner.stack.engine import State
 from runner.stack.pulumi_cli import Project, StackIsLocked
 from runner.stack.settings import values_in
-from runner.stack.status import on_aws
-from runner.store.base import Store
 
 if TYPE_CHECKING:
     from runner.cluster.aws.inventory import Resource

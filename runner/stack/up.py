@@ -10,7 +10,7 @@ from infra.model.config import StackConfig
 from infra.model.errors import BadInput, ClusterError
 from runner.cluster.machines import Machines
 from runner.cluster.opening import open_stack
-from runner.cluster.source import Source, StackSource
+from runner.domain.backend import Source, StackSource
 from runner.progress import Progress, named
 from runner.stack import engine, settings
 from runner.stack.draining import drain, undrain

@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from infra.model.paths import muster_home
+from runner.domain.store import Store, StoreError
 from runner.node import disk
 from runner.node.folder_store import FolderStore
-from runner.store.base import Store, StoreError
 
 
 class Folder(FolderStore):

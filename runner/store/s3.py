@@ -19,8 +19,8 @@ from botocore.exceptions import (
 from botocore.exceptions import ConnectionError as NoConnection
 
 from infra.aws.account import error_code
+from runner.domain.store import Store, StoreError, StoreOutage
 from runner.node.folder_store import Entry
-from runner.store.base import Store, StoreError, StoreOutage
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client

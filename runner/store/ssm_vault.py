@@ -9,7 +9,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from infra.model.outputs import TAG_CLUSTER
 from infra.model.paths import secrets_parameter
-from runner.store.base import StoreError
+from runner.domain.store import StoreError
 
 if TYPE_CHECKING:
     from mypy_boto3_ssm import SSMClient

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runner.cluster.aws.topology import switches_of
-from runner.cluster.node import Node
-from runner.cluster.topology import closest, ring_order
+from runner.domain.node import Node
+from runner.domain.topology import closest, ring_order
 
 
 def cluster(*places):

@@ -14,8 +14,8 @@ from runner.cluster.aws.account import ask, change
 from runner.cluster.aws.filling import Group
 from runner.cluster.aws.wishes import Board, Wish
 from runner.cluster.machines import Machines
-from runner.cluster.node import Node
-from runner.cluster.source import NoCapacity
+from runner.domain.backend import NoCapacity
+from runner.domain.node import Node
 from runner.progress import Progress, counted, named
 from runner.stack.draining import drain
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from infra.aws.state import tags_of
 from infra.model.outputs import TAG_POOL, TAG_ROLE, ClusterOutput
-from runner.cluster.node import Node, NodeState
+from runner.domain.node import Node, NodeState
 
 Instance = Mapping[str, Any]
 GATEWAY = "gateway"

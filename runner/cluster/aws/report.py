@@ -18,8 +18,8 @@ from runner.cluster.aws.inventory import Resource
 from runner.cluster.aws.source import AwsSource
 from runner.cluster.aws.spending import Kind
 from runner.concurrency import together
+from runner.domain.status import Status, basic_status
 from runner.progress import Progress
-from runner.stack.status import Status, basic_status
 
 _HISTORY = 3000
 _BILLED = ("auto-scaling-group", "instance", "nat-gateway", "elastic-ip", "volume")

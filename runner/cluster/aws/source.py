@@ -14,8 +14,8 @@ from runner.cluster.aws.account import Account, ask
 from runner.cluster.aws.capacity import Capacity
 from runner.cluster.aws.instances import GATEWAY, Listing, node_name, sample_node
 from runner.cluster.aws.topology import switches_above
-from runner.cluster.node import Node
-from runner.cluster.source import Login, NotYet, StackSource
+from runner.domain.backend import Login, NotYet, StackSource
+from runner.domain.node import Node
 from runner.node.task import Aws, Cause
 from runner.progress import Progress
 from runner.remote.errors import Unreachable

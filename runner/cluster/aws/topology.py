@@ -8,7 +8,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from botocore.parsers import ResponseParserError
 
 from infra.aws.account import filters
-from runner.cluster.node import Node
+from runner.domain.node import Node
 
 _IDS_PER_CALL = _LARGEST_PAGE = 100
 

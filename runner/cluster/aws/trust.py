@@ -8,7 +8,7 @@ from botocore.exceptions import ClientError
 
 from infra.aws.account import error_code
 from infra.model.errors import BadInput
-from runner.store.base import Damaged, Store
+from runner.domain.store import Damaged, Store
 
 VERSION = 1
 _BLOCK = re.compile(r"-----BEGIN SSH HOST KEY KEYS-----(.*?)-----END SSH HOST KEY KEYS-----", re.S)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Literal
 
-from runner.store.base import Store
+from runner.domain.store import Store
 
 _RENEWED_EVERY = 20
 _ABANDONED_AFTER = 120

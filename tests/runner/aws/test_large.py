@@ -11,7 +11,7 @@ from runner import AsyncCluster
 from runner.cluster.aws import instances, sweeping
 from runner.cluster.aws.inventory import Resource
 from runner.concurrency import together
-from runner.store.base import Damaged
+from runner.domain.store import Damaged
 from tests.rig.cloud.large import LargeAccount
 
 

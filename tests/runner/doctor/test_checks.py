@@ -1,9 +1,9 @@
 import pytest
 
-from runner.cluster.node import Node
 from runner.doctor.checks import clock_from, judge
 from runner.doctor.examining import MOST_PEERS, peers_of
 from runner.doctor.report import Clock, Finding, Reading, Report
+from runner.domain.node import Node
 
 GIB = 1 << 30
 EIGHT_GPUS = {"accelerator": "nvidia", "accelerators": 8}

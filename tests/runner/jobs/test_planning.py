@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runner import BadInput, Job, Node
-from runner.cluster.source import Pool
+from runner.domain.backend import Pool
+from runner.domain.records import Record
 from runner.jobs import checks, placement
-from runner.jobs.records import Record
 from runner.jobs.tasks import LAUNCHERS, tasks_for
 
 POOLS = {

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 from runner import ClusterError
+from runner.domain.records import Attempt
 from runner.jobs.ledger import Ledger
-from runner.jobs.records import Attempt
 from runner.jobs.supervisors import start_supervisors
 from runner.remote.agent import NodeError
 from runner.store.folder import Folder

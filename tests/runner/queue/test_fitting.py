@@ -1,7 +1,7 @@
 import pytest
 
 from runner import BadInput, Job, Node
-from runner.cluster.source import Pool
+from runner.domain.backend import Pool
 from runner.queue import fitting
 
 POOLS = [

@@ -1,8 +1,8 @@
 import time
 
 from runner.cluster.machines import BootFailed
-from runner.cluster.node import Node
-from runner.cluster.source import NoCapacity
+from runner.domain.backend import NoCapacity
+from runner.domain.node import Node
 from runner.queue.troubles import NO_CAPACITY_PAUSE, Troubles
 
 

@@ -13,7 +13,7 @@ from infra.aws.describe import Made, describe
 from infra.model.errors import BadInput
 from runner.cluster.aws.instances import sample_node
 from runner.cluster.machines import Machines
-from runner.cluster.source import StackSource
+from runner.domain.backend import StackSource
 from runner.progress import Progress
 from runner.service import bundle, install
 from runner.service.serving import from_inside

@@ -1,7 +1,7 @@
 import asyncio
 from types import SimpleNamespace
 
-from runner.cluster.node import Node
+from runner.domain.node import Node
 from runner.stack import draining
 
 

@@ -1,4 +1,4 @@
-from runner.cluster.node import Node
+from runner.domain.node import Node
 from runner.stack.scaling import leaving_order
 
 

@@ -11,12 +11,12 @@ import pytest
 from infra.model.paths import muster_home
 from runner import BadInput, Cluster
 from runner.cluster.archive import ArchiveSource
+from runner.domain.records import Attempt
+from runner.domain.store import StoreError, StoreOutage
 from runner.jobs import results
 from runner.jobs.ledger import Ledger
-from runner.jobs.records import Attempt
 from runner.node import logformat
 from runner.queue.board import Board, Notes
-from runner.store.base import StoreError, StoreOutage
 from runner.store.folder import Folder
 from runner.store.s3 import S3
 

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Iterable, Mapping
 from itertools import groupby
 
-from runner.jobs.records import Failure, Outcome, Verdict
+from runner.domain.records import Failure, Outcome, Verdict
 from runner.progress import counted
 
 _FRAMES_SHOWN = 12

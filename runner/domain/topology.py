@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from runner.cluster.node import Node
+from runner.domain.node import Node
 
 # A cost, and the chosen nodes as one bit each.
 _Choice = tuple[int, int]

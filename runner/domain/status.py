@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TYPE_CHECKING, cast
 
-from runner.cluster.node import Node
-from runner.cluster.source import Source, StackSource
+from runner.domain.backend import Source, StackSource
+from runner.domain.node import Node
 from runner.progress import Progress
 
 if TYPE_CHECKING:

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from infra.model.errors import ClusterError
-from runner.cluster.node import Node
+from runner.domain.node import Node
+from runner.domain.store import Store, Vault
 from runner.node.task import Aws, Cause
 from runner.progress import Progress
-from runner.store.base import Store, Vault
 
 if TYPE_CHECKING:
     from infra.model.outputs import ClusterOutput

@@ -102,7 +102,7 @@ class Outcome(Verdict, Versioned):
 
     def report(self) -> str:
         """The verdict as `launch` prints it."""
-        from runner.jobs.report import describe
+        from runner.domain.outcome import describe
 
         return describe(self)
 
