@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from runner import AsyncCluster, Job
-from runner.cluster.aws.account import ask
-from runner.cluster.aws.source import AwsSource
+from runner.backends.aws.backend import AwsSource
+from runner.backends.aws.calls import ask
 from runner.concurrency import LoopThread, together
 from runner.domain.topology import ring_order
 from tests.rig.cloud.large import BUCKETS, LargeAccount

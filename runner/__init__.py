@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from infra.model.errors import BadInput as BadInput
     from infra.model.errors import ClusterError as ClusterError
     from infra.model.errors import MusterError as MusterError
+    from runner.backends.aws.access import Allowed as Allowed
     from runner.cluster.api import AsyncCluster as AsyncCluster
     from runner.cluster.api import Cluster as Cluster
     from runner.cluster.queueing import QueueState as QueueState
@@ -34,7 +35,6 @@ if TYPE_CHECKING:
     from runner.spec.devices import DeviceType as DeviceType
     from runner.spec.devices import SSHConfig as SSHConfig
     from runner.spec.resource_spec import ResourceSpec as ResourceSpec
-    from runner.stack.access import Allowed as Allowed
     from runner.stack.scaling import Scaled as Scaled
     from runner.stack.teardown import Teardown as Teardown
 
@@ -57,7 +57,7 @@ _EXPORTS = {
     "runner.remote.forwarding": ("Forward",),
     "runner.spec.devices": ("Bandwidth", "Connectivity", "DeviceSpec", "DeviceType", "SSHConfig"),
     "runner.spec.resource_spec": ("ResourceSpec",),
-    "runner.stack.access": ("Allowed",),
+    "runner.backends.aws.access": ("Allowed",),
     "runner.stack.scaling": ("Scaled",),
     "runner.domain.status": ("PoolStatus", "Status"),
     "runner.stack.teardown": ("Teardown",),

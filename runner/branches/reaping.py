@@ -10,9 +10,10 @@ from typing import Literal
 
 from infra.bootstrap import mark
 from infra.model.errors import BadInput, MusterError
-from runner.branches import git, orphans, stacks
+from runner.backends.aws import orphans
+from runner.backends.aws.orphans import Orphan
+from runner.branches import git, stacks
 from runner.branches.names import looks_like_a_branchs, stack_name
-from runner.branches.orphans import Orphan
 from runner.progress import Progress
 from runner.stack.engine import State
 from runner.stack.pulumi_cli import Project, short_name

@@ -9,12 +9,12 @@ from infra.bootstrap import mark
 from infra.bootstrap.mark import Mark
 from infra.model.errors import BadInput, MusterError
 from infra.model.paths import PathLike
+from runner.backends.aws.access import Span
 from runner.branches import files
 from runner.branches.names import looks_like_a_branchs, stack_name
 from runner.branches.templates import Derived, Recipe, derive
 from runner.cluster.api import Cluster
 from runner.progress import Progress
-from runner.stack.access import Span
 from runner.stack.engine import State
 from runner.stack.pulumi_cli import Project
 from runner.stack.settings import read_document, write_document
@@ -99,7 +99,7 @@ def deadline_of(state: State, found: Mark) -> datetime:
     if applied := (state.cluster or {}).get("aws"):
         from infra.aws.account import explained
         from infra.aws.state import Altered, read_deadline
-        from runner.cluster.aws.account import Account
+        from runner.backends.aws.calls import Account
 
         with explained(), suppress(Altered):
             account = Account(applied["region"], applied.get("profile"), applied["account"])

@@ -8,8 +8,8 @@ from infra.bootstrap import mark
 from infra.bootstrap.mark import Mark
 from infra.model.config import NAMESPACE, StackConfig, find_secure
 from infra.model.errors import BadInput, suggest
+from runner.backends.aws.access import Span, seconds_in
 from runner.branches.names import stack_name
-from runner.stack.access import Span, seconds_in
 from runner.stack.engine import State
 from runner.stack.pulumi_cli import Project, check_name, short_name
 from runner.stack.settings import Settings, read_document, values_in

@@ -100,8 +100,8 @@ def open_cluster(
         raise BadInput(
             "--ssh-config goes with --hosts.", "A stack brings its own keys and addresses."
         )
+    from runner.backends.open import open_stack
     from runner.cli.display import progress
-    from runner.cluster.opening import open_stack
 
     # Before the import, which it overlaps with its wait for Pulumi.
     source = None if hosts or store else open_stack(stack, results_only=results_only)

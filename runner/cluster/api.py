@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Self
 
 from infra.model.paths import PathLike
-from runner.cluster.archive import ArchiveSource
+from runner.backends.hosts import HostsSource
+from runner.backends.open import open_stack
+from runner.backends.store_only import ArchiveSource
 from runner.cluster.describing import AsyncDescribing, Describing
 from runner.cluster.everyday import AsyncEveryday, Everyday
-from runner.cluster.hosts import HostsSource
 from runner.cluster.lifecycle import AsyncLifecycle, Lifecycle
-from runner.cluster.opening import open_stack
 from runner.cluster.queueing import AsyncQueueing, Queueing
 from runner.progress import Progress
 

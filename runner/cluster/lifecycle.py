@@ -7,12 +7,12 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
 from infra.model.paths import PathLike
+from runner.backends.aws import access
+from runner.backends.aws.access import Allowed, Span
 from runner.cluster.base import AsyncBase, Base
 from runner.concurrency import LoopThread, blocking
 from runner.domain.status import Status, status_of
 from runner.progress import Progress
-from runner.stack import access
-from runner.stack.access import Allowed, Span
 from runner.stack.pulumi_cli import Project
 
 if TYPE_CHECKING:

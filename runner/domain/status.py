@@ -10,8 +10,8 @@ from runner.domain.node import Node
 from runner.progress import Progress
 
 if TYPE_CHECKING:
-    from runner.cluster.aws.inventory import Resource
-    from runner.cluster.aws.source import AwsSource
+    from runner.backends.aws.backend import AwsSource
+    from runner.backends.aws.inventory import Resource
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def on_aws(source: Source) -> "AwsSource | None":
 
 async def status_of(source: Source, progress: Progress) -> Status:
     if aws := on_aws(source):
-        from runner.cluster.aws.report import report
+        from runner.backends.aws.status import report
 
         return await report(aws, progress)
     return basic_status(source, await source.nodes(), await source.sizes())

@@ -4,7 +4,7 @@ import asyncio
 from pathlib import Path
 
 from infra.model.errors import BadInput
-from runner.cluster.archive import open_store
+from runner.backends.store_only import open_store
 from runner.domain.store import Store, StoreError
 from runner.jobs.ledger import JOB_ID, Ledger, all_records, matching
 from runner.node import manifests

@@ -14,7 +14,7 @@ from runner.remote.errors import broken
 from runner.service import bundle
 
 if TYPE_CHECKING:
-    from runner.cluster.aws.source import AwsSource
+    from runner.backends.aws.backend import AwsSource
 
 _INSTALLED_WITHIN = 1800
 _NO_ACCESS = 77  # from `python -m runner.service --check`, through install.sh

@@ -9,8 +9,8 @@ from infra.aws.state import read_parameter
 from infra.model.errors import ClusterError, MusterError
 from infra.model.names import Names
 from infra.model.outputs import ClusterOutput
-from runner.cluster.aws.account import Account, ask
-from runner.cluster.aws.source import AwsSource
+from runner.backends.aws.backend import AwsSource
+from runner.backends.aws.calls import Account, ask
 from runner.cluster.machines import Machines
 from runner.progress import Progress
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from infra.model.errors import ClusterError
-from runner.cluster.hosts import HostsSource
+from runner.backends.hosts import HostsSource
 from runner.cluster.machines import Machines
 from runner.concurrency import together
 from runner.domain.node import Node
@@ -65,8 +65,8 @@ async def _instance_types(machines: Machines, nodes: Sequence[Node]) -> dict[str
     if not (names := sorted({node.instance_type for node in nodes if node.instance_type})):
         return {}
     from infra.aws.limits import describe_types
-    from runner.cluster.aws.account import ask
-    from runner.cluster.aws.source import AwsSource
+    from runner.backends.aws.backend import AwsSource
+    from runner.backends.aws.calls import ask
 
     assert isinstance(machines.source, AwsSource)
     try:

@@ -64,7 +64,7 @@ async def plan(
         state = await asyncio.to_thread(State.find, project, name)
     if settings.config.backend == "local":
         return local_plan(settings.config, short_name(name))
-    from runner.stack.aws_stack import AwsStack
+    from runner.backends.aws.provision import AwsStack
 
     return await AwsStack(settings, project_name, name, state).plan()
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from infra.model.errors import BadInput, ClusterError, MusterError
+from runner.backends.open import open_stack
 from runner.cluster.machines import Machines
-from runner.cluster.opening import open_stack
 from runner.domain.backend import Source
 from runner.domain.status import on_aws
 from runner.domain.store import Store
@@ -24,8 +24,8 @@ from runner.stack.pulumi_cli import Project, StackIsLocked
 from runner.stack.settings import values_in
 
 if TYPE_CHECKING:
-    from runner.cluster.aws.inventory import Resource
-    from runner.stack.remains import Remains
+    from runner.backends.aws.cleanup import Remains
+    from runner.backends.aws.inventory import Resource
 
 _TRIES = 3
 
@@ -134,7 +134,7 @@ async def _remains(
         on_this_machine = not values or str(values.get("muster:backend")).lower() == "local"
     if on_this_machine and not state.home:
         return None
-    from runner.stack.remains import Remains
+    from runner.backends.aws.cleanup import Remains
 
     return await asyncio.to_thread(Remains, project.name, stack, state, values, progress)
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from infra.model.config import StackConfig
 from infra.model.errors import BadInput, ClusterError
+from runner.backends.open import open_stack
 from runner.cluster.machines import Machines
-from runner.cluster.opening import open_stack
 from runner.domain.backend import Source, StackSource
 from runner.progress import Progress, named
 from runner.stack import engine, settings
@@ -21,7 +21,7 @@ from runner.stack.settings import Config, Settings
 from runner.stack.teardown import tear_down
 
 if TYPE_CHECKING:
-    from runner.stack.hunt import Hunt
+    from runner.backends.aws.provision import Hunt
 
 
 @dataclass
@@ -51,10 +51,10 @@ class Up:
             )
         hunt: Hunt | None = None
         if chosen.config.backend == "aws":
-            from runner.stack import aws_stack
-            from runner.stack import hunt as hunting
+            from runner.backends.aws import provision
+            from runner.backends.aws import provision as hunting
 
-            aws = aws_stack.AwsStack(chosen, project.name, stack, state)
+            aws = provision.AwsStack(chosen, project.name, stack, state)
             hunt = hunting.Hunt(self, aws, await aws.plan(), wait)
         file = project.stack_file(stack)
         self._file_before, self._begun = file.read_bytes() if file.exists() else None, True

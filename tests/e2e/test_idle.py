@@ -18,7 +18,7 @@ import pytest
 
 from infra.aws import idle
 from infra.model.outputs import TAG_POOL
-from runner.cluster.aws.instances import node_name
+from runner.backends.aws.instances import node_name
 from runner.node import claims
 from runner.node.paths import NodeDir
 from tests.rig import policy, wait_for

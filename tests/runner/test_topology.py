@@ -6,7 +6,7 @@ from botocore.stub import Stubber
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runner.cluster.aws.topology import switches_of
+from runner.backends.aws.topology import switches_of
 from runner.domain.node import Node
 from runner.domain.topology import closest, ring_order
 

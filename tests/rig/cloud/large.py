@@ -29,7 +29,7 @@ from infra.model.config import StackConfig
 from infra.model.names import TAG_APPLIED_NODES, Names
 from infra.model.outputs import TAG_CLUSTER, TAG_POOL, TAG_PROJECT, TAG_ROLE, TAG_STACK
 from infra.model.pinned import format_deadline
-from runner.cluster.aws.source import AwsSource
+from runner.backends.aws.backend import AwsSource
 
 from .prices import HOURLY_USD, product
 

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from infra.model.errors import BadInput, ClusterError
-from runner.cluster.aws.source import AwsSource
-from runner.cluster.opening import open_stack
+from runner.backends.aws.backend import AwsSource
+from runner.backends.open import open_stack
 from runner.progress import Progress
 from tests.runner.aws.stacks import GPU, simulated_stack
 

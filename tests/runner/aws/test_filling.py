@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runner.cluster.aws import filling
-from runner.cluster.aws.filling import Group
+from runner.backends.aws import sizing
+from runner.backends.aws.sizing import Group
 
 
 def group(name, desired, members, minimum=0):
@@ -24,34 +24,34 @@ pools = st.tuples(counts, counts, counts, counts).map(
 
 def test_growth_goes_to_spot_until_spot_refuses():
     pool = [group("spot", 1, 1), group("on-demand", 1, 1)]
-    assert filling.raised(pool, 5, set()) == {"spot": 4}
+    assert sizing.raised(pool, 5, set()) == {"spot": 4}
     pool[0] = group("spot", 4, 2)
-    assert filling.raised(pool, 5, {"spot"}) == {"spot": 2, "on-demand": 3}
+    assert sizing.raised(pool, 5, {"spot"}) == {"spot": 2, "on-demand": 3}
 
 
 def test_the_last_group_goes_on_asking():
-    assert filling.raised([group("only", 4, 1)], 4, {"only"}) == {}
+    assert sizing.raised([group("only", 4, 1)], 4, {"only"}) == {}
 
 
 @given(pools, counts, st.sets(st.sampled_from(["spot", "on-demand"])))
 def test_raising_drops_no_member_and_a_second_caller_adds_nothing(pool, size, refused):
-    size = max(size, filling.total(pool))
-    after = applied(pool, filling.raised(pool, size, refused))
-    assert filling.total(after) == size
+    size = max(size, sizing.total(pool))
+    after = applied(pool, sizing.raised(pool, size, refused))
+    assert sizing.total(after) == size
     assert all(each.desired >= len(each.members) for each in after)
-    assert filling.raised(after, size, refused) == {}
+    assert sizing.raised(after, size, refused) == {}
 
 
 @given(pools, counts)
 def test_trimming_drops_only_what_was_not_granted(pool, size):
-    after = applied(pool, filling.trimmed(pool, size))
+    after = applied(pool, sizing.trimmed(pool, size))
     members = sum(len(each.members) for each in pool)
-    assert filling.total(after) == max(members, min(size, filling.total(pool)))
+    assert sizing.total(after) == max(members, min(size, sizing.total(pool)))
     assert all(each.desired >= len(each.members) for each in after)
 
 
 def test_trimming_keeps_the_minimum():
-    assert filling.trimmed([group("only", 4, 0, minimum=2)], 0) == {"only": 2}
+    assert sizing.trimmed([group("only", 4, 0, minimum=2)], 0) == {"only": 2}
 
 
 @pytest.mark.parametrize(
@@ -66,11 +66,11 @@ def test_trimming_keeps_the_minimum():
     ],
 )
 def test_a_shortage_is_believed_at_once(reason, quota):
-    assert filling.is_refused([reason])
-    assert filling.is_quota(reason) == quota
+    assert sizing.is_refused([reason])
+    assert sizing.is_quota(reason) == quota
 
 
 def test_another_failure_may_pass():
     reason = "Value (muster-x-node) for parameter iamInstanceProfile.name is invalid."
-    assert not filling.is_refused([reason] * 2)
-    assert filling.is_refused([reason] * 3)
+    assert not sizing.is_refused([reason] * 2)
+    assert sizing.is_refused([reason] * 3)

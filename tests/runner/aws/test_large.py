@@ -8,8 +8,8 @@ import pytest
 
 from infra.model.errors import BadInput, ClusterError
 from runner import AsyncCluster
-from runner.cluster.aws import instances, sweeping
-from runner.cluster.aws.inventory import Resource
+from runner.backends.aws import cleanup, instances
+from runner.backends.aws.inventory import Resource
 from runner.concurrency import together
 from runner.domain.store import Damaged
 from tests.rig.cloud.large import LargeAccount
@@ -62,7 +62,7 @@ def test_a_plan_lists_the_cluster_once_and_the_account_once(cloud):
 
 def test_instances_are_swept_in_batches_and_one_that_has_gone_spares_no_other(cloud):
     ids = [*cloud.instances, "i-0000000000000dead"]
-    assert sweeping.delete(cloud.source().account, [Resource("instance", i) for i in ids]) == {}
+    assert cleanup.delete(cloud.source().account, [Resource("instance", i) for i in ids]) == {}
     assert (cloud.instances, cloud.calls["TerminateInstances"]) == ({}, 3 + 102)
 
 

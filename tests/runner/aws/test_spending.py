@@ -1,9 +1,9 @@
 from datetime import UTC, datetime, timedelta
 
 from infra.model.facts import Prices
-from runner.cluster.aws import spending
-from runner.cluster.aws.filling import Activity
-from runner.cluster.aws.spending import Kind
+from runner.backends.aws import cost
+from runner.backends.aws.cost import Kind
+from runner.backends.aws.sizing import Activity
 
 PRICES = Prices(on_demand={"big": 10}, spot={"big": {"a": 4}})
 
@@ -28,8 +28,8 @@ def launch(name, at):
 
 
 def figures(instances, activities=(), latest_end=10):
-    runs = spending.runs(instances, [(Kind("big", "on-demand"), activities)], hour(latest_end))
-    return spending.hourly(runs, PRICES), spending.spent(runs, PRICES, hour(10))
+    runs = cost.runs(instances, [(Kind("big", "on-demand"), activities)], hour(latest_end))
+    return cost.hourly(runs, PRICES), cost.spent(runs, PRICES, hour(10))
 
 
 def test_a_running_instance_counts_once_at_its_own_markets_price():

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from runner.cluster.aws.wishes import Board, Wish
+from runner.backends.aws.scale_requests import Board, Wish
 from runner.store.folder import Folder
 
 

@@ -6,7 +6,7 @@ import sysconfig
 from pathlib import Path
 
 from infra.model.outputs import read_cluster_output
-from runner.cluster.aws.source import AwsSource
+from runner.backends.aws.backend import AwsSource
 from runner.cluster.machines import Machines
 from runner.progress import Progress
 from runner.service.install import install

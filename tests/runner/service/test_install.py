@@ -11,7 +11,7 @@ import pytest
 
 from infra.aws.describe import Made, describe
 from infra.model.errors import BadInput
-from runner.cluster.aws.instances import sample_node
+from runner.backends.aws.instances import sample_node
 from runner.cluster.machines import Machines
 from runner.domain.backend import StackSource
 from runner.progress import Progress

@@ -74,7 +74,7 @@ def test_an_ephemeral_cluster_waits_for_capacity_and_goes_on_an_error(
     cloud_project.configure("local")
     before = stacks_and_files(cloud_project)
     cloud_project.activate(monkeypatch)
-    monkeypatch.setattr("runner.stack.hunt._PAUSE", 0.1)
+    monkeypatch.setattr("runner.backends.aws.provision._PAUSE", 0.1)
     config = cloud.stack_config | {"zones": ["us-west-2a"], "pools": {"gpu": GPU}}
     cloud.set_capacity(1)
 

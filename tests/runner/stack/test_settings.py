@@ -4,8 +4,8 @@ import pytest
 import yaml
 
 from infra.model.errors import BadInput
+from runner.backends.aws.access import seconds_in
 from runner.stack import settings
-from runner.stack.access import seconds_in
 from runner.stack.pulumi_cli import Project, check_name
 from runner.stack.settings import Settings
 

@@ -10,7 +10,7 @@ import pytest
 
 from infra.model.paths import muster_home
 from runner import BadInput, Cluster
-from runner.cluster.archive import ArchiveSource
+from runner.backends.store_only import ArchiveSource
 from runner.domain.records import Attempt
 from runner.domain.store import StoreError, StoreOutage
 from runner.jobs import results

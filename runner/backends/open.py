@@ -21,7 +21,7 @@ def open_stack(
         for name in ("runner.cluster.api", "infra.model.outputs", "runner.remote.dialling"):
             import_module(name)  # together they take about as long as Pulumi does
     from infra.model.outputs import read_cluster_output
-    from runner.cluster.archive import ArchiveSource
+    from runner.backends.store_only import ArchiveSource
 
     try:
         outputs = reading.result()
@@ -31,9 +31,9 @@ def open_stack(
         return ArchiveSource.of_stack(project, stack or project.selected_stack(), error)
     output = read_cluster_output(outputs["cluster"], stack or "")
     if output.backend == "local":
-        from runner.cluster.local import LocalSource
+        from runner.backends.local import LocalSource
 
         return LocalSource(output, outputs["ssh_private_key"])
-    from runner.cluster.aws.source import AwsSource
+    from runner.backends.aws.backend import AwsSource
 
     return AwsSource(output, outputs["ssh_private_key"])

@@ -9,7 +9,7 @@ from botocore.exceptions import ClientError
 
 from infra.aws.account import Account, error_code, filters
 from infra.model.outputs import TAG_CLUSTER, TAG_POOL
-from runner.cluster.aws.filling import Activity, Group
+from runner.backends.aws.sizing import Activity, Group
 
 _BUSY = ("ScalingActivityInProgress", "ResourceContention")
 _PROTECTED_PER_CALL = 50

@@ -16,7 +16,7 @@ from runner.stack.pulumi_cli import Project, short_name
 from runner.store.folder import FileVault, Folder
 
 if TYPE_CHECKING:
-    from runner.cluster.aws.account import Account
+    from runner.backends.aws.calls import Account
 
 
 class ArchiveSource(Source):
@@ -42,7 +42,7 @@ class ArchiveSource(Source):
         config = ((read_yaml(file) or {}).get("config") if file.exists() else None) or {}
         places: tuple[Store, Vault] = (Folder(Path(local_store(project.name, name))), FileVault())
         if config and str(config.get("muster:backend")).lower() != "local":
-            from runner.cluster.aws.account import Account
+            from runner.backends.aws.calls import Account
 
             account = Account(config.get("aws:region"), config.get("aws:profile"))
             url = aws_store(
@@ -69,7 +69,7 @@ def open_store(url: str) -> Store:
 
 def _places_at(url: str) -> tuple[Store, Vault]:
     if url.startswith("s3://"):
-        from runner.cluster.aws.account import Account
+        from runner.backends.aws.calls import Account
 
         return _places_on(Account(None, None), url)
     path = Path(url).expanduser().absolute()

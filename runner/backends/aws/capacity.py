@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 from infra.model.errors import BadInput, ClusterError, MusterError
 from infra.model.pinned import format_deadline
-from runner.cluster.aws import filling, groups
-from runner.cluster.aws.account import ask, change
-from runner.cluster.aws.filling import Group
-from runner.cluster.aws.wishes import Board, Wish
+from runner.backends.aws import autoscaling, sizing
+from runner.backends.aws.calls import ask, change
+from runner.backends.aws.scale_requests import Board, Wish
+from runner.backends.aws.sizing import Group
 from runner.cluster.machines import Machines
 from runner.domain.backend import NoCapacity
 from runner.domain.node import Node
@@ -20,7 +20,7 @@ from runner.progress import Progress, counted, named
 from runner.stack.draining import drain
 
 if TYPE_CHECKING:
-    from runner.cluster.aws.source import AwsSource
+    from runner.backends.aws.backend import AwsSource
 
 PATIENCE = 600.0
 """Seconds to wait for nodes that AWS neither launches nor refuses."""
@@ -37,17 +37,17 @@ class Capacity:
         self._pools = source.output.pools
 
     async def sizes(self) -> dict[str, int]:
-        live = await ask(groups.describe, self._account, self._source.identity)
+        live = await ask(autoscaling.describe, self._account, self._source.identity)
         return {
             name: pool.nodes
             if pool.fleet_id
-            else filling.total([live[each.name] for each in pool.groups if each.name in live])
+            else sizing.total([live[each.name] for each in pool.groups if each.name in live])
             for name, pool in self._pools.items()
         }
 
     async def groups(self, pool: str) -> list[Group]:
         """In the order in which to fill them."""
-        live = await ask(groups.describe, self._account, self._source.identity, pool)
+        live = await ask(autoscaling.describe, self._account, self._source.identity, pool)
         names = [group.name for group in self._pools[pool].groups]
         if not live.keys() >= set(names):
             await self.check_deadline()
@@ -87,7 +87,7 @@ class Capacity:
         if len(usable) >= count:
             return []
         kept = [member for group in found for member in group.members]
-        wish = Wish(size, filling.total(found), kept)
+        wish = Wish(size, sizing.total(found), kept)
         board = Board(self._source.store, self._source.identity, pool, wish)
         try:
             await change(board.join)
@@ -137,18 +137,18 @@ class Capacity:
             await change(board.renew, size)
             fresh: list[str] = []
             for group in (each for each in found if each.unfilled):
-                history = await ask(groups.activities, self._account, group.name)
-                fresh = filling.failures(history, old)
+                history = await ask(autoscaling.activities, self._account, group.name)
+                fresh = sizing.failures(history, old)
                 # What stopped the group last is news too, if we asked it for nothing more.
-                known = fresh or filling.failures(history[:1]) * (size <= board.wish.base)
+                known = fresh or sizing.failures(history[:1]) * (size <= board.wish.base)
                 if known and known[0] != shown:
                     progress.note(f"Pool '{pool}': {(shown := known[0])}")
                 if group is not found[-1]:
-                    refused |= {group.name} if filling.is_refused(known) else set()
+                    refused |= {group.name} if sizing.is_refused(known) else set()
                     fresh = []
-            await self._set(found, filling.raised(found, max(size, board.wish.base), refused))
+            await self._set(found, sizing.raised(found, max(size, board.wish.base), refused))
             waited = time.monotonic() - started
-            hopeless = wait is None and len(fresh) >= filling.FAILURES_TOLERATED
+            hopeless = wait is None and len(fresh) >= sizing.FAILURES_TOLERATED
             if hopeless or waited > (PATIENCE if wait is None else max(wait, 1)):
                 raise self._short(pool, len(usable), count, shown)
             progress.waiting(f"Pool '{pool}' has {len(usable)} of {count} nodes")
@@ -165,10 +165,10 @@ class Capacity:
             # A group that spreads over zones goes on to the next one by itself.
             spreads = len(self._pools[pool].zones) > 1
             for group in (each for each in await self.groups(pool) if each.unfilled):
-                history = await ask(groups.activities, self._account, group.name)
-                fresh = filling.failures(history, old)
-                if len(fresh) >= filling.FAILURES_TOLERATED or (
-                    filling.is_refused(fresh) and not spreads
+                history = await ask(autoscaling.activities, self._account, group.name)
+                fresh = sizing.failures(history, old)
+                if len(fresh) >= sizing.FAILURES_TOLERATED or (
+                    sizing.is_refused(fresh) and not spreads
                 ):
                     return fresh[0]
             if (waited := time.monotonic() - started) > PATIENCE:
@@ -182,14 +182,14 @@ class Capacity:
         return {
             activity.id
             for group in self._pools[pool].groups
-            for activity in await ask(groups.activities, self._account, group.name)
+            for activity in await ask(autoscaling.activities, self._account, group.name)
         }
 
     def _short(self, pool: str, have: int, count: int, reason: str) -> ClusterError:
         flags = self._source.flags
         fix = (
             "Ask for a higher quota in the Service Quotas console, or use fewer nodes."
-            if filling.is_quota(reason)
+            if sizing.is_quota(reason)
             else f"`scale {flags} --wait 1h {pool}={count}` keeps asking. "
             f"`up {flags}` tries other zones, types and markets, but moves no pool that has "
             "its `nodes`: scale that to 0 first."
@@ -206,7 +206,7 @@ class Capacity:
             if (size := sizes.get(group.name)) is None:
                 continue
             if size > group.desired:
-                await change(groups.resize, self._account, group.name, size)
+                await change(autoscaling.resize, self._account, group.name, size)
             else:
                 # Where AWS scales in, jobs hold the protection, and it is not ours to clear.
                 protect = not any(
@@ -214,12 +214,14 @@ class Capacity:
                     for pool in self._pools.values()
                 )
                 identity = self._source.identity
-                await change(groups.drop_unfilled, self._account, identity, group, size, protect)
+                await change(
+                    autoscaling.drop_unfilled, self._account, identity, group, size, protect
+                )
 
     async def trim(self, pool: str, size: int) -> None:
         """Stops asking for nodes beyond `size` that AWS has not granted. It ends none."""
         found = await self.groups(pool)
-        await self._set(found, filling.trimmed(found, size))
+        await self._set(found, sizing.trimmed(found, size))
 
     async def _withdraw(self, pool: str, board: Board, progress: Progress) -> None:
         size = board.wish.base
@@ -245,7 +247,7 @@ class Capacity:
             age = {instance_id: rank for rank, instance_id in enumerate(nodes)}
             new = [member for group in found for member in group.members if member not in spared]
             new.sort(key=lambda member: age.get(member, len(age)), reverse=True)
-            if not (leaving := new[: max(0, filling.total(found) - size)]):
+            if not (leaving := new[: max(0, sizing.total(found) - size)]):
                 break
             spared.update(leaving)
             busy = await self._busy([nodes[each] for each in leaving if each in nodes], progress)
@@ -270,9 +272,9 @@ class Capacity:
         for pool in dict.fromkeys(node.pool for node in nodes):
             if self._pools[pool].fleet_id:
                 continue
-            live = await ask(groups.describe, self._account, self._source.identity, pool)
+            live = await ask(autoscaling.describe, self._account, self._source.identity, pool)
             group_of = {member: group for group in live.values() for member in group.members}
-            spare = filling.total(list(live.values())) - self._pools[pool].min_nodes
+            spare = sizing.total(list(live.values())) - self._pools[pool].min_nodes
             # Members that outlived a scale-in, being protected, no longer count in the size.
             over = {name: len(group.members) - group.desired for name, group in live.items()}
             for node in (each for each in nodes if each.pool == pool):
@@ -288,7 +290,7 @@ class Capacity:
         return removed
 
     async def _end(self, instance_id: str, shrink: bool) -> bool:
-        if ended := await change(groups.terminate, self._account, instance_id, shrink):
+        if ended := await change(autoscaling.terminate, self._account, instance_id, shrink):
             self._source.ended.add(instance_id)
         return ended
 

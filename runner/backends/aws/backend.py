@@ -9,11 +9,11 @@ from datetime import datetime
 from infra.aws import state
 from infra.model.errors import ClusterError
 from infra.model.outputs import TAG_CLUSTER, TAG_POOL, ClusterOutput
-from runner.cluster.aws import trust
-from runner.cluster.aws.account import Account, ask
-from runner.cluster.aws.capacity import Capacity
-from runner.cluster.aws.instances import GATEWAY, Listing, node_name, sample_node
-from runner.cluster.aws.topology import switches_above
+from runner.backends.aws import host_keys
+from runner.backends.aws.calls import Account, ask
+from runner.backends.aws.capacity import Capacity
+from runner.backends.aws.instances import GATEWAY, Listing, node_name, sample_node
+from runner.backends.aws.topology import switches_above
 from runner.domain.backend import Login, NotYet, StackSource
 from runner.domain.node import Node
 from runner.node.task import Aws, Cause
@@ -125,7 +125,7 @@ class AwsSource(StackSource):
         if not self._host_keys.get(node.instance_id):
             ec2 = self.account.client("ec2")
             async with self._reading_keys:
-                keys = await ask(trust.host_keys, ec2, self.store, node.instance_id)
+                keys = await ask(host_keys.host_keys, ec2, self.store, node.instance_id)
             self._host_keys[node.instance_id] = keys
         if not self._host_keys[node.instance_id]:
             raise NotYet("its host key is not on its console yet")
@@ -152,7 +152,9 @@ class AwsSource(StackSource):
         return found
 
     async def why_unreachable(self, node: Node, timed_out: bool) -> str:
-        console = await ask(trust.console_of, self.account.client("ec2"), node.instance_id or "")
+        console = await ask(
+            host_keys.console_of, self.account.client("ec2"), node.instance_id or ""
+        )
         tail = "\n".join(f"  {line}" for line in console.strip().splitlines()[-15:])
         fix = f"If your address has changed, run `allow {self.flags}`.\n" if timed_out else ""
         return fix + (f"The end of its boot log:\n{tail}" if tail else "Its boot log is empty.")

@@ -10,13 +10,13 @@ from infra.aws.state import ALIVE, tags_of
 from infra.model.facts import Prices
 from infra.model.names import Names
 from infra.model.subnets import GATEWAY_TYPE
-from runner.cluster.aws import filling, groups, inventory, spending
-from runner.cluster.aws.account import ask
-from runner.cluster.aws.filling import Activity
-from runner.cluster.aws.instances import gateway_of, nodes_of
-from runner.cluster.aws.inventory import Resource
-from runner.cluster.aws.source import AwsSource
-from runner.cluster.aws.spending import Kind
+from runner.backends.aws import autoscaling, cost, inventory, sizing
+from runner.backends.aws.backend import AwsSource
+from runner.backends.aws.calls import ask
+from runner.backends.aws.cost import Kind
+from runner.backends.aws.instances import gateway_of, nodes_of
+from runner.backends.aws.inventory import Resource
+from runner.backends.aws.sizing import Activity
 from runner.concurrency import together
 from runner.domain.status import Status, basic_status
 from runner.progress import Progress
@@ -31,18 +31,18 @@ async def report(source: AwsSource, progress: Progress) -> Status:
         source.listing(),
         source.sizes(),
         source.deadline(),
-        together(ask(groups.activities, source.account, name, _HISTORY) for name in kinds),
+        together(ask(autoscaling.activities, source.account, name, _HISTORY) for name in kinds),
     )
     now, histories = datetime.now(UTC), dict(zip(kinds, read, strict=True))
     instances = listing.instances
     expired = deadline is not None and deadline <= now
-    runs = spending.runs(
+    runs = cost.runs(
         instances, [(kinds[name], histories[name]) for name in kinds], min(now, deadline or now)
     )
     prices = await _prices(source, {run.kind for run in runs.values()}, progress)
     listed = [each for each in instances if each["State"]["Name"] != "terminated"]
     status = basic_status(source, nodes_of(source.output, listed), sizes)
-    pools, cost = {}, spending.spent(runs, prices, now)
+    pools, spent = {}, cost.spent(runs, prices, now)
     for name, pool in status.pools.items():
         settings = source.output.pools[name]
         short = pool.running < pool.size and not expired
@@ -50,7 +50,7 @@ async def report(source: AwsSource, progress: Progress) -> Status:
         pools[name] = replace(pool, size=0 if expired else pool.size, reason=reason)
         remembered = any(tags_of(i).get("aws:ec2:fleet-id") == settings.fleet_id for i in instances)
         if settings.fleet_id and not remembered and not reason:
-            cost = None  # a fleet keeps no history of instances that EC2 has forgotten
+            spent = None  # a fleet keeps no history of instances that EC2 has forgotten
     return replace(
         status,
         pools=pools,
@@ -58,8 +58,8 @@ async def report(source: AwsSource, progress: Progress) -> Status:
         deadline=deadline,
         seconds_left=max(0, int((deadline - now).total_seconds())) if deadline else None,
         expired=expired,
-        hourly_usd=spending.hourly(runs, prices),
-        cost_usd=cost,
+        hourly_usd=cost.hourly(runs, prices),
+        cost_usd=spent,
         bills_after_deadline=await _outlasting(source, expired) if deadline else [],
     )
 
@@ -85,9 +85,9 @@ async def _why_short(
     settings = source.output.pools[pool]
     if settings.fleet_id:
         return await source.fleet_reason(pool)
-    live = await ask(groups.describe, source.account, source.identity, pool)
+    live = await ask(autoscaling.describe, source.account, source.identity, pool)
     unfilled = [name for name, group in live.items() if group.unfilled]
-    reasons = [reason for name in unfilled for reason in filling.failures(histories[name][:1])]
+    reasons = [reason for name in unfilled for reason in sizing.failures(histories[name][:1])]
     return " ".join(dict.fromkeys(reasons)) or None
 
 

@@ -6,31 +6,75 @@ other may move, and is left with all its nodes or none.
 
 import asyncio
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, cast
 
-from infra.aws.state import live_instances, read_held, tags_of
+from infra.aws.account import Account
+from infra.aws.prepare import prepare
+from infra.aws.state import creation_id_in, live_instances, read_held, tags_of
 from infra.model import costs
 from infra.model.errors import BadInput, ClusterError, MusterError
 from infra.model.names import Names
 from infra.model.outputs import TAG_CLUSTER, TAG_POOL
 from infra.model.pinned import Choice, steering_env
 from infra.model.plan import Plan
-from runner.cluster.aws import filling, groups, sweeping
-from runner.cluster.aws.account import ask, change
-from runner.cluster.aws.capacity import poll_interval
-from runner.cluster.aws.source import AwsSource
+from runner.backends.aws import autoscaling, cleanup, sizing
+from runner.backends.aws.backend import AwsSource
+from runner.backends.aws.calls import ask, change
+from runner.backends.aws.capacity import poll_interval
+from runner.backends.aws.fallback import Search
 from runner.concurrency import together
 from runner.domain.backend import Source
 from runner.progress import counted, named
-from runner.stack.aws_stack import AwsStack
 from runner.stack.draining import drain, undrain
 from runner.stack.engine import State
-from runner.stack.fallback import Search
-from runner.stack.pulumi_cli import StackIsLocked
+from runner.stack.pulumi_cli import StackIsLocked, short_name
+from runner.stack.settings import Settings
 
 if TYPE_CHECKING:
     from runner.stack.up import Up
+
+
+class AwsStack:
+    def __init__(self, settings: Settings, project: str, stack: str, state: State | None) -> None:
+        self.config = settings.config
+        self.account = Account.from_pulumi(settings.values)
+        self._project, self._stack = project, short_name(stack)
+        self._home = state.home if state else None
+        self.creation_id: str | None = None
+        if state:
+            self.learn(state)
+
+    def learn(self, state: State) -> None:
+        self.creation_id = creation_id_in(state.deployment, self._project, self._stack)
+
+    async def plan(self, steering: Mapping[str, Choice] | None = None) -> Plan:
+        return await ask(self._plan, steering)
+
+    def _plan(self, steering: Mapping[str, Choice] | None) -> Plan:
+        here = (self.account.region, self.account.id)
+        if self._home and self._home != here:
+            raise BadInput(
+                "Stack '{}' is in {} of account {}, and its settings now lead to {} of {}.".format(
+                    self._stack, *self._home, *here
+                ),
+                "Put `aws:region` and your profile back. To move it, run `down` first.",
+            )
+        names = (self._project, self._stack, self.creation_id)
+        plan = prepare(self.account, self.config, *names, steering)
+        return plan.model_copy(update={"warnings": [*plan.warnings, *self._regrowth(plan)]})
+
+    def _regrowth(self, plan: Plan) -> Iterator[str]:
+        """The one thing that `up` pays for beyond the plan."""
+        for name, pool in plan.pools.items():
+            wanted = self.config.pools[name]
+            if pool.nodes < wanted.nodes and not (wanted.scale_on_cpu and pool.nodes):
+                price = costs.dollars(costs.times(wanted.nodes, pool.node_hourly_usd))
+                yield (
+                    f"pools.{name}: it is down to {pool.nodes}, where `pulumi up` leaves it. "
+                    f"Muster's `up` brings it back to {wanted.nodes}, for {price}."
+                )
+
 
 _PAUSE = 30.0
 _EMPTIED_WITHIN = 1800.0
@@ -75,7 +119,7 @@ class Hunt:
         account, creation_id, empty = self._aws.account, self._aws.creation_id, set()
         live, running = {}, []
         if creation_id:
-            live = await ask(groups.describe, account, creation_id)
+            live = await ask(autoscaling.describe, account, creation_id)
             running = await ask(live_instances, account, {f"tag:{TAG_CLUSTER}": creation_id})
         for name, pool in self._plan.pools.items():
             had = [each["InstanceId"] for each in running if tags_of(each).get(TAG_POOL) == name]
@@ -113,7 +157,7 @@ class Hunt:
             empty = {pool for pool, reason in zip(pools, reasons, strict=True) if reason}
             for pool, reason in zip(pools, reasons, strict=True):
                 if reason:
-                    self._refuse(pool, self._current[pool], reason, filling.is_quota(reason))
+                    self._refuse(pool, self._current[pool], reason, sizing.is_quota(reason))
             if not empty:
                 return await self._restore_minimums() or source
             if self._until is not None and time.monotonic() >= self._until:
@@ -174,7 +218,7 @@ class Hunt:
         for pool in sorted(pools):
             if self._source and (jobs := await self._drain(self._source, pool)):
                 in_use += jobs
-            elif count := await change(sweeping.empty_pool, *where, pool):
+            elif count := await change(cleanup.empty_pool, *where, pool):
                 self._progress.note(f"Gave back {counted(count, 'node')} of pool '{pool}'.")
         if in_use:
             raise ClusterError(
@@ -191,19 +235,19 @@ class Hunt:
     async def _emptied(self, pools: Collection[str]) -> None:
         started, where = time.monotonic(), (self._aws.account, self._aws.creation_id or "")
         for pool in pools:
-            while not await ask(sweeping.is_empty, *where, pool):
+            while not await ask(cleanup.is_empty, *where, pool):
                 if (waited := time.monotonic() - started) > _EMPTIED_WITHIN:
                     raise ClusterError(f"The nodes of pool '{pool}' have not ended in 30 minutes.")
                 self._progress.waiting(f"Waiting for the nodes of pool '{pool}' to end")
                 await asyncio.sleep(poll_interval(waited))
-                await change(sweeping.empty_pool, *where, pool)  # a launch may have been under way
+                await change(cleanup.empty_pool, *where, pool)  # a launch may have been under way
         self._progress.waiting(None)
 
     async def _restore_minimums(self) -> AwsSource | None:
         """Emptying a pool lowers its minimum behind Pulumi's back, and its state may have seen."""
         assert self._source
         account, source = self._aws.account, self._source
-        live = await ask(groups.describe, account, source.identity)
+        live = await ask(autoscaling.describe, account, source.identity)
         lowered = {
             name: group.min_size
             for pool, planned in self._plan.pools.items()
@@ -212,7 +256,7 @@ class Hunt:
             and live[name].minimum < group.min_size
         }
         for name, minimum in lowered.items():
-            await change(groups.set_minimum, account, name, minimum)
+            await change(autoscaling.set_minimum, account, name, minimum)
         return await self._apply({}) if lowered else None
 
     async def _grow_in_place(self, source: AwsSource) -> None:

@@ -38,7 +38,7 @@ async def extend(source: Source, by: Span) -> datetime:
     if aws is None:
         raise BadInput(f"There is no deadline on {source.name}.", "Only a stack on AWS has one.")
     from infra.aws.schedules import postpone
-    from runner.cluster.aws.account import change
+    from runner.backends.aws.calls import change
 
     await aws.capacity.check_deadline()
     if (deadline := await aws.deadline()) is None:
@@ -58,7 +58,7 @@ async def allow(source: Source, address: str | None, duration: Span, progress: P
         return Allowed(None, None)
     from infra.aws.lookups import caller_address
     from infra.aws.schedules import admit
-    from runner.cluster.aws.account import change
+    from runner.backends.aws.calls import change
 
     if cidr is None and aws.aws.access != "private":
         cidr = await asyncio.to_thread(caller_address)

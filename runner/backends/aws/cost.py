@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 from infra.aws.state import ALIVE, market_of
 from infra.model import costs
 from infra.model.facts import Prices
-from runner.cluster.aws.filling import Activity
-from runner.cluster.aws.instances import Instance
+from runner.backends.aws.instances import Instance
+from runner.backends.aws.sizing import Activity
 
 _EVENT = re.compile(r"(Launching|Terminating) .*?(i-[0-9a-f]+)")
 _TRANSITION = re.compile(r"\((\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)")

@@ -34,8 +34,8 @@ def find(project: str, region: str, profile: str | None, live: Collection[str]) 
     """`live` names the stacks that Pulumi holds resources for."""
     from infra.aws.account import explained
     from infra.aws.state import read_parameter, tags_of
-    from runner.cluster.aws import inventory
-    from runner.cluster.aws.account import Account
+    from runner.backends.aws import inventory
+    from runner.backends.aws.calls import Account
 
     with explained(), ThreadPoolExecutor(8) as threads:
         account, ours = Account(region, profile), {TAG_PROJECT: project}
