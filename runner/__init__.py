@@ -27,16 +27,16 @@ if TYPE_CHECKING:
     from runner.output import LabelledOutput as LabelledOutput
     from runner.progress import Progress as Progress
     from runner.remote.command import Result as Result
-    from runner.remote.copying import Copied as Copied
-    from runner.remote.forwarding import Forward as Forward
+    from runner.remote.copy import Copied as Copied
+    from runner.remote.forward import Forward as Forward
     from runner.spec.devices import Bandwidth as Bandwidth
     from runner.spec.devices import Connectivity as Connectivity
     from runner.spec.devices import DeviceSpec as DeviceSpec
     from runner.spec.devices import DeviceType as DeviceType
     from runner.spec.devices import SSHConfig as SSHConfig
     from runner.spec.resource_spec import ResourceSpec as ResourceSpec
-    from runner.stack.scaling import Scaled as Scaled
-    from runner.stack.teardown import Teardown as Teardown
+    from runner.stack.down import Teardown as Teardown
+    from runner.stack.scale import Scaled as Scaled
 
 # Loaded on first use, so that `--help` does not pay for asyncssh or pydantic.
 _EXPORTS = {
@@ -53,14 +53,14 @@ _EXPORTS = {
     "runner.output": ("LabelledOutput",),
     "runner.progress": ("Progress",),
     "runner.remote.command": ("Result",),
-    "runner.remote.copying": ("Copied",),
-    "runner.remote.forwarding": ("Forward",),
+    "runner.remote.copy": ("Copied",),
+    "runner.remote.forward": ("Forward",),
     "runner.spec.devices": ("Bandwidth", "Connectivity", "DeviceSpec", "DeviceType", "SSHConfig"),
     "runner.spec.resource_spec": ("ResourceSpec",),
     "runner.backends.aws.access": ("Allowed",),
-    "runner.stack.scaling": ("Scaled",),
+    "runner.stack.scale": ("Scaled",),
     "runner.domain.status": ("PoolStatus", "Status"),
-    "runner.stack.teardown": ("Teardown",),
+    "runner.stack.down": ("Teardown",),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = list(_HOMES)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from runner.stack.pulumi_cli import Project, StackIsNotUp
+from runner.pulumi_cli.project import Project, StackIsNotUp
 
 if TYPE_CHECKING:
     from runner.domain.backend import Source
@@ -18,7 +18,7 @@ def open_stack(
     project = Project(project_dir)
     with ThreadPoolExecutor(1) as pool:
         reading = pool.submit(project.outputs, stack)
-        for name in ("runner.cluster.api", "infra.model.outputs", "runner.remote.dialling"):
+        for name in ("runner.cluster.api", "infra.model.outputs", "runner.remote.handshake"):
             import_module(name)  # together they take about as long as Pulumi does
     from infra.model.outputs import read_cluster_output
     from runner.backends.store_only import ArchiveSource

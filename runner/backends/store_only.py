@@ -12,7 +12,7 @@ from runner.domain.backend import UNKNOWN, Login, Source
 from runner.domain.node import Node
 from runner.domain.store import Store, Vault
 from runner.node.task import Cause
-from runner.stack.pulumi_cli import Project, short_name
+from runner.pulumi_cli.project import Project, short_name
 from runner.store.folder import FileVault, Folder
 
 if TYPE_CHECKING:

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from runner.stack.engine import State
-from runner.stack.pulumi_cli import Project
-from runner.stack.settings import SECRETS_KEYS, read_document, write_document
+from runner.pulumi_cli.config import SECRETS_KEYS, read_document, write_document
+from runner.pulumi_cli.operations import State
+from runner.pulumi_cli.project import Project
 
 
 def secrets_settings(deployment: Mapping[str, Any]) -> dict[str, str]:

@@ -15,9 +15,9 @@ from runner.backends.aws.orphans import Orphan
 from runner.branches import git, stacks
 from runner.branches.names import looks_like_a_branchs, stack_name
 from runner.progress import Progress
-from runner.stack.engine import State
-from runner.stack.pulumi_cli import Project, short_name
-from runner.stack.settings import values_in
+from runner.pulumi_cli.config import values_in
+from runner.pulumi_cli.operations import State
+from runner.pulumi_cli.project import Project, short_name
 
 Reason = Literal["expired", "branch gone"]
 Place = tuple[str, str | None]

@@ -15,14 +15,14 @@ from runner.branches.names import looks_like_a_branchs, stack_name
 from runner.branches.templates import Derived, Recipe, derive
 from runner.cluster.api import Cluster
 from runner.progress import Progress
-from runner.stack.engine import State
-from runner.stack.pulumi_cli import Project
-from runner.stack.settings import read_document, write_document
+from runner.pulumi_cli.config import read_document, write_document
+from runner.pulumi_cli.operations import State
+from runner.pulumi_cli.project import Project
 
 if TYPE_CHECKING:
     from infra.model.plan import Plan
-    from runner.stack.planning import LocalPlan
-    from runner.stack.teardown import Teardown
+    from runner.stack.down import Teardown
+    from runner.stack.plan import LocalPlan
 
 
 def plan(recipe: Recipe, *, project_dir: PathLike | None = None) -> "Plan | LocalPlan":

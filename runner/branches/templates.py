@@ -10,9 +10,9 @@ from infra.model.config import NAMESPACE, StackConfig, find_secure
 from infra.model.errors import BadInput, suggest
 from runner.backends.aws.access import Span, seconds_in
 from runner.branches.names import stack_name
-from runner.stack.engine import State
-from runner.stack.pulumi_cli import Project, check_name, short_name
-from runner.stack.settings import Settings, read_document, values_in
+from runner.pulumi_cli.config import Settings, read_document, values_in
+from runner.pulumi_cli.operations import State
+from runner.pulumi_cli.project import Project, check_name, short_name
 
 DEFAULT_TTL = 4 * 3600.0
 _ORIGIN = "muster-origin:"

@@ -16,7 +16,7 @@ from runner.progress import counted, named, sized
 if TYPE_CHECKING:
     from runner import Cluster
     from runner.doctor.report import Finding
-    from runner.remote.copying import Copied
+    from runner.remote.copy import Copied
 
 _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
 

@@ -14,7 +14,7 @@ from runner.cli.status import status as status
 
 if TYPE_CHECKING:
     from runner import Cluster
-    from runner.stack.teardown import Teardown
+    from runner.stack.down import Teardown
 
 
 @click.command()
@@ -109,7 +109,7 @@ def down(stack: str | None, force: bool, as_json: bool) -> None:
 
 def show_teardown(tear_down: "Callable[[], Teardown | None]", as_json: bool) -> "Teardown | None":
     from runner.progress import named
-    from runner.stack.teardown import LeftBehind
+    from runner.stack.down import LeftBehind
 
     try:
         done = tear_down()

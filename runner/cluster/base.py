@@ -6,7 +6,6 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, ClassVar
 
 from infra.model.errors import ClusterError, MusterError
-from runner.cluster.machines import Machines
 from runner.concurrency import Blocking, blocking, together
 from runner.domain.backend import NotYet, Source
 from runner.domain.node import Node
@@ -15,6 +14,7 @@ from runner.launchers.hostfiles import renderer
 from runner.output import Output
 from runner.progress import Progress
 from runner.remote import command as remote
+from runner.remote.client import Machines
 from runner.remote.command import Result
 
 

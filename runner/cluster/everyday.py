@@ -14,9 +14,9 @@ from runner.doctor.examining import examine
 from runner.doctor.report import Report
 from runner.domain.node import Node
 from runner.progress import counted, named
-from runner.remote import copying, openssh
-from runner.remote.copying import Copied
-from runner.remote.forwarding import AsyncForward, Forward, check_port
+from runner.remote import copy, openssh
+from runner.remote.copy import Copied
+from runner.remote.forward import AsyncForward, Forward, check_port
 from runner.remote.routes import Route
 
 On = str | Iterable[str] | None
@@ -31,16 +31,16 @@ class AsyncEveryday(AsyncBase):
         """Copies a file or folder to every node, to where `cp -r` would put it."""
         local, remote = os.fspath(source), _named(destination)
         connections = self._machines.connections
-        copying.check_source(local)
+        copy.check_source(local)
 
         async def locate(node: Node) -> Copied:
-            return Copied(node, await copying.locate(connections, node, local, remote))
+            return Copied(node, await copy.locate(connections, node, local, remote))
 
         # All decide first. On a shared disk, one would take another's copy for the folder to fill.
         places = {c.node: c for c in await self._on_each(await self._machines.select(on), locate)}
 
         async def send(node: Node) -> Copied:
-            return await copying.put(connections, node, local, str(places[node].path))
+            return await copy.put(connections, node, local, str(places[node].path))
 
         sent = await self._on_each([node for node in places if not places[node].error], send)
         return list((places | {each.node: each for each in sent}).values())
@@ -48,9 +48,9 @@ class AsyncEveryday(AsyncBase):
     async def get(self, source: PathLike, folder: PathLike = ".", *, on: On = None) -> list[Copied]:
         """Copies a file or folder from every node into `folder/NODE/`."""
         remote, local, connections = _named(source), Path(folder), self._machines.connections
-        copying.check_folder(local)
+        copy.check_folder(local)
         nodes = await self._machines.select(on)
-        return await self._on_each(nodes, lambda n: copying.get(connections, n, remote, local))
+        return await self._on_each(nodes, lambda n: copy.get(connections, n, remote, local))
 
     async def ssh_command(
         self,

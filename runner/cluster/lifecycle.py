@@ -13,14 +13,14 @@ from runner.cluster.base import AsyncBase, Base
 from runner.concurrency import LoopThread, blocking
 from runner.domain.status import Status, status_of
 from runner.progress import Progress
-from runner.stack.pulumi_cli import Project
+from runner.pulumi_cli.project import Project
 
 if TYPE_CHECKING:
     from infra.model.plan import Plan
-    from runner.stack.planning import LocalPlan
-    from runner.stack.scaling import Scaled
-    from runner.stack.settings import Config
-    from runner.stack.teardown import Teardown
+    from runner.pulumi_cli.config import Config
+    from runner.stack.down import Teardown
+    from runner.stack.plan import LocalPlan
+    from runner.stack.scale import Scaled
     from runner.stack.up import Up
 
 Opened = TypeVar("Opened", bound=AsyncBase)
@@ -54,7 +54,7 @@ class AsyncLifecycle(AsyncBase):
         project_dir: PathLike | None = None,
     ) -> "Plan | LocalPlan":
         """What `up` would make and cost. `config` is a mapping or a file. It writes nothing."""
-        from runner.stack.planning import plan
+        from runner.stack.plan import plan
 
         return await plan(stack, config, project_dir)
 
@@ -107,7 +107,7 @@ class AsyncLifecycle(AsyncBase):
 
         It refuses while jobs run. `force` stops them first, and waits for their results.
         """
-        from runner.stack.teardown import tear_down
+        from runner.stack.down import tear_down
 
         project = Project(project_dir)
         name = await asyncio.to_thread(project.named, stack)
@@ -131,7 +131,7 @@ class AsyncLifecycle(AsyncBase):
 
         `wait` keeps asking after AWS refuses. `force` also removes nodes that do not answer.
         """
-        from runner.stack.scaling import scale
+        from runner.stack.scale import scale
 
         patience = None if wait is None else access.seconds_in(wait)
         return await scale(self._machines, count, pool, patience, force)

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from infra.model.errors import ClusterError
-from runner.cluster.machines import Machines, peer_address
 from runner.concurrency import together
 from runner.doctor.checks import clock_from, judge
 from runner.doctor.report import Finding, Reading, Report
 from runner.domain.backend import NotYet
 from runner.domain.node import Node
 from runner.remote.agent import Agent
+from runner.remote.client import Machines, peer_address
 from runner.remote.errors import Unreachable
 
 T = TypeVar("T")

@@ -12,7 +12,7 @@ from runner.formats.draft import Draft
 from runner.formats.fields import Field, Reading
 from runner.formats.hostfile import parse_hostfile
 from runner.formats.stack_file import Imported
-from runner.stack.pulumi_cli import check_name
+from runner.pulumi_cli.project import check_name
 
 _TOOLS = (
     ("Ray", ray.recognises, ray.convert),

@@ -13,7 +13,7 @@ import yaml
 from infra.model.errors import BadInput
 from infra.model.files import read_text
 from runner.formats.fields import printable
-from runner.stack.pulumi_cli import Project, short_name
+from runner.pulumi_cli.project import Project, short_name
 
 _COMMENTS = {
     "pools": "`efa` and `placement` follow the file. With `auto`, Muster uses what a type offers.",

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from infra.model.errors import ClusterError, MusterError
-from runner.cluster.machines import Machines
 from runner.concurrency import together
 from runner.domain.job import Job
 from runner.domain.node import Node
@@ -14,6 +13,7 @@ from runner.jobs.placement import share_of
 from runner.launchers.base import Share
 from runner.node.claims import LEASE
 from runner.progress import counted, named
+from runner.remote.client import Machines
 
 
 class Busy(ClusterError):

@@ -5,7 +5,6 @@ import time
 from contextlib import suppress
 
 from infra.model.errors import BadInput, ClusterError, MusterError
-from runner.cluster.machines import Machines
 from runner.domain.backend import UNKNOWN
 from runner.domain.job import Job
 from runner.domain.outcome import details, headline
@@ -18,6 +17,7 @@ from runner.jobs.submission import Submission
 from runner.jobs.verdict import CANCELLED, may_restart, outcome_of
 from runner.jobs.watch import Watch, nodes_of
 from runner.output import Output
+from runner.remote.client import Machines
 from runner.remote.workdir import Snapshot
 
 

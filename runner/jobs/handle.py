@@ -8,7 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from infra.model.errors import BadInput, MusterError
-from runner.cluster.machines import Machines
 from runner.concurrency import Blocking, blocking, together
 from runner.domain.node import Node
 from runner.domain.records import Attempt, JobInfo, Outcome
@@ -21,6 +20,7 @@ from runner.jobs.verdict import CANCELLED
 from runner.jobs.watch import nodes_of
 from runner.output import LabelledOutput, Output
 from runner.queue.board import Reasons
+from runner.remote.client import Machines
 
 
 class AsyncJobHandle:

@@ -7,7 +7,6 @@ from datetime import UTC, datetime
 
 from infra.model.durations import format_duration
 from infra.model.errors import MusterError
-from runner.cluster.machines import Machines
 from runner.concurrency import together
 from runner.domain.job import Job
 from runner.domain.topology import ring_order
@@ -22,6 +21,7 @@ from runner.jobs.submission import Submission, prepare
 from runner.node.task import Task
 from runner.progress import counted
 from runner.queue.board import Board
+from runner.remote.client import Machines
 
 
 async def _plan(machines: Machines, job: Job) -> tuple[Job, Submission, dict[str, int]]:

@@ -7,7 +7,6 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
 from infra.model.errors import ClusterError, MusterError
-from runner.cluster.machines import Machines
 from runner.concurrency import together
 from runner.domain.job import Job
 from runner.domain.node import Node
@@ -16,6 +15,7 @@ from runner.jobs.claiming import Busy
 from runner.jobs.start import start_attempt
 from runner.jobs.submission import Submission
 from runner.progress import counted, named
+from runner.remote.client import Machines
 
 _LEAST_WAIT_FOR_RETURN = 30.0
 

@@ -9,7 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from infra.model.errors import ClusterError, MusterError
-from runner.cluster.machines import Machines
 from runner.concurrency import together
 from runner.domain.job import Job
 from runner.domain.node import Node
@@ -24,6 +23,7 @@ from runner.launchers.base import Share
 from runner.node.task import Task
 from runner.remote import sync
 from runner.remote.agent import NodeError
+from runner.remote.client import Machines
 
 
 async def tasks_on(

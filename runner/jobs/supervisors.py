@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from infra.model.errors import MusterError
-from runner.cluster.machines import Machines
 from runner.concurrency import together
 from runner.domain.node import Node
 from runner.domain.records import Attempt
@@ -15,6 +14,7 @@ from runner.jobs.submission import Submission
 from runner.node.causes import DISK_FULL
 from runner.node.task import Cause, Start, Task, failure, new_status
 from runner.remote.agent import NodeError
+from runner.remote.client import Machines
 
 
 async def start_supervisors(

@@ -5,7 +5,6 @@ import time
 from contextlib import suppress
 
 from infra.model.errors import ClusterError, MusterError
-from runner.cluster.machines import Machines
 from runner.concurrency import together
 from runner.domain.job import Job
 from runner.domain.node import Node
@@ -22,6 +21,7 @@ from runner.node.coordination import pace
 from runner.node.task import Cause, Failure, failure
 from runner.output import Output
 from runner.progress import named
+from runner.remote.client import Machines
 
 _LEAST_PATIENCE = 120.0
 

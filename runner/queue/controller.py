@@ -10,7 +10,6 @@ from collections import defaultdict
 from contextlib import suppress
 
 from infra.model.errors import BadInput, ClusterError, MusterError
-from runner.cluster.machines import Machines
 from runner.concurrency import together
 from runner.jobs.nodes import give_back
 from runner.progress import counted
@@ -20,6 +19,7 @@ from runner.queue.decision import Budget, Decision, Waiting, decide
 from runner.queue.survey import Sight, Survey
 from runner.queue.tending import Jobs
 from runner.queue.troubles import Troubles
+from runner.remote.client import Machines
 
 _POLL = 0.5
 _ROUND_EVERY = 3.0

@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from infra.model.errors import BadInput, MusterError
-from runner.cluster.machines import Machines
 from runner.concurrency import together
 from runner.domain.job import Job
 from runner.domain.records import Record
@@ -22,6 +21,7 @@ from runner.jobs.submission import Submission, prepare
 from runner.queue import fitting
 from runner.queue.board import Board
 from runner.remote import sync
+from runner.remote.client import Machines
 
 GROUP_ID = re.compile(f"group-{JOB_ID.pattern}")
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from infra.model.errors import MusterError
-from runner.cluster.machines import BootFailed, Machines
 from runner.concurrency import together
 from runner.domain.node import Node
 from runner.queue.decision import Machine
+from runner.remote.client import BootFailed, Machines
 
 _ANSWER_WITHIN = 5.0
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from infra.model.errors import BadInput, MusterError
-from runner.cluster.machines import Machines
 from runner.concurrency import together
 from runner.domain.job import Job
 from runner.domain.node import Node
@@ -22,6 +21,7 @@ from runner.queue import fitting
 from runner.queue.board import Board
 from runner.queue.decision import Placement, Waiting
 from runner.remote.agent import NodeError
+from runner.remote.client import Machines
 
 _FAILED_STARTS_TOLERATED = 5
 _RECORD_DUE_WITHIN = 600.0

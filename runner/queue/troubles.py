@@ -3,9 +3,9 @@
 import time
 
 from infra.model.errors import BadInput, MusterError
-from runner.cluster.machines import BootFailed
 from runner.domain.backend import NoCapacity
 from runner.queue.board import PoolNotes
+from runner.remote.client import BootFailed
 
 NO_CAPACITY_PAUSE = 180.0
 FAILED_CALL_PAUSE = 10.0

@@ -105,7 +105,7 @@ class Connections:
     def _load(self) -> Awaitable[object]:
         """asyncssh takes a fifth of a second to import, in which host keys and routes are found."""
         self._loading = self._loading or asyncio.ensure_future(
-            asyncio.to_thread(import_module, "runner.remote.dialling")
+            asyncio.to_thread(import_module, "runner.remote.handshake")
         )
         return asyncio.shield(self._loading)
 
@@ -127,7 +127,7 @@ class Connections:
 
     async def _handshake(self, name: str, route: Route, tunnel: "Connection | None") -> Connection:
         await self._load()
-        from runner.remote.dialling import dial
+        from runner.remote.handshake import dial
 
         for tries in range(1, _HANDSHAKE_TRIES):
             try:

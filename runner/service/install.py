@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 from infra.model.errors import BadInput, ClusterError
 from infra.model.names import Names
-from runner.cluster.machines import Machines
 from runner.domain.backend import Source
 from runner.domain.node import Node
 from runner.domain.status import on_aws
+from runner.remote.client import Machines
 from runner.remote.errors import broken
 from runner.service import bundle
 

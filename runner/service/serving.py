@@ -11,8 +11,8 @@ from infra.model.names import Names
 from infra.model.outputs import ClusterOutput
 from runner.backends.aws.backend import AwsSource
 from runner.backends.aws.calls import Account, ask
-from runner.cluster.machines import Machines
 from runner.progress import Progress
+from runner.remote.client import Machines
 
 REREAD_EVERY = 20.0
 

@@ -7,11 +7,11 @@ from contextlib import AsyncExitStack
 from typing import Any
 
 from infra.model.errors import ClusterError
-from runner.cluster.machines import Machines
 from runner.concurrency import together
 from runner.domain.node import Node
 from runner.node.measure import MARK
 from runner.remote.agent import package
+from runner.remote.client import Machines
 from runner.remote.connections import Session
 from runner.remote.errors import broken
 from runner.spec.measurements import Measurement, rounds

@@ -7,10 +7,10 @@ from typing import Any
 
 from infra.model.errors import ClusterError
 from runner.backends.hosts import HostsSource
-from runner.cluster.machines import Machines
 from runner.concurrency import together
 from runner.domain.node import Node
 from runner.remote import command as remote
+from runner.remote.client import Machines
 from runner.remote.routes import Routes
 from runner.spec.devices import SSHConfig
 from runner.spec.gpu_links import QUESTIONS, parse_nvidia_smi

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING
 from infra.model.config import StackConfig
 from infra.model.errors import BadInput, ClusterError
 from runner.backends.open import open_stack
-from runner.cluster.machines import Machines
 from runner.domain.backend import Source, StackSource
 from runner.progress import Progress, named
-from runner.stack import engine, settings
-from runner.stack.draining import drain, undrain
-from runner.stack.engine import State
-from runner.stack.pulumi_cli import Project
-from runner.stack.scaling import shrink
-from runner.stack.settings import Config, Settings
-from runner.stack.teardown import tear_down
+from runner.pulumi_cli import operations
+from runner.pulumi_cli.config import Config, Settings, write_config
+from runner.pulumi_cli.operations import State
+from runner.pulumi_cli.project import Project
+from runner.remote.client import Machines
+from runner.remote.drain import drain, undrain
+from runner.stack.down import tear_down
+from runner.stack.scale import shrink
 
 if TYPE_CHECKING:
     from runner.backends.aws.provision import Hunt
@@ -59,7 +59,7 @@ class Up:
         file = project.stack_file(stack)
         self._file_before, self._begun = file.read_bytes() if file.exists() else None, True
         if config is not None:
-            settings.write(project, stack, config, chosen.config)
+            write_config(project, stack, config, chosen.config)
         if state is None:
             self._created = True
             project.create_stack(stack)  # on this thread, so that `undo` cannot overtake it
@@ -75,7 +75,7 @@ class Up:
         return source
 
     async def pulumi_up(self, env: Mapping[str, str] | None = None) -> None:
-        await engine.operate(self.project, self.stack, self.progress, "up", env=env)
+        await operations.operate(self.project, self.stack, self.progress, "up", env=env)
 
     async def open(self) -> Source:
         return await asyncio.to_thread(open_stack, self.stack, self.project.root)

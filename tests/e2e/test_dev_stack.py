@@ -91,7 +91,7 @@ def script_job(folder, script, **keys):
 
 
 def test_an_unreachable_node_is_named_with_its_console(cluster, shared_cloud, monkeypatch):
-    monkeypatch.setattr("runner.cluster.machines.REACHABLE_WITHIN", timedelta(0))
+    monkeypatch.setattr("runner.remote.client.REACHABLE_WITHIN", timedelta(0))
     node = shared_cloud.nodes()[0]
     node.console += "\nKernel panic - not syncing\n"
     node.kill()

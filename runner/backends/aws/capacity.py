@@ -13,11 +13,11 @@ from runner.backends.aws import autoscaling, sizing
 from runner.backends.aws.calls import ask, change
 from runner.backends.aws.scale_requests import Board, Wish
 from runner.backends.aws.sizing import Group
-from runner.cluster.machines import Machines
 from runner.domain.backend import NoCapacity
 from runner.domain.node import Node
 from runner.progress import Progress, counted, named
-from runner.stack.draining import drain
+from runner.remote.client import Machines
+from runner.remote.drain import drain
 
 if TYPE_CHECKING:
     from runner.backends.aws.backend import AwsSource

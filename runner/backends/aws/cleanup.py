@@ -15,8 +15,8 @@ from runner.backends.aws import autoscaling, cleanup, inventory
 from runner.backends.aws.calls import Account, ask, change
 from runner.backends.aws.inventory import Resource
 from runner.progress import Progress, named
-from runner.stack.engine import State
-from runner.stack.pulumi_cli import short_name
+from runner.pulumi_cli.operations import State
+from runner.pulumi_cli.project import short_name
 
 MACHINES = ("auto-scaling-group", "fleet", "instance")
 _TERMINATED_PER_CALL = 500

@@ -26,10 +26,10 @@ from runner.backends.aws.fallback import Search
 from runner.concurrency import together
 from runner.domain.backend import Source
 from runner.progress import counted, named
-from runner.stack.draining import drain, undrain
-from runner.stack.engine import State
-from runner.stack.pulumi_cli import StackIsLocked, short_name
-from runner.stack.settings import Settings
+from runner.pulumi_cli.config import Settings
+from runner.pulumi_cli.operations import State
+from runner.pulumi_cli.project import StackIsLocked, short_name
+from runner.remote.drain import drain, undrain
 
 if TYPE_CHECKING:
     from runner.stack.up import Up

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from infra.model.errors import BadInput
 from runner.branches.names import looks_like_a_branchs, stack_name
-from runner.stack.pulumi_cli import check_name
+from runner.pulumi_cli.project import check_name
 
 
 def test_the_rule_never_changes():

@@ -8,7 +8,7 @@ from infra.model.errors import ClusterError
 from runner.branches import stacks
 from runner.branches.templates import Recipe
 from runner.cli import branches
-from runner.stack.teardown import LeftBehind, Teardown
+from runner.stack.down import LeftBehind, Teardown
 
 
 def down(*words, **outcome):

@@ -6,8 +6,8 @@ from infra.model.errors import BadInput
 from runner.branches.files import secrets_settings
 from runner.branches.templates import Recipe, derive
 from runner.project.scaffold import init
-from runner.stack.engine import State
-from runner.stack.pulumi_cli import Project
+from runner.pulumi_cli.operations import State
+from runner.pulumi_cli.project import Project
 
 VPC = "vpc-0123456789abcdef0"
 POOLS = {"muster:pools": {"cpu": {"instanceType": "c7i.large"}}}

@@ -7,7 +7,7 @@ from infra.model.errors import BadInput
 from runner import Job
 from runner.project.origin import requirement_of
 from runner.project.scaffold import init
-from runner.stack.settings import Settings
+from runner.pulumi_cli.config import Settings
 
 
 def contents(folder):

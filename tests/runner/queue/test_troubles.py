@@ -1,9 +1,9 @@
 import time
 
-from runner.cluster.machines import BootFailed
 from runner.domain.backend import NoCapacity
 from runner.domain.node import Node
 from runner.queue.troubles import NO_CAPACITY_PAUSE, Troubles
+from runner.remote.client import BootFailed
 
 
 def after_failed_boots(names):

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from infra.model.outputs import read_cluster_output
 from runner.backends.aws.backend import AwsSource
-from runner.cluster.machines import Machines
 from runner.progress import Progress
+from runner.remote.client import Machines
 from runner.service.install import install
 from tests.infra.aws.accounts import account_of
 from tests.rig.paths import NODE_PATH

@@ -12,9 +12,9 @@ import pytest
 from infra.aws.describe import Made, describe
 from infra.model.errors import BadInput
 from runner.backends.aws.instances import sample_node
-from runner.cluster.machines import Machines
 from runner.domain.backend import StackSource
 from runner.progress import Progress
+from runner.remote.client import Machines
 from runner.service import bundle, install
 from runner.service.serving import from_inside
 from tests.infra.model.planning import config, plan

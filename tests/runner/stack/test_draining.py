@@ -2,7 +2,7 @@ import asyncio
 from types import SimpleNamespace
 
 from runner.domain.node import Node
-from runner.stack import draining
+from runner.remote import drain
 
 
 def test_a_node_is_not_timed_while_it_waits_its_turn():
@@ -16,5 +16,5 @@ def test_a_node_is_not_timed_while_it_waits_its_turn():
         return SimpleNamespace(call=lambda *_, **__: asyncio.sleep(0, []))
 
     nodes = [Node(str(number), "gpu", "") for number in range(1000)]
-    drained = asyncio.run(draining.drain(SimpleNamespace(agent=agent), nodes))
-    assert (len(drained.idle), max(most)) == (1000, draining.ASKED_AT_ONCE)
+    drained = asyncio.run(drain.drain(SimpleNamespace(agent=agent), nodes))
+    assert (len(drained.idle), max(most)) == (1000, drain.ASKED_AT_ONCE)

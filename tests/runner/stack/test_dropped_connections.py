@@ -7,16 +7,17 @@ import pytest
 
 from runner import Cluster, ClusterError
 from runner.progress import Progress
-from runner.stack import engine, pulumi_cli
-from runner.stack.engine import State
-from runner.stack.pulumi_cli import Project
+from runner.pulumi_cli import operations
+from runner.pulumi_cli import project as cli
+from runner.pulumi_cli.operations import State
+from runner.pulumi_cli.project import Project
 
 _buckets = (f"state-{number}" for number in itertools.count())
 
 
 @pytest.fixture(autouse=True)
 def _no_pauses(monkeypatch):
-    for module in (pulumi_cli, engine):
+    for module in (cli, operations):
         monkeypatch.setattr(module, "RETRY_PAUSES", (0, 0))
 
 
@@ -44,7 +45,9 @@ def test_a_stack_is_made_read_and_destroyed_through_lost_replies(cloud, cloud_pr
         return result
 
     despite("kms:Encrypt", lambda: project.create_stack("local", key))
-    despite("kms:Decrypt", lambda: asyncio.run(engine.operate(project, "local", Progress(), "up")))
+    despite(
+        "kms:Decrypt", lambda: asyncio.run(operations.operate(project, "local", Progress(), "up"))
+    )
     assert State.read(project, "local").deployment["secrets_providers"]["state"]["url"] == key
     for action in ("kms:Decrypt", "s3:GetObject"):
         assert despite(action, lambda: project.outputs("local"))["cluster"]["stack"] == "local"
@@ -100,5 +103,5 @@ def test_only_a_drop_before_any_step_is_tried_again(tmp_path, monkeypatch, said,
     (tmp_path / "pulumi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     with pytest.raises(ClusterError, match=said.rpartition(": ")[2]):
-        asyncio.run(engine.operate(Project(tmp_path), "dev", Progress(), "up"))
+        asyncio.run(operations.operate(Project(tmp_path), "dev", Progress(), "up"))
     assert (tmp_path / "tries").read_text().count("try") == tries

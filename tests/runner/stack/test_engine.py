@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 
 from runner.progress import Progress
-from runner.stack import engine
-from runner.stack.pulumi_cli import StackIsLocked
+from runner.pulumi_cli import operations
+from runner.pulumi_cli.project import StackIsLocked
 
 FAILED = """\
 Updating (dev):
@@ -29,7 +29,7 @@ Resources:
 
 
 def test_only_pulumis_errors_are_passed_on():
-    said = engine.complaint(FAILED.splitlines())
+    said = operations.complaint(FAILED.splitlines())
     assert said == "error: 1 error occurred:\n* creating EC2 VPC: VpcLimitExceeded"
 
 
@@ -37,7 +37,7 @@ def is_broken(host, pid, force):
     project = mock.Mock()
     locked = StackIsLocked("dev", f"  file:///x.json: created by me@{host} (pid {pid}) at noon")
     try:
-        asyncio.run(engine.break_lock(project, "dev", locked, force, Progress()))
+        asyncio.run(operations.break_lock(project, "dev", locked, force, Progress()))
     except StackIsLocked:
         project.run.assert_not_called()
         return False
@@ -55,7 +55,7 @@ def test_a_lock_whose_pid_has_passed_to_another_program_is_broken():
 
 
 def test_a_pulumi_that_is_running_here_keeps_its_lock_even_against_force(tmp_path, monkeypatch):
-    monkeypatch.setattr(engine, "_HOLDER_PATIENCE", 1)
+    monkeypatch.setattr(operations, "_HOLDER_PATIENCE", 1)
     (tmp_path / "pulumi").symlink_to("/bin/sh")
     with subprocess.Popen([tmp_path / "pulumi", "-c", "read x"], stdin=subprocess.PIPE) as holder:
         assert not is_broken(socket.gethostname(), holder.pid, force=True)

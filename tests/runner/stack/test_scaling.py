@@ -1,5 +1,5 @@
 from runner.domain.node import Node
-from runner.stack.scaling import leaving_order
+from runner.stack.scale import leaving_order
 
 
 def test_the_outdated_leave_first_then_the_dearer_then_the_newest():

@@ -5,9 +5,9 @@ import yaml
 
 from infra.model.errors import BadInput
 from runner.backends.aws.access import seconds_in
-from runner.stack import settings
-from runner.stack.pulumi_cli import Project, check_name
-from runner.stack.settings import Settings
+from runner.pulumi_cli import config
+from runner.pulumi_cli.config import Settings
+from runner.pulumi_cli.project import Project, check_name
 
 POOLS = {"gpu": {"instanceType": "g6.8xlarge", "nodes": 2}}
 
@@ -42,8 +42,8 @@ def test_writing_replaces_our_keys_alone_and_reads_back_the_same(tmp_path):
         "pools": {"gpu": POOLS["gpu"] | {"efa": False, "disk": 500, "idle_timeout": "5m"}},
         "job_defaults": {"env": {"PYTHON": "3.10"}},
     }
-    checked = Settings.parse(settings.namespaced(given), "here").config
-    settings.write(Project(tmp_path), "dev", given, checked)
+    checked = Settings.parse(config.namespaced(given), "here").config
+    config.write_config(Project(tmp_path), "dev", given, checked)
     read = Settings.of_file(file)
     assert read.config == checked
     assert (read.values["aws:profile"], read.values["aws:region"]) == ("lab", "eu-west-1")

@@ -11,7 +11,7 @@ import yaml
 from infra.model.config import NAMESPACE, StackConfig, from_pulumi
 from infra.model.errors import BadInput
 from infra.model.files import read_yaml
-from runner.stack.pulumi_cli import Project, StackIsNotUp
+from runner.pulumi_cli.project import Project, StackIsNotUp
 
 Config = Mapping[str, Any] | StackConfig
 """The `muster:` keys without their prefix, and also `region` or keys like `aws:profile`."""
@@ -97,7 +97,7 @@ def write_document(project: Project, stack: str, document: Mapping[str, Any]) ->
     project.stack_file(stack).write_text(yaml.safe_dump(dict(document), sort_keys=False), "utf-8")
 
 
-def write(project: Project, stack: str, given: Config, checked: StackConfig) -> None:
+def write_config(project: Project, stack: str, given: Config, checked: StackConfig) -> None:
     """Replaces the file's `muster:` keys, and keeps its salt and the keys of other namespaces."""
     document = read_document(project, stack)
     ours = (_OURS,) if project.name != NAMESPACE else (_OURS, "")

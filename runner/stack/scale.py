@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from infra.model.errors import BadInput, ClusterError, suggest
-from runner.cluster.machines import Machines
 from runner.domain.backend import Source, StackSource
 from runner.domain.node import Node
 from runner.domain.status import on_aws
 from runner.progress import counted, named
-from runner.stack.draining import Drained, drain, undrain
+from runner.remote.client import Machines
+from runner.remote.drain import Drained, drain, undrain
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from runner.progress import Progress
-from runner.stack.pulumi_cli import (
+from runner.pulumi_cli.project import (
     RETRY_PAUSES,
     ConnectionDropped,
     Project,

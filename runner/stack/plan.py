@@ -12,9 +12,9 @@ from infra.model.hardware import Interface
 from infra.model.paths import PathLike
 from infra.model.plan import Plan
 from infra.model.record import Record
-from runner.stack.engine import State
-from runner.stack.pulumi_cli import Project, short_name
-from runner.stack.settings import Config, Settings, namespaced
+from runner.pulumi_cli.config import Config, Settings, namespaced
+from runner.pulumi_cli.operations import State
+from runner.pulumi_cli.project import Project, short_name
 
 
 class LocalPool(Record):

@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING
 
 from infra.model.errors import BadInput, ClusterError, MusterError
 from runner.backends.open import open_stack
-from runner.cluster.machines import Machines
 from runner.domain.backend import Source
 from runner.domain.status import on_aws
 from runner.domain.store import Store
 from runner.node.paths import JobKeys
 from runner.node.results import STATUS_EVERY
 from runner.progress import Progress, named
-from runner.stack import engine
-from runner.stack.draining import drain, stop_jobs, undrain
-from runner.stack.engine import State
-from runner.stack.pulumi_cli import Project, StackIsLocked
-from runner.stack.settings import values_in
+from runner.pulumi_cli import operations
+from runner.pulumi_cli.config import values_in
+from runner.pulumi_cli.operations import State
+from runner.pulumi_cli.project import Project, StackIsLocked
+from runner.remote.client import Machines
+from runner.remote.drain import drain, stop_jobs, undrain
 
 if TYPE_CHECKING:
     from runner.backends.aws.cleanup import Remains
@@ -103,10 +103,10 @@ class _Pulumi:
 
     async def run(self, *words: str) -> None:
         try:
-            await engine.operate(self.project, self.stack, self.progress, *words)
+            await operations.operate(self.project, self.stack, self.progress, *words)
         except StackIsLocked as locked:
-            await engine.break_lock(self.project, self.stack, locked, self.force, self.progress)
-            await engine.operate(self.project, self.stack, self.progress, *words)
+            await operations.break_lock(self.project, self.stack, locked, self.force, self.progress)
+            await operations.operate(self.project, self.stack, self.progress, *words)
 
     async def clear_up(self, remains: "Remains | None") -> None:
         """The first refresh takes the lock, which shows that no `up` is still at work."""

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from infra.model.errors import MusterError
-from runner.cluster.machines import Machines
 from runner.concurrency import together
 from runner.domain.backend import NotYet
 from runner.domain.node import Node
 from runner.jobs.ledger import Ledger
 from runner.progress import counted, named
+from runner.remote.client import Machines
 from runner.remote.errors import Unreachable
 
 ANSWER_WITHIN = 30.0
