@@ -10,9 +10,9 @@ import timeit
 import pytest
 
 from runner import AsyncCluster, Job
-from runner.queue.board import Board
+from runner.jobs.queue_store import Board
 from runner.queue.controller import Controller
-from runner.queue.decision import Budget, Machine, Waiting, decide
+from runner.queue.scheduler import Budget, Machine, Waiting, decide
 from tests import rig
 
 

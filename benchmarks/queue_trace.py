@@ -4,7 +4,7 @@ import random
 import statistics
 from dataclasses import dataclass
 
-from runner.queue.decision import Waiting
+from runner.queue.scheduler import Waiting
 from tests.runner.queue.simulation import Pool, Simulation
 
 TICK = 10

@@ -28,7 +28,7 @@ def imports_in(place):
         ("infra/model", (*EDGES, "infra.aws", "infra.local")),
         ("runner", ("pulumi", "pulumi_aws", "tests")),
         ("runner/launchers", (*EDGES, "runner.remote", "runner.jobs")),
-        ("runner/queue/decision.py", (*EDGES, "runner.remote", "runner.cluster")),
+        ("runner/queue/scheduler.py", (*EDGES, "runner.remote", "runner.cluster")),
     ],
 )
 def test_imports_go_one_way(place, forbidden):

@@ -66,13 +66,13 @@ def spec(
 
 
 def _print_spec(found: "ResourceSpec") -> None:
-    from runner.spec import drawing
+    from runner.spec import render
 
-    common.print_table(drawing.NODE_HEADINGS, drawing.node_rows(found.node_specs))
+    common.print_table(render.NODE_HEADINGS, render.node_rows(found.node_specs))
     click.echo("NETWORK and GPU TO GPU are nominal, in Gbit/s each way.")
     if found.measurements:
         hosts = [node.host for node in found.node_specs]
-        click.echo("\n".join(["", *drawing.matrices(hosts, found.measurements)]))
+        click.echo("\n".join(["", *render.matrices(hosts, found.measurements)]))
 
 
 @click.command("import")

@@ -94,7 +94,7 @@ def cancel(cluster: "Cluster", job: str, as_json: bool) -> None:
 
 
 def _is_group(name: str) -> bool:
-    from runner.queue.submitting import GROUP_ID
+    from runner.queue.submit import GROUP_ID
 
     return GROUP_ID.fullmatch(name) is not None
 

@@ -10,7 +10,7 @@ from infra.model.errors import BadInput, MusterError
 from infra.model.paths import PathLike
 from runner.cluster.base import AsyncBase, Base, about
 from runner.concurrency import blocking, together
-from runner.doctor.examining import examine
+from runner.doctor.examine import examine
 from runner.doctor.report import Report
 from runner.domain.node import Node
 from runner.progress import counted, named

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from runner.domain.job import Job
     from runner.domain.records import JobInfo, Record
     from runner.jobs.handle import AsyncJobHandle, JobHandle
+    from runner.jobs.queue_store import Reasons
     from runner.node.task import Task
-    from runner.queue.board import Reasons
 
 
 class AsyncJobs(AsyncBase):
@@ -37,7 +37,7 @@ class AsyncJobs(AsyncBase):
 
     async def jobs(self) -> list[JobInfo]:
         """Oldest first."""
-        from runner.queue.board import Reasons
+        from runner.jobs.queue_store import Reasons
 
         reasons = Reasons(self._source)
         return await together(
@@ -46,7 +46,7 @@ class AsyncJobs(AsyncBase):
 
     async def job(self, wanted: str | None = None) -> AsyncJobHandle:
         """By id, the end of one, or name. The newest by default."""
-        from runner.jobs.ledger import JOB_ID, Ledger, matching
+        from runner.jobs.job_store import JOB_ID, Ledger, matching
 
         if (
             wanted
@@ -62,14 +62,14 @@ class AsyncJobs(AsyncBase):
         return self._handle(records[-1])
 
     def _handle(self, record: Record, reasons: Reasons | None = None) -> AsyncJobHandle:
-        from runner.jobs.course import Course
+        from runner.jobs.driver import Course
         from runner.jobs.handle import AsyncJobHandle
 
         return AsyncJobHandle(self._machines, Course(self._machines, record), reasons)
 
     async def _records(self) -> list[Record]:
-        from runner.jobs.ledger import Ledger, all_records
-        from runner.queue.board import Board
+        from runner.jobs.job_store import Ledger, all_records
+        from runner.jobs.queue_store import Board
 
         records = await all_records(self._source.store)
         if self._source.nodes_reach_store:

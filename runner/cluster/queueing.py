@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from runner.domain.job import Job
     from runner.domain.records import Outcome, Record
     from runner.jobs.handle import AsyncJobHandle, JobHandle
-    from runner.queue.board import Board
+    from runner.jobs.queue_store import Board
 
 Sweep = Mapping[str, Sequence[object]]
 
@@ -44,10 +44,10 @@ class AsyncQueueing(AsyncJobs):
         down: bool = False,
     ) -> list[AsyncJobHandle]:
         """Queues a job for every combination of values. They share a `group`."""
-        from runner.queue import submitting
+        from runner.queue import submit
 
-        shared, records = await submitting.plan(self._machines, job, priority, sweep, down)
-        handles = await submitting.submit(self._machines, shared, records, resume)
+        shared, records = await submit.plan(self._machines, job, priority, sweep, down)
+        handles = await submit.submit(self._machines, shared, records, resume)
         if not await self.ensure_controller():
             self._progress.warn(
                 "No controller is alive, and nothing starts without one: run `controller "
@@ -59,12 +59,12 @@ class AsyncQueueing(AsyncJobs):
         self, job: Job, sweep: Sweep | None = None, *, priority: int = 0
     ) -> list[Record]:
         """The records that `submit` would store."""
-        from runner.queue import submitting
+        from runner.queue import submit
 
-        return (await submitting.plan(self._machines, job, priority, sweep))[1]
+        return (await submit.plan(self._machines, job, priority, sweep))[1]
 
     async def group(self, group: str) -> list[AsyncJobHandle]:
-        from runner.queue.submitting import members_of
+        from runner.queue.submit import members_of
 
         return [self._handle(record) for record in await members_of(self._source.store, group)]
 
@@ -113,7 +113,7 @@ class AsyncQueueing(AsyncJobs):
         return False
 
     async def queue_state(self) -> QueueState:
-        from runner.jobs.ledger import Ledger
+        from runner.jobs.job_store import Ledger
 
         board = self._board()
         notes, ids = await board.notes(), await board.job_ids()
@@ -129,7 +129,7 @@ class AsyncQueueing(AsyncJobs):
         return QueueState(notes.alive, waiting, len(ids) - sum(waiting.values()))
 
     def _board(self) -> Board:
-        from runner.queue.board import Board
+        from runner.jobs.queue_store import Board
 
         return Board(self._source)
 

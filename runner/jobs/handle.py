@@ -11,15 +11,14 @@ from infra.model.errors import BadInput, MusterError
 from runner.concurrency import Blocking, blocking, together
 from runner.domain.node import Node
 from runner.domain.records import Attempt, JobInfo, Outcome
-from runner.jobs import results
-from runner.jobs.backlog import Backlog
-from runner.jobs.course import Course
-from runner.jobs.logs import Cursor
+from runner.jobs import outputs
+from runner.jobs.driver import Course
+from runner.jobs.logs import Backlog, Cursor
+from runner.jobs.monitor import nodes_of
+from runner.jobs.queue_store import Reasons
 from runner.jobs.supervisors import tell
 from runner.jobs.verdict import CANCELLED
-from runner.jobs.watch import nodes_of
 from runner.output import LabelledOutput, Output
-from runner.queue.board import Reasons
 from runner.remote.client import Machines
 
 
@@ -124,7 +123,7 @@ class AsyncJobHandle:
     async def fetch(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Writes the job's outputs, as last stored, into `folder`."""
         await self._course.look()  # collects from nodes that cannot reach the store
-        return await asyncio.to_thread(results.fetch, self._ledger, Path(folder))
+        return await asyncio.to_thread(outputs.fetch, self._ledger, Path(folder))
 
     async def remove(self) -> int:
         """Deletes the job from the store and its nodes. Returns the bytes freed in the store."""

@@ -10,17 +10,17 @@ from infra.model.errors import MusterError
 from runner.concurrency import together
 from runner.domain.job import Job
 from runner.domain.topology import ring_order
-from runner.jobs import placement, results
-from runner.jobs.claiming import preferred
-from runner.jobs.course import Course
+from runner.jobs import outputs, placement
+from runner.jobs.claims import preferred
+from runner.jobs.driver import Course
 from runner.jobs.handle import AsyncJobHandle
-from runner.jobs.ledger import Ledger
-from runner.jobs.nodes import start_on_enough
+from runner.jobs.job_store import Ledger
+from runner.jobs.queue_store import Board
+from runner.jobs.restart import start_on_enough
 from runner.jobs.start import tasks_on
 from runner.jobs.submission import Submission, prepare
 from runner.node.task import Task
 from runner.progress import counted
-from runner.queue.board import Board
 from runner.remote.client import Machines
 
 
@@ -48,8 +48,8 @@ async def dry_run(machines: Machines, job: Job, resume: str | None) -> list[Task
     """It claims and starts nothing, and connects to a node only if its slots are not known."""
     job, submission, counts = await _plan(machines, job)
     if resume:
-        earlier = await results.find_earlier(machines.source.store, resume)
-        await asyncio.to_thread(results.outputs_to_resume, earlier)
+        earlier = await outputs.find_earlier(machines.source.store, resume)
+        await asyncio.to_thread(outputs.outputs_to_resume, earlier)
     live, chosen = await machines.source.nodes(), []
     for pool, count in counts.items():
         there = preferred([node for node in live if node.pool == pool], count)[:count]
@@ -67,8 +67,8 @@ async def launch(machines: Machines, job: Job, resume: str | None, down: bool) -
     """If it raises or is interrupted, no job is left running and no node was added."""
     source = machines.source
     job, submission, counts = await _plan(machines, job)
-    earlier = await results.find_earlier(source.store, resume) if resume else None
-    inherited = await asyncio.to_thread(results.outputs_to_resume, earlier) if earlier else {}
+    earlier = await outputs.find_earlier(source.store, resume) if resume else None
+    inherited = await asyncio.to_thread(outputs.outputs_to_resume, earlier) if earlier else {}
     record = submission.record.model_copy(
         update={"down": down, "resumed_from": earlier and earlier.id}
     )
@@ -82,7 +82,7 @@ async def launch(machines: Machines, job: Job, resume: str | None, down: bool) -
             await asyncio.to_thread(source.vault.keep, record.id, submission.secrets)
         if earlier:
             machines.progress.waiting(f"Copying the outputs of job {earlier.id}")
-            await asyncio.to_thread(results.inherit, ledger, earlier, inherited)
+            await asyncio.to_thread(outputs.inherit, ledger, earlier, inherited)
         attempt = await start_on_enough(machines, replace(submission, record=record), counts)
     except BaseException:
         with suppress(MusterError):

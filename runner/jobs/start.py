@@ -13,9 +13,9 @@ from runner.concurrency import together
 from runner.domain.job import Job
 from runner.domain.node import Node
 from runner.domain.records import Attempt, Member, Record, Verdict
-from runner.jobs import collecting
-from runner.jobs.claiming import Claims
-from runner.jobs.ledger import Ledger
+from runner.jobs import outputs
+from runner.jobs.claims import Claims
+from runner.jobs.job_store import Ledger
 from runner.jobs.submission import Submission
 from runner.jobs.supervisors import start_supervisors
 from runner.jobs.tasks import tasks_for
@@ -142,7 +142,7 @@ async def _send_code(
 async def _connect_to_store(machines: Machines, ledger: Ledger, node: Node, task: Task) -> None:
     """Finds out now, and not in three days, whether the node's results can be kept."""
     if task["store"] is None:
-        await collecting.seed(await machines.agent(node), ledger)
+        await outputs.seed(await machines.agent(node), ledger)
         return
     region = task["aws"]["store_region"] if task["aws"] else ""
     try:

@@ -9,7 +9,7 @@ from infra.model.errors import BadInput
 from runner.domain.job import Job
 from runner.domain.records import Record
 from runner.jobs import checks
-from runner.jobs.ledger import new_id
+from runner.jobs.job_store import new_id
 from runner.remote import git
 from runner.remote.workdir import Snapshot, take_snapshot
 

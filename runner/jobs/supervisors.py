@@ -8,8 +8,8 @@ from infra.model.errors import MusterError
 from runner.concurrency import together
 from runner.domain.node import Node
 from runner.domain.records import Attempt
-from runner.jobs.claiming import Busy
-from runner.jobs.ledger import Ledger
+from runner.jobs.claims import Busy
+from runner.jobs.job_store import Ledger
 from runner.jobs.submission import Submission
 from runner.node.causes import DISK_FULL
 from runner.node.task import Cause, Start, Task, failure, new_status

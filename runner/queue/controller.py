@@ -11,14 +11,14 @@ from contextlib import suppress
 
 from infra.model.errors import BadInput, ClusterError, MusterError
 from runner.concurrency import together
-from runner.jobs.nodes import give_back
+from runner.jobs.queue_store import NOTES_EVERY, Board, Notes
+from runner.jobs.restart import give_back
 from runner.progress import counted
-from runner.queue import fitting
-from runner.queue.board import NOTES_EVERY, Board, Notes
-from runner.queue.decision import Budget, Decision, Waiting, decide
-from runner.queue.survey import Sight, Survey
-from runner.queue.tending import Jobs
-from runner.queue.troubles import Troubles
+from runner.queue import routing
+from runner.queue.backoff import Troubles
+from runner.queue.job_tracker import Jobs
+from runner.queue.node_poller import Sight, Survey
+from runner.queue.scheduler import Budget, Decision, Waiting, decide
 from runner.remote.client import Machines
 
 _POLL = 0.5
@@ -92,7 +92,7 @@ class Controller:
             self._has_read_notes = True
         queued = {
             p
-            for pools in fitting.queues_of(source.queues, source.pools, source.head).values()
+            for pools in routing.queues_of(source.queues, source.pools, source.head).values()
             for p in pools
         }
         pools = [name for name, pool in source.pools.items() if name in queued or pool.idle_timeout]

@@ -11,7 +11,7 @@ from infra.model.errors import MusterError
 from runner.concurrency import together
 from runner.domain.backend import NotYet
 from runner.domain.node import Node
-from runner.jobs.ledger import Ledger
+from runner.jobs.job_store import Ledger
 from runner.progress import counted, named
 from runner.remote.client import Machines
 from runner.remote.errors import Unreachable

@@ -9,7 +9,7 @@ import sys
 from infra.model.errors import MusterError
 from runner.progress import Progress
 from runner.queue.controller import Controller
-from runner.service.serving import Service
+from runner.service.server import Service
 
 
 def main() -> int:

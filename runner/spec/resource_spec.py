@@ -9,7 +9,7 @@ from typing import Any, Self
 from infra.model.errors import BadInput, suggest
 from runner.formats.host_lists import read_hosts
 from runner.progress import Progress
-from runner.spec import writing
+from runner.spec import render
 from runner.spec.devices import Bandwidth, Connectivity, DeviceSpec, DeviceType, SSHConfig
 from runner.spec.measurements import Measurement, slow_nodes
 from runner.spec.nodes import NodeSpec, from_host
@@ -159,11 +159,11 @@ class ResourceSpec:
         return len(set(here.switches) ^ set(there.switches)) + 1
 
     def to_json(self) -> dict[str, Any]:
-        return writing.as_json(self.node_specs, self.measurements, self.slow_nodes)
+        return render.as_json(self.node_specs, self.measurements, self.slow_nodes)
 
     def to_autodist(self, key_file: str | None = None) -> str:
         """A `resource_spec.yml`. `key_file` is where the chief will find the SSH key."""
-        return writing.as_autodist(self.node_specs, key_file)
+        return render.as_autodist(self.node_specs, key_file)
 
     def _device(self, given: Device) -> DeviceSpec:
         name = str(given)

@@ -10,7 +10,7 @@ from infra.model.errors import ClusterError
 from infra.model.names import Names
 from infra.model.outputs import TAG_ROLE, read_cluster_output
 from runner.progress import Progress
-from runner.service import bundle, serving
+from runner.service import bundle, server
 from tests.infra.aws.accounts import account_of
 from tests.rig import policy, wait_for
 from tests.runner.aws.stacks import simulated_stack
@@ -83,7 +83,7 @@ def test_only_a_new_version_that_works_replaces_the_running_one(stack, monkeypat
 
 
 def test_the_service_starts_anew_when_the_output_changes_and_outlasts_a_bad_one(stack, monkeypatch):
-    monkeypatch.setattr(serving, "REREAD_EVERY", 0.05)
+    monkeypatch.setattr(server, "REREAD_EVERY", 0.05)
     name, seen = Names(stack.output.creation_id).output_parameter, []
 
     def publish(text):
@@ -99,6 +99,6 @@ def test_the_service_starts_anew_when_the_output_changes_and_outlasts_a_bad_one(
             publish("edited")
             await asyncio.sleep(60)
 
-    service = serving.Service(stack.cloud.region, stack.output.creation_id, Mending())
+    service = server.Service(stack.cloud.region, stack.output.creation_id, Mending())
     asyncio.run(service.serve(work))
     assert seen == [{"q": ["work"]}, {"r": ["work"]}]

@@ -5,7 +5,7 @@ import pytest
 
 from runner import ClusterError
 from runner.domain.records import Attempt
-from runner.jobs.ledger import Ledger
+from runner.jobs.job_store import Ledger
 from runner.jobs.supervisors import start_supervisors
 from runner.remote.agent import NodeError
 from runner.store.folder import Folder

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from runner.queue.decision import Budget, Machine, decide
+from runner.queue.scheduler import Budget, Machine, decide
 
 
 @dataclass

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from runner.queue.decision import Budget, Machine, Placement, Waiting, decide
+from runner.queue.scheduler import Budget, Machine, Placement, Waiting, decide
 from tests.runner.queue.simulation import Pool, Simulation
 
 BOTH = ("spot", "backup")

@@ -2,7 +2,7 @@ import time
 
 from runner.domain.backend import NoCapacity
 from runner.domain.node import Node
-from runner.queue.troubles import NO_CAPACITY_PAUSE, Troubles
+from runner.queue.backoff import NO_CAPACITY_PAUSE, Troubles
 from runner.remote.client import BootFailed
 
 

@@ -16,7 +16,7 @@ from runner.domain.backend import StackSource
 from runner.progress import Progress
 from runner.remote.client import Machines
 from runner.service import bundle, install
-from runner.service.serving import from_inside
+from runner.service.server import from_inside
 from tests.infra.model.planning import config, plan
 from tests.rig.paths import ROOT
 

@@ -4,8 +4,8 @@ from itertools import combinations, permutations
 import pytest
 
 from runner.node import measure
-from runner.spec.drawing import matrices
 from runner.spec.measurements import Measurement, rounds, slow_nodes
+from runner.spec.render import matrices
 
 
 def results(speeds, delays=None):

@@ -13,10 +13,10 @@ from runner import BadInput, Cluster
 from runner.backends.store_only import ArchiveSource
 from runner.domain.records import Attempt
 from runner.domain.store import StoreError, StoreOutage
-from runner.jobs import results
-from runner.jobs.ledger import Ledger
+from runner.jobs import outputs
+from runner.jobs.job_store import Ledger
+from runner.jobs.queue_store import Board, Notes
 from runner.node import logformat
-from runner.queue.board import Board, Notes
 from runner.store.folder import Folder
 from runner.store.s3 import S3
 
@@ -142,10 +142,10 @@ def test_a_job_resumes_from_another_stack_and_keeps_its_own_copy(store, tmp_path
         other = S3(store.url + "2", store._client, store._owner)
     else:
         other = Folder(store.root.with_name("other"))
-    earlier = asyncio.run(results.find_earlier(other, "20260101-000000-aaaaaa"))
-    results.inherit(Ledger(other, "new"), earlier, results.outputs_to_resume(earlier))
+    earlier = asyncio.run(outputs.find_earlier(other, "20260101-000000-aaaaaa"))
+    outputs.inherit(Ledger(other, "new"), earlier, outputs.outputs_to_resume(earlier))
     store.delete_all(ROOT)
-    (file,) = results.fetch(Ledger(other, "new"), tmp_path / "out")
+    (file,) = outputs.fetch(Ledger(other, "new"), tmp_path / "out")
     assert file.read_bytes() == b"42"
 
 

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from runner.domain.backend import UNKNOWN, Source
 from runner.domain.records import Record, Stored, Versioned
-from runner.jobs.ledger import decode, encode
+from runner.jobs.job_store import decode, encode
 
 NOTES_EVERY = 20.0
 _DEAD_AFTER = 90.0

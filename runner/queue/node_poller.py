@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from infra.model.errors import MusterError
 from runner.concurrency import together
 from runner.domain.node import Node
-from runner.queue.decision import Machine
+from runner.queue.scheduler import Machine
 from runner.remote.client import BootFailed, Machines
 
 _ANSWER_WITHIN = 5.0

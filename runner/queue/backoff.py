@@ -4,7 +4,7 @@ import time
 
 from infra.model.errors import BadInput, MusterError
 from runner.domain.backend import NoCapacity
-from runner.queue.board import PoolNotes
+from runner.jobs.queue_store import PoolNotes
 from runner.remote.client import BootFailed
 
 NO_CAPACITY_PAUSE = 180.0

@@ -10,12 +10,12 @@ from runner.domain.job import Job
 from runner.domain.outcome import details, headline
 from runner.domain.records import Attempt, Outcome, Record, Verdict
 from runner.domain.store import StoreError, StoreOutage
-from runner.jobs import nodes
-from runner.jobs.ledger import Ledger
+from runner.jobs import restart
+from runner.jobs.job_store import Ledger
 from runner.jobs.logs import Cursor, show_stored
+from runner.jobs.monitor import Watch, nodes_of
 from runner.jobs.submission import Submission
 from runner.jobs.verdict import CANCELLED, may_restart, outcome_of
-from runner.jobs.watch import Watch, nodes_of
 from runner.output import Output
 from runner.remote.client import Machines
 from runner.remote.workdir import Snapshot
@@ -116,7 +116,7 @@ class Course:
         if self.record.down and ran:
             with suppress(MusterError):
                 used = await nodes_of(self._machines, self.record, ran[-1])
-                await nodes.give_back(self._machines, list(used.values()))
+                await restart.give_back(self._machines, list(used.values()))
         return outcome
 
     async def _restart(self, attempts: list[Attempt], verdict: Verdict) -> None:
@@ -124,7 +124,7 @@ class Course:
         which = f"Attempt {len(attempts)} of {self._job.restarts + 1}"
         said = f"{which} failed: {headline(verdict.failure)}."
         self._machines.progress.warn("\n".join([said, *details(verdict), "Restarting."]))
-        await nodes.restart(self._machines, await self.submission(), attempts, verdict)
+        await restart.restart(self._machines, await self.submission(), attempts, verdict)
 
     async def submission(self) -> Submission:
         """The job as it was handed in, from the store and the vault."""

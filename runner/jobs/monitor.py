@@ -2,7 +2,9 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from infra.model.errors import ClusterError, MusterError
 from runner.concurrency import together
@@ -10,18 +12,63 @@ from runner.domain.job import Job
 from runner.domain.node import Node
 from runner.domain.records import Attempt, Record, Verdict
 from runner.domain.store import StoreError
-from runner.jobs import collecting
-from runner.jobs.ledger import Ledger
+from runner.jobs import outputs
+from runner.jobs.job_store import Ledger
 from runner.jobs.logs import Cursor, decode
 from runner.jobs.supervisors import tell
-from runner.jobs.trails import Trail, presumed_dead
 from runner.jobs.verdict import judge
 from runner.node import logformat
 from runner.node.coordination import pace
-from runner.node.task import Cause, Failure, failure
+from runner.node.task import Cause, Failure, Status, failure
 from runner.output import Output
 from runner.progress import named
 from runner.remote.client import Machines
+
+_STORE_SILENCE = 120.0
+"""Beyond `lost_after`. A live node rewrites its status in the store every 30 s."""
+_START_PATIENCE = 120.0
+
+
+@dataclass
+class Trail:
+    rank: int
+    name: str
+    pace: float
+    """How long the node may hold a request for news."""
+    node: Node | None = None
+    status: Status | None = None
+    settled: bool = False
+    silent_since: float | None = None
+    failing: bool = False
+    never_started: bool = False
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    @property
+    def out_of_touch(self) -> bool:
+        overdue = time.monotonic() - (self.silent_since or float("inf")) > 2.5 * self.pace
+        return not self.settled and (self.node is None or self.failing or overdue)
+
+
+def presumed_dead(
+    trail: Trail, trails: Sequence[Trail], quiet_for: float, queued: bool, lost_after: float | None
+) -> tuple[Cause, str] | None:
+    """Our own silence proves nothing, since it may be this machine that is cut off.
+
+    `quiet_for` is the age of its status in the store. `lost_after` is None where nodes write none.
+    """
+    for other in trails:
+        for found in other.status["failures"] if other.status and other is not trail else ():
+            if found["node"] == trail.name and found["cause"] == "node_lost":
+                return "node_lost", found["excerpt"]
+    if queued and trail.never_started and not any(each.status for each in trails):
+        return None  # a controller was killed as it started this, and the next will finish
+    if trail.never_started and quiet_for > _START_PATIENCE:
+        return "node_lost", f"The job never started on {trail.name}, or its files are gone."
+    if lost_after is not None and quiet_for > lost_after + _STORE_SILENCE:
+        text = f"{trail.name} has not been heard from, and has stopped writing to the store."
+        return "node_lost", text
+    return None
+
 
 _LEAST_PATIENCE = 120.0
 
@@ -104,7 +151,7 @@ class Watch:
         if self._carries and not self._output:
             for trail in self._trails:
                 key = (self._attempt.number, trail.rank)
-                self._cursor.setdefault(key, collecting.copied_log_size(self._ledger, *key))
+                self._cursor.setdefault(key, outputs.copied_log_size(self._ledger, *key))
 
     def _offset(self, trail: Trail) -> int | None:
         wanted = self._output or self._carries
@@ -131,7 +178,7 @@ class Watch:
                 moved = await self._take(trail, offset, data, copy=self._carries)
                 final = trail.status if self._is_whole(trail) else None
                 if self._carries and (final or time.monotonic() - collected > trail.pace):
-                    await collecting.collect(
+                    await outputs.collect(
                         agent, self._ledger, self._attempt.number, trail.rank, final
                     )
                     collected = time.monotonic()
@@ -168,7 +215,7 @@ class Watch:
             data = data[at - offset :]
             frames, size = decode(data)
             if copy:
-                collecting.copy_log(self._ledger, *key, at, data[:size])
+                outputs.copy_log(self._ledger, *key, at, data[:size])
             self._cursor[key] = at + size
             if self._output and frames:
                 await asyncio.shield(asyncio.to_thread(self._output.write, trail.name, frames))

@@ -13,13 +13,13 @@ from runner.concurrency import together
 from runner.domain.job import Job
 from runner.domain.records import Record
 from runner.domain.store import Store
-from runner.jobs import checks, results
-from runner.jobs.course import Course
+from runner.jobs import checks, outputs
+from runner.jobs.driver import Course
 from runner.jobs.handle import AsyncJobHandle
-from runner.jobs.ledger import JOB_ID, Ledger, new_id
+from runner.jobs.job_store import JOB_ID, Ledger, new_id
+from runner.jobs.queue_store import Board
 from runner.jobs.submission import Submission, prepare
-from runner.queue import fitting
-from runner.queue.board import Board
+from runner.queue import routing
 from runner.remote import sync
 from runner.remote.client import Machines
 
@@ -36,12 +36,12 @@ async def plan(
     """The code and secrets that the jobs share, and a record for each."""
     source = machines.source
     job = job.over(source.job_defaults)
-    queues = fitting.queues_of(source.queues, source.pools, source.head)
-    queue = fitting.queue_for(job, queues)
-    fitting.check_fits(
+    queues = routing.queues_of(source.queues, source.pools, source.head)
+    queue = routing.queue_for(job, queues)
+    routing.check_fits(
         job, queue, [source.pools[name] for name in queues[queue]], await source.nodes()
     )
-    jobs = fitting.sweep(job, sweep) if sweep else [job]
+    jobs = routing.sweep(job, sweep) if sweep else [job]
     shared = await asyncio.to_thread(prepare, jobs[0], source.identity, job.nodes or 1)
     group, now, records = f"group-{new_id()}" if sweep else None, time.time(), []
     for place, each in enumerate(jobs):
@@ -71,8 +71,8 @@ async def submit(
 ) -> list[AsyncJobHandle]:
     """All of them, or if it is interrupted, none."""
     source = machines.source
-    earlier = await results.find_earlier(source.store, resume) if resume else None
-    inherited = await asyncio.to_thread(results.outputs_to_resume, earlier) if earlier else {}
+    earlier = await outputs.find_earlier(source.store, resume) if resume else None
+    inherited = await asyncio.to_thread(outputs.outputs_to_resume, earlier) if earlier else {}
     records = [
         record.model_copy(update={"resumed_from": earlier and earlier.id}) for record in records
     ]
@@ -85,7 +85,7 @@ async def submit(
         if shared.secrets:
             source.vault.keep(ledger.id, shared.secrets)
         if earlier:
-            results.inherit(ledger, earlier, inherited)
+            outputs.inherit(ledger, earlier, inherited)
 
     async def enqueue(ledger: Ledger, record: Record) -> None:
         # The marker first: a record without one would wait for ever, unseen.

@@ -11,7 +11,7 @@ from runner.concurrency import together
 from runner.domain.job import Job
 from runner.domain.node import Node
 from runner.domain.records import Attempt, Verdict
-from runner.jobs.claiming import Busy
+from runner.jobs.claims import Busy
 from runner.jobs.start import start_attempt
 from runner.jobs.submission import Submission
 from runner.progress import counted, named

@@ -12,14 +12,14 @@ from runner.domain.node import Node
 from runner.domain.outcome import headline
 from runner.domain.records import Attempt, Failure, Outcome, Verdict
 from runner.domain.store import Damaged
-from runner.jobs.claiming import Busy
-from runner.jobs.course import Course, Unstartable
-from runner.jobs.ledger import Ledger
+from runner.jobs.claims import Busy
+from runner.jobs.driver import Course, Unstartable
+from runner.jobs.job_store import Ledger
+from runner.jobs.monitor import Watch, nodes_of
+from runner.jobs.queue_store import Board
 from runner.jobs.start import finish_starting, start_attempt
-from runner.jobs.watch import Watch, nodes_of
-from runner.queue import fitting
-from runner.queue.board import Board
-from runner.queue.decision import Placement, Waiting
+from runner.queue import routing
+from runner.queue.scheduler import Placement, Waiting
 from runner.remote.agent import NodeError
 from runner.remote.client import Machines
 
@@ -70,17 +70,17 @@ class Jobs:
 
     def waiting(self, nodes: Sequence[Node]) -> list[Waiting]:
         source = self._source
-        queues = fitting.queues_of(source.queues, source.pools, source.head)
+        queues = routing.queues_of(source.queues, source.pools, source.head)
         fits: dict[tuple[object, ...], tuple[str, ...]] = {}
         found = []
         for tended in self._jobs.values():
             record, job = tended.course.record, tended.job
             if tended.follower is None and tended.not_before <= time.monotonic():
-                shape = (record.queue, job.pool, record.nodes, slots := fitting.slots_of(job))
+                shape = (record.queue, job.pool, record.nodes, slots := routing.slots_of(job))
                 if shape not in fits:
                     names = queues.get(record.queue or "", ())
                     fits[shape] = tuple(
-                        n for n in names if not fitting.why_never(job, source.pools[n], nodes)
+                        n for n in names if not routing.why_never(job, source.pools[n], nodes)
                     )
                 found.append(
                     Waiting(
