@@ -18,7 +18,7 @@ from benchmarks.checkpoint import BUCKET, REGION
 from benchmarks.harness import Cost, Words, measure, race, report, run, run_chosen, seconds_of
 from benchmarks.servers import Servers
 from runner import Cluster, Job
-from runner.node import wire
+from runner.node import protocol
 
 _edits = itertools.count()
 
@@ -49,12 +49,12 @@ def _bytes_sent(hosts: Servers, nodes: int) -> tuple[int, int]:
     _edit(hosts)
     with (
         Cluster.from_hosts(hosts.hostfile, ssh_config=hosts.ssh_config) as cluster,
-        mock.patch.object(wire, "encode", wraps=wire.encode) as encode,
+        mock.patch.object(protocol, "encode", wraps=protocol.encode) as encode,
     ):
         job = Job(run=["true"], launcher="shell", workdir=hosts.work, nodes=nodes)
         assert cluster.launch(job).wait().succeeded
     messages = [call.args for call in encode.call_args_list]
-    return sum(len(each[1]) for each in messages), sum(len(wire.encode(*m)) for m in messages)
+    return sum(len(each[1]) for each in messages), sum(len(protocol.encode(*m)) for m in messages)
 
 
 def sync_after_one_edit() -> None:

@@ -11,7 +11,7 @@ from runner.domain.backend import Login, Pool, Source
 from runner.domain.node import Node
 from runner.formats.host import Host
 from runner.formats.host_lists import read_hosts
-from runner.node.task import Cause
+from runner.node.protocol import Cause
 from runner.progress import Progress
 from runner.store.folder import FileVault, Folder
 

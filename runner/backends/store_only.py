@@ -11,7 +11,7 @@ from infra.model.paths import aws_store, local_store
 from runner.domain.backend import UNKNOWN, Login, Source
 from runner.domain.node import Node
 from runner.domain.store import Store, Vault
-from runner.node.task import Cause
+from runner.node.protocol import Cause
 from runner.pulumi_cli.project import Project, short_name
 from runner.store.folder import FileVault, Folder
 

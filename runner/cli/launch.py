@@ -11,7 +11,7 @@ from runner.cli.job_options import job_from, job_options
 
 if TYPE_CHECKING:
     from runner import JobHandle, LabelledOutput, Outcome
-    from runner.node.task import Task
+    from runner.node.protocol import Task
 
 
 @click.command(context_settings=common.TAKES_A_COMMAND)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from runner.domain.records import JobInfo, Record
     from runner.jobs.handle import AsyncJobHandle, JobHandle
     from runner.jobs.queue_store import Reasons
-    from runner.node.task import Task
+    from runner.node.protocol import Task
 
 
 class AsyncJobs(AsyncBase):

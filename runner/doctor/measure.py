@@ -1,4 +1,4 @@
-"""Runs `runner/node/measure.py` on every node, and pairs them off round by round."""
+"""Runs `runner/node/bin/measure.py` on every node, and pairs them off round by round."""
 
 import json
 import secrets
@@ -9,7 +9,7 @@ from typing import Any
 from infra.model.errors import ClusterError
 from runner.concurrency import together
 from runner.domain.node import Node
-from runner.node.measure import MARK
+from runner.node.bin.measure import MARK
 from runner.remote.agent import package
 from runner.remote.client import Machines
 from runner.remote.connections import Session
@@ -21,7 +21,7 @@ async def measure(
     machines: Machines, nodes: Mapping[str, Node], seconds: float, most_rounds: int
 ) -> list[Measurement]:
     """`nodes` are ready, so they have our code, and are keyed by the name to report."""
-    command = f"exec python3 -I -S ~/.muster/code/{package()[0]}/muster_node/measure.py"
+    command = f"exec python3 -I -S ~/.muster/code/{package()[0]}/muster_node/bin/measure.py"
     token = secrets.token_hex(16)
     sessions: dict[str, Session] = {}
     ports: dict[str, int] = {}

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from infra.model.errors import ClusterError
 from runner.domain.node import Node
 from runner.domain.store import Store, Vault
-from runner.node.task import Aws, Cause
+from runner.node.protocol import Aws, Cause
 from runner.progress import Progress
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from runner.node.task import Cause
+from runner.node.protocol import Cause
 
 VERSION = 1
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]

@@ -4,7 +4,7 @@ import builtins
 from typing import Protocol
 
 from infra.model.errors import ClusterError
-from runner.node.folder_store import Objects
+from runner.node.outputs.folder_store import Objects
 
 
 class StoreError(ClusterError):

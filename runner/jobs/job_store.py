@@ -13,7 +13,7 @@ from runner.domain.records import VERSION, Attempt, Outcome, Record, Versioned
 from runner.domain.store import Damaged, Store
 from runner.node.logformat import PAGE
 from runner.node.paths import JobKeys
-from runner.node.task import Status
+from runner.node.protocol import Status
 
 R = TypeVar("R", bound=Versioned)
 JOB_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")

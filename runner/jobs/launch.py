@@ -19,7 +19,7 @@ from runner.jobs.queue_store import Board
 from runner.jobs.restart import start_on_enough
 from runner.jobs.start import tasks_on
 from runner.jobs.submission import Submission, prepare
-from runner.node.task import Task
+from runner.node.protocol import Task
 from runner.progress import counted
 from runner.remote.client import Machines
 

@@ -18,8 +18,8 @@ from runner.jobs.logs import Cursor, decode
 from runner.jobs.supervisors import tell
 from runner.jobs.verdict import judge
 from runner.node import logformat
-from runner.node.coordination import pace
-from runner.node.task import Cause, Failure, Status, failure
+from runner.node.protocol import Cause, Failure, Status, failure
+from runner.node.supervisor.coordination import pace
 from runner.output import Output
 from runner.progress import named
 from runner.remote.client import Machines

@@ -12,10 +12,11 @@ from infra.model.errors import BadInput
 from runner.backends.store_only import open_store
 from runner.domain.store import Store, StoreError
 from runner.jobs.job_store import JOB_ID, Ledger, all_records, matching
-from runner.node import disk, manifests
+from runner.node import disk
 from runner.node.logformat import PAGE
-from runner.node.outputs import objects_of
-from runner.node.task import Status
+from runner.node.outputs import manifests
+from runner.node.outputs.mirror import objects_of
+from runner.node.protocol import Status
 from runner.remote import sync
 from runner.remote.agent import Agent, NodeError
 from runner.store.folder import Folder

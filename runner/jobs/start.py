@@ -20,7 +20,7 @@ from runner.jobs.submission import Submission
 from runner.jobs.supervisors import start_supervisors
 from runner.jobs.tasks import tasks_for
 from runner.launchers.base import Share
-from runner.node.task import Task
+from runner.node.protocol import Task
 from runner.remote import sync
 from runner.remote.agent import NodeError
 from runner.remote.client import Machines

@@ -12,7 +12,7 @@ from runner.jobs.claims import Busy
 from runner.jobs.job_store import Ledger
 from runner.jobs.submission import Submission
 from runner.node.causes import DISK_FULL
-from runner.node.task import Cause, Start, Task, failure, new_status
+from runner.node.protocol import Cause, Start, Task, failure, new_status
 from runner.remote.agent import NodeError
 from runner.remote.client import Machines
 

@@ -7,7 +7,7 @@ from runner.domain.job import Job
 from runner.domain.records import Record
 from runner.launchers import deepspeed, env, mpi, ray, shell, torchrun
 from runner.launchers.base import Share
-from runner.node.task import VERSION, Aws, Container, Launch, Limits, Peer, Setup, Task
+from runner.node.protocol import VERSION, Aws, Container, Launch, Limits, Peer, Setup, Task
 
 GRACE = 30.0
 DEADLINE_GRACE = 300.0

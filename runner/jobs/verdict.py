@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from runner.domain.records import Failure, Outcome, State, Verdict
-from runner.node import task
+from runner.node import protocol
 from runner.node.causes import blame, doubt
 
 _EXIT_STATUS = {"cancelled": 130, "timeout": 124, "hang": 124, "deadline": 124}
@@ -14,7 +14,9 @@ _OTHERS_KEPT = 8
 CANCELLED = Verdict(failure=Failure(node="", cause="cancelled"))
 
 
-def judge(statuses: Sequence[task.Status | None], lost: Mapping[int, task.Failure]) -> Verdict:
+def judge(
+    statuses: Sequence[protocol.Status | None], lost: Mapping[int, protocol.Failure]
+) -> Verdict:
     """`statuses` are in node order, so the first node's order of arrival comes first."""
     known = [status for status in statuses if status]
     failures = [each for status in known for each in status["failures"]]
@@ -27,7 +29,7 @@ def judge(statuses: Sequence[task.Status | None], lost: Mapping[int, task.Failur
         if not failures:
             return Verdict(warnings=warnings)
     failures += lost.values()
-    first = blame(failures) if failures else task.failure("", "supervisor", "No node said why.")
+    first = blame(failures) if failures else protocol.failure("", "supervisor", "No node said why.")
     # What EC2 or the node itself says of a node beats the silence that its peers heard.
     if first["cause"] == "node_lost":
         about = (each for each in (*failures, *lost.values()) if each["node"] == first["node"])

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from runner.domain.node import Node
 from runner.launchers.hostfiles import FORMATS
-from runner.node.task import Launch, Process, Rank
+from runner.node.protocol import Launch, Process, Rank
 
-SHIM = ["{python}", "-I", "-S", "{code}/rank.py", "{run_dir}"]
+SHIM = ["{python}", "-I", "-S", "{code}/bin/rank.py", "{run_dir}"]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 
 from runner.launchers.base import SHIM, Share, blank_launches, process
-from runner.node.task import Launch
+from runner.node.protocol import Launch
 
 TF_CONFIG_RANKS = 512
 """Every rank's `TF_CONFIG` lists every rank, so larger jobs go without."""

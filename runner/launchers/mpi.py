@@ -1,13 +1,13 @@
 """`mpirun` on the first node: Open MPI 4 or 5, or MPICH, whichever the node has.
 
 All settings are variables, and each MPI ignores the others', so one command line serves them all.
-The daemons start through our supervisors (`runner/node/rsh.sh`), not through SSH.
+The daemons start through our supervisors (`runner/node/bin/rsh.sh`), not through SSH.
 """
 
 from collections.abc import Sequence
 
 from runner.launchers.base import Share, blank_launches, process
-from runner.node.task import Launch
+from runner.node.protocol import Launch
 
 _RSH = "{run_dir}/muster-rsh"
 # mpirun sends one command line to every node, and their paths differ.
@@ -15,7 +15,7 @@ _PATHS = {
     "MUSTER_WORK_DIR": "{work_dir}",
     "MUSTER_RUN_DIR": "{run_dir}",
     "MUSTER_PYTHON": "{python}",
-    "MUSTER_SHIM": "{code}/rank.py",
+    "MUSTER_SHIM": "{code}/bin/rank.py",
 }
 _SHIM = 'cd "$MUSTER_WORK_DIR" && exec "$MUSTER_PYTHON" -I -S "$MUSTER_SHIM" "$MUSTER_RUN_DIR"'
 

@@ -7,7 +7,7 @@ counted again by the next.
 from collections.abc import Sequence
 
 from runner.launchers.base import SHIM, Share, blank_launches, process
-from runner.node.task import Launch
+from runner.node.protocol import Launch
 
 
 def plan(shares: Sequence[Share]) -> list[Launch]:
@@ -30,7 +30,7 @@ def plan(shares: Sequence[Share]) -> list[Launch]:
         launch["defaults"]["RAY_AUTH_MODE"] = "token"
         launch["defaults"]["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"
     launches[0]["ports"].append("ray_port")
-    wait = ("python3", "{code}/ray_ready.py", str(len(shares)))
+    wait = ("python3", "{code}/bin/ray_ready.py", str(len(shares)))
     launches[0]["launchers"] = [process(*wait, *SHIM, RANK="0")]
     return launches
 

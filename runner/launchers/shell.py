@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from runner.launchers.base import SHIM, Share, blank_launches, process
 from runner.launchers.hostfiles import FORMATS
-from runner.node.task import Launch
+from runner.node.protocol import Launch
 
 
 def plan(shares: Sequence[Share]) -> list[Launch]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from runner.launchers.base import SHIM, Share, blank_launches, process
-from runner.node.task import Launch
+from runner.node.protocol import Launch
 
 
 def plan(shares: Sequence[Share]) -> list[Launch]:
@@ -17,5 +17,5 @@ def plan(shares: Sequence[Share]) -> list[Launch]:
             "--master-port={master_port}",
             "--no-python",
         ]
-        launch["launchers"] = [process("python3", "{code}/torchrun.py", *options, *SHIM)]
+        launch["launchers"] = [process("python3", "{code}/bin/torchrun.py", *options, *SHIM)]
     return launches

@@ -11,10 +11,11 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from . import claims, disk, facts, snapshot, stacks, wire
+from . import claims, disk, facts, protocol, stacks
+from .fork_server import Spawner
 from .paths import JobKeys, NodeDir
-from .spawner import Spawner
-from .task import Start
+from .protocol import Start
+from .workspace import snapshot
 
 _CHUNK = 1 << 20
 
@@ -46,7 +47,7 @@ class Agent:
         return time.time()
 
     def check_store(self, url: str, region: str, job_id: str) -> None:
-        from .results import open_store
+        from .outputs.uploader import open_store
 
         store, key = open_store(url, region), f"{JobKeys(job_id).root}probe-{self._node.root.name}"
         store.put(key, b"")
@@ -193,11 +194,11 @@ def serve(name: str) -> None:
             reply["error"] = str(error) or repr(error)
             reply["missing"] = isinstance(error, FileNotFoundError)
         with replying:
-            replies.write(wire.encode(reply, data))
+            replies.write(protocol.encode(reply, data))
             replies.flush()
 
-    while len(sizes := requests.read(wire.SIZES.size)) == wire.SIZES.size:
-        text_size, payload_size = wire.SIZES.unpack(sizes)
+    while len(sizes := requests.read(protocol.SIZES.size)) == protocol.SIZES.size:
+        text_size, payload_size = protocol.SIZES.unpack(sizes)
         request, payload = json.loads(requests.read(text_size)), requests.read(payload_size)
         if len(payload) == payload_size:
             threading.Thread(target=answer, args=(request, payload), daemon=True).start()

@@ -10,8 +10,13 @@ import os
 import re
 import threading
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
 from urllib.parse import quote, urlencode, urlsplit
+
+from . import aws
+from .protocol import Aws, Cause
 
 _ATTEMPTS = 5
 _RETRIED = re.compile(rb"Throttl|SlowDown|RequestTimeout|ExpiredToken|InternalError")
@@ -173,3 +178,35 @@ def protect(region: str, group: str, instance_id: str, protected: bool) -> None:
     }
     headers = {"Content-Type": "application/x-www-form-urlencoded; charset=utf-8"}
     call("autoscaling", region, "POST", headers=headers, body=urlencode(form).encode())
+
+
+_EVERY = 3.0
+_DEADLINE_EVERY = 30.0
+
+
+def watch_for_notices(
+    node: Aws, deadline_grace: float, alarm: Callable[[Cause, str], None]
+) -> None:
+    threading.Thread(target=_poll_notices, args=(node, deadline_grace, alarm), daemon=True).start()
+
+
+def _poll_notices(node: Aws, deadline_grace: float, alarm: Callable[[Cause, str], None]) -> None:
+    due: float | None = None
+    read_at = -_DEADLINE_EVERY
+
+    def is_near() -> bool:
+        return due is not None and time.time() >= due - deadline_grace
+
+    while True:
+        with suppress(OSError):
+            if node["spot"] and (notice := aws.metadata("spot/instance-action")):
+                return alarm("spot_reclaim", f"AWS gave notice: {notice}")
+        with suppress(OSError):
+            # Read once more before acting on it, in case it has just been extended.
+            if is_near() or time.monotonic() - read_at >= _DEADLINE_EVERY:
+                due = aws.deadline(node["region"], node["deadline_parameter"])
+                read_at = time.monotonic()
+        if is_near():
+            when = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(due))
+            return alarm("deadline", f"The stack's machines go at {when}.")
+        time.sleep(_EVERY)

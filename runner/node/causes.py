@@ -6,7 +6,7 @@ import re
 import signal
 from collections.abc import Sequence
 
-from .task import Cause, Failure
+from .protocol import Cause, Failure
 
 _TRACEBACK = "Traceback (most recent call last):"
 _EXCERPT_LINES = 40

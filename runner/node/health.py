@@ -14,8 +14,8 @@ from contextlib import suppress
 from typing import Any
 
 from . import facts
-from .environment import AUTOMATIC_ACTIVATION
 from .paths import NodeDir
+from .workspace.environment import AUTOMATIC_ACTIVATION
 
 _PACKAGE_VERSIONS = """
 import contextlib, importlib.metadata as m, json, platform

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from infra.model.errors import ClusterError
 from runner.domain.node import Node
-from runner.node import wire
+from runner.node import protocol
 from runner.node.paths import CODE
 from runner.remote.connections import Connections, Session
 from runner.remote.errors import Unreachable, broken
@@ -48,7 +48,7 @@ class Agent:
     async def start(cls, connections: Connections, node: Node) -> Self:
         version, files = package()
         # In hex it survives any login shell's quoting, and -S keeps the node's packages out.
-        source = (CODE / "bootstrap.py").read_bytes().hex()
+        source = (CODE / "bin" / "bootstrap.py").read_bytes().hex()
         loader = f'exec(bytes.fromhex("{source}"))'
         words = ["python3", "-I", "-S", "-c", loader, version, node.name]
         session = await connections.start(node, "exec " + shlex.join(words))
@@ -88,7 +88,7 @@ class Agent:
             if not self.alive:
                 raise EOFError
             request = {"id": number, "name": name, "arguments": arguments}
-            self._session.stdin.write(wire.encode(request, payload))
+            self._session.stdin.write(protocol.encode(request, payload))
             reply, data = await self._waiting[number]
         except broken():
             raise Unreachable("the connection was lost") from None
@@ -106,7 +106,7 @@ class Agent:
         try:
             with suppress(*broken()):
                 while True:
-                    reply = await wire.receive(self._session.stdout.readexactly)
+                    reply = await protocol.receive(self._session.stdout.readexactly)
                     if (waiter := self._waiting.get(reply[0]["id"])) and not waiter.done():
                         waiter.set_result(reply)
         finally:

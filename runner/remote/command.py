@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, TypeVar
 from infra.model.errors import BadInput, ClusterError
 from runner.concurrency import together
 from runner.domain.node import Node
-from runner.node.environment import AUTOMATIC_ACTIVATION
 from runner.node.logformat import NO_RANK, STDERR, STDOUT, Frame
+from runner.node.workspace.environment import AUTOMATIC_ACTIVATION
 from runner.output import Output
 from runner.remote.connections import Connections, Session
 from runner.remote.errors import Unreachable, broken

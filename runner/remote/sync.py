@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
-from runner.node import snapshot as blobs
+from runner.node.workspace import snapshot as blobs
 from runner.progress import Progress, sized
 from runner.remote.agent import Agent
 from runner.remote.workdir import Snapshot

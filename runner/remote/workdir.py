@@ -32,7 +32,7 @@ _Rules = list[tuple[str, GitIgnoreSpec]]
 class Snapshot:
     id: str
     listing: bytes
-    """As `runner/node/snapshot.py` reads it."""
+    """As `runner/node/workspace/snapshot.py` reads it."""
     sources: dict[str, str]
     """Hash → a local file with that content."""
     hashes: dict[str, str]

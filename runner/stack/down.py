@@ -13,8 +13,8 @@ from runner.backends.open import open_stack
 from runner.domain.backend import Source
 from runner.domain.status import on_aws
 from runner.domain.store import Store
+from runner.node.outputs.uploader import STATUS_EVERY
 from runner.node.paths import JobKeys
-from runner.node.results import STATUS_EVERY
 from runner.progress import Progress, named
 from runner.pulumi_cli import operations
 from runner.pulumi_cli.config import values_in

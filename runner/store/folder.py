@@ -8,7 +8,7 @@ from pathlib import Path
 from infra.model.paths import muster_home
 from runner.domain.store import Store, StoreError
 from runner.node import disk
-from runner.node.folder_store import FolderStore
+from runner.node.outputs.folder_store import FolderStore
 
 
 class Folder(FolderStore):

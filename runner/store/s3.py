@@ -20,7 +20,7 @@ from botocore.exceptions import ConnectionError as NoConnection
 
 from infra.aws.account import error_code
 from runner.domain.store import Store, StoreError, StoreOutage
-from runner.node.folder_store import Entry
+from runner.node.outputs.folder_store import Entry
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client

@@ -15,7 +15,7 @@ from infra.model.job import Container, Git, JobSettings, LauncherName
 from runner import Job, ResourceSpec
 from runner.domain.records import Failure, Verdict
 from runner.jobs.verdict import may_restart
-from runner.node.task import Cause
+from runner.node.protocol import Cause
 from tests.docs import manual
 from tests.rig.paths import ROOT
 

@@ -7,7 +7,7 @@ import textwrap
 from pathlib import Path
 
 from runner import Cluster, Job
-from runner.node import guardian
+from runner.node.supervisor import guardian
 from tests.rig import wait_for
 
 PRELUDE = """\

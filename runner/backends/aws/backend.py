@@ -16,7 +16,7 @@ from runner.backends.aws.instances import GATEWAY, Listing, node_name, sample_no
 from runner.backends.aws.topology import switches_above
 from runner.domain.backend import Login, NotYet, StackSource
 from runner.domain.node import Node
-from runner.node.task import Aws, Cause
+from runner.node.protocol import Aws, Cause
 from runner.progress import Progress
 from runner.remote.errors import Unreachable
 from runner.store.ssm_vault import SsmVault

@@ -3,8 +3,8 @@ import pytest
 from runner.domain.outcome import describe_stacks, ranks_text
 from runner.jobs.verdict import judge, may_restart, outcome_of
 from runner.node.causes import diagnose
-from runner.node.coordination import PATIENCE, decide, no_directive
-from runner.node.task import failure, new_status
+from runner.node.protocol import failure, new_status
+from runner.node.supervisor.coordination import PATIENCE, decide, no_directive
 
 
 def traceback(last_line):

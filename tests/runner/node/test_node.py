@@ -7,9 +7,10 @@ from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
-from runner.node import aws, claims, containers, stacks
-from runner.node.environment import devices_for, visible_devices
+from runner.node import aws, claims, stacks
 from runner.node.paths import CODE, NodeDir
+from runner.node.workspace import containers
+from runner.node.workspace.environment import devices_for, visible_devices
 
 
 def test_node_code_is_python_3_9_with_the_standard_library_alone():

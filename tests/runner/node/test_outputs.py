@@ -3,9 +3,9 @@ import time
 
 import pytest
 
-from runner.node import manifests
-from runner.node.folder_store import FolderStore
-from runner.node.outputs import Outputs
+from runner.node.outputs import manifests
+from runner.node.outputs.folder_store import FolderStore
+from runner.node.outputs.mirror import Outputs
 from runner.node.paths import JobKeys, NodeDir
 
 KEYS = JobKeys("job")

@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runner.node import efa, logformat
-from runner.node.masking import Masker
+from runner.node import logformat
+from runner.node.supervisor import efa
+from runner.node.supervisor.masking import Masker
 
 FRAMES = st.lists(
     st.tuples(st.sampled_from([1, 2, 3]), st.integers(-1, 9999), st.binary(max_size=30))

@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import pytest
 
-from runner.node import link, team
 from runner.node.paths import NodeDir
+from runner.node.supervisor import heartbeat, tls
 
 
 def follower(tmp_path, nodes):
@@ -18,7 +18,7 @@ def follower(tmp_path, nodes):
     paths = NodeDir(tmp_path).attempt("job", 0)
     paths.root.mkdir(parents=True)
     paths.run_link.symlink_to(tmp_path)
-    return team.Follower({"task": task, "ports": {"heartbeat_port": 1}}, paths, lambda: None)
+    return heartbeat.Follower({"task": task, "ports": {"heartbeat_port": 1}}, paths, lambda: None)
 
 
 @pytest.mark.parametrize(("nodes", "beat"), [(2, 2), (64, 2), (256, 8), (4000, 20)])
@@ -40,7 +40,7 @@ def test_a_follower_that_gets_no_answer_asks_less_often_and_waits_longer(tmp_pat
         await (node := follower(tmp_path, 2)).join()
         await node._listener
 
-    monkeypatch.setattr(link, "connect", connect)
+    monkeypatch.setattr(tls, "connect", connect)
     monkeypatch.setattr(asyncio, "sleep", sleep)
     with pytest.raises(ZeroDivisionError):
         asyncio.run(try_to_join())

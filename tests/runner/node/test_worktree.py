@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from runner.node import snapshot, worktree
 from runner.node.paths import NodeDir
+from runner.node.workspace import snapshot, worktree
 from runner.remote import sync
 from runner.remote.workdir import take_snapshot
 

@@ -3,7 +3,7 @@ from itertools import combinations, permutations
 
 import pytest
 
-from runner.node import measure
+from runner.node.bin import measure
 from runner.spec.measurements import Measurement, rounds, slow_nodes
 from runner.spec.render import matrices
 

@@ -18,9 +18,10 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
-from . import claims, disk, processes, relay
-from .paths import AttemptDir, RunDir
-from .task import Start, Status, failure, new_status
+from .. import claims, disk, processes
+from ..paths import AttemptDir, RunDir
+from ..protocol import Start, Status, failure, new_status
+from . import log_writer
 
 NAME = "muster-job"
 """Its name in `top`, and the supervisor's. Their command line is the agent's."""
@@ -52,16 +53,16 @@ def main(paths: AttemptDir, start: Start | None) -> None:
         _guard(disk.read_json(paths.start), paths, {}, [], crash)
 
 
-def _furnish(start: Start, paths: AttemptDir) -> relay.Pipes:
+def _furnish(start: Start, paths: AttemptDir) -> log_writer.Pipes:
     """All that can fail for want of space, while the runner is still there to be told."""
     for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK):
         with suppress(ValueError, OSError):
             resource.setrlimit(limit, (resource.getrlimit(limit)[1],) * 2)
     with paths.ballast.open("wb") as ballast:
         if sys.platform == "linux":
-            os.posix_fallocate(ballast.fileno(), 0, relay.BALLAST)
+            os.posix_fallocate(ballast.fileno(), 0, log_writer.BALLAST)
         else:
-            ballast.write(bytes(relay.BALLAST))
+            ballast.write(bytes(log_writer.BALLAST))
     run = RunDir(Path(tempfile.mkdtemp(prefix="muster-", dir="/tmp")))
     paths.run_link.symlink_to(run.root)
     run.running.touch()
@@ -75,7 +76,7 @@ def _furnish(start: Start, paths: AttemptDir) -> relay.Pipes:
     disk.write_json(paths.start, {**start, "secrets": {}, "identity": ""})
     disk.write_json(paths.status, new_status())
     paths.log.touch(0o600)
-    return relay.open_pipes(run, [rank["rank"] for rank in start["task"]["launch"]["ranks"]])
+    return log_writer.open_pipes(run, [rank["rank"] for rank in start["task"]["launch"]["ranks"]])
 
 
 def _detach(paths: AttemptDir) -> None:
@@ -89,7 +90,7 @@ def _detach(paths: AttemptDir) -> None:
 
 
 def _guard(
-    start: Start, paths: AttemptDir, pipes: relay.Pipes, slots: list[int], crash: str | None
+    start: Start, paths: AttemptDir, pipes: log_writer.Pipes, slots: list[int], crash: str | None
 ) -> None:
     processes.adopt_orphans()
     for _ in range(2):
@@ -107,14 +108,14 @@ def _guard(
 
 
 def _supervise(
-    start: Start, paths: AttemptDir, pipes: relay.Pipes, slots: list[int], crash: str | None
+    start: Start, paths: AttemptDir, pipes: log_writer.Pipes, slots: list[int], crash: str | None
 ) -> None:
     try:
         with suppress(OSError):
             paths.pid.write_text(f"{os.getpid()}\n")
-        from . import shift
+        from . import main
 
-        shift.work(start, paths, pipes, slots, crash)
+        main.work(start, paths, pipes, slots, crash)
     except BaseException:
         traceback.print_exc()
     finally:
@@ -123,7 +124,7 @@ def _supervise(
 
 
 def _give_up(start: Start, paths: AttemptDir, crash: str) -> None:
-    from . import shift
+    from . import main
 
     processes.sweep(processes.marker_of(paths), os.getpid())
     disk.remove(paths.ballast)
@@ -131,4 +132,4 @@ def _give_up(start: Start, paths: AttemptDir, crash: str) -> None:
     status["failures"].append(failure(start["task"]["node"]["name"], "supervisor", crash))
     status["phase"], status["succeeded"] = "done", False
     status["log_size"] = paths.log.stat().st_size
-    shift.release(start["task"], paths, status)
+    main.release(start["task"], paths, status)

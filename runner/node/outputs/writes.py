@@ -8,8 +8,8 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
-from .crew import Crew
-from .outputs import SETTLE, scan
+from ..supervisor.workers import Crew
+from .mirror import SETTLE, scan
 from .renames import Renames
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import BinaryIO
 from xml.etree import ElementTree
 
-from . import aws
+from .. import aws
 from .folder_store import Entry
 
 PART = 8 << 20

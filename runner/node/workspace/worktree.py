@@ -11,8 +11,9 @@ import shutil
 from contextlib import suppress
 from typing import Any
 
-from . import disk, snapshot
-from .paths import AttemptDir
+from .. import disk
+from ..paths import AttemptDir
+from . import snapshot
 
 _Laid = dict[str, list[Any]]
 """Path in the listing → [hash, mode, inode]. A link has no hash."""

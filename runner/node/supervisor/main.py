@@ -7,13 +7,14 @@ import os
 import shutil
 from contextlib import suppress
 
-from . import claims, disk, logformat, snapshot, worktree
-from .paths import AttemptDir
-from .prepare import protect_from_scale_in
-from .relay import Pipes, Relay
-from .results import Results
-from .supervisor import Supervisor
-from .task import Start, Status, Task, failure, new_status
+from .. import claims, disk, logformat
+from ..outputs.uploader import Results
+from ..paths import AttemptDir
+from ..protocol import Start, Status, Task, failure, new_status
+from ..workspace import snapshot, worktree
+from ..workspace.prepare import protect_from_scale_in
+from .attempt import Supervisor
+from .log_writer import Pipes, Relay
 
 
 def work(

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from . import disk
+from .. import disk
 
 _NETWORK = re.compile(rb"NCCL INFO Using network (.+?)\s*$", re.M)
 _PROVIDER = re.compile(rb"Selected provider is (\w+)(?:.*?\(found (\d+) nics\))?", re.I)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from .paths import AttemptDir, NodeDir
-from .task import Start
+from .protocol import Start
 
 
 class Spawner:
@@ -73,7 +73,7 @@ def _serve(agent: socket.socket) -> NoReturn:
 def _become_guardian(root: str, job_id: str, attempt: int, start: Start | None) -> NoReturn:
     try:
         os.setsid()
-        from . import guardian
+        from .supervisor import guardian
 
         guardian.main(NodeDir(Path(root)).attempt(job_id, attempt), start)
         os._exit(0)

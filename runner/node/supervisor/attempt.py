@@ -11,19 +11,20 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
-from . import causes, disk, efa, facts, stacks
+from .. import causes, disk, facts, stacks
+from ..logformat import NO_RANK
+from ..outputs.mirror import SETTLE
+from ..outputs.uploader import Results
+from ..outputs.writes import Writes
+from ..paths import AttemptDir
+from ..protocol import Cause, Failure, Process, Start, Status, failure
+from ..workspace.environment import Environment
+from ..workspace.prepare import Preparation, StepFailed, protect_from_scale_in
+from . import efa
 from .coordination import Report
-from .crew import Crew
-from .environment import Environment
-from .logformat import NO_RANK
-from .outputs import SETTLE
-from .paths import AttemptDir
-from .prepare import Preparation, StepFailed, protect_from_scale_in
-from .relay import Relay
-from .results import Results
-from .task import Cause, Failure, Process, Start, Status, failure
-from .team import Follower, Leader
-from .writes import Writes
+from .heartbeat import Follower, Leader
+from .log_writer import Relay
+from .workers import Crew
 
 # What is left of AWS's or systemd's patience once results have had time to be sent.
 _SHORT_NOTICE: dict[Cause, float] = {"spot_reclaim": 75.0, "shutdown": 45.0}
@@ -196,9 +197,9 @@ class Supervisor:
         if limits["timeout"] is not None:
             self._loop.call_later(limits["timeout"], self._alarm, "timeout", "")
         if self._task["aws"]:
-            from . import lookout
+            from .. import aws
 
-            lookout.watch(self._task["aws"], limits["deadline_grace"], from_thread)
+            aws.watch_for_notices(self._task["aws"], limits["deadline_grace"], from_thread)
 
     def _launch(self) -> None:
         self.status["phase"] = "running"

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
-from . import disk
+from .. import disk
 
 
 class Entry(NamedTuple):

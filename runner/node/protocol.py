@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import re
-from typing import Literal, TypedDict
+import struct
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal, TypedDict
 
 VERSION = 1
 
@@ -188,3 +191,17 @@ def new_status() -> Status:
 
 def fill(template: str, values: dict[str, str]) -> str:
     return re.sub(r"\{(\w+)\}", lambda match: values.get(match[1], match[0]), template)
+
+
+SIZES = struct.Struct(">II")
+
+
+def encode(message: object, payload: bytes = b"") -> bytes:
+    text = json.dumps(message).encode()
+    return SIZES.pack(len(text), len(payload)) + text + payload
+
+
+async def receive(read_exactly: Callable[[int], Awaitable[bytes]]) -> tuple[Any, bytes]:
+    text_size, payload_size = SIZES.unpack(await read_exactly(SIZES.size))
+    message = json.loads(await read_exactly(text_size))
+    return message, await read_exactly(payload_size) if payload_size else b""

@@ -9,10 +9,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from . import containers, disk, snapshot, worktree
+from .. import disk
+from ..paths import AttemptDir
+from ..protocol import Process, Setup, Task
+from . import containers, snapshot, worktree
 from .environment import Environment
-from .paths import AttemptDir
-from .task import Process, Setup, Task
 
 Spawn = Callable[[Process, Path], "subprocess.Popen[bytes]"]
 
@@ -102,7 +103,7 @@ class Preparation:
         return subprocess.run(argv, capture_output=True).returncode == 0
 
     def _log_in(self, registry: str, region: str) -> None:
-        from .aws import registry_password
+        from ..aws import registry_password
 
         engine = self._environment.container().engine
         argv = [engine, "login", "--username", "AWS", "--password-stdin", registry]
@@ -131,7 +132,7 @@ class Preparation:
 def protect_from_scale_in(task: Task, protected: bool) -> None:
     """Only where AWS scales the pool in by itself."""
     if task["aws"] and (group := task["aws"]["protect_in_group"]):
-        from . import aws
+        from .. import aws
 
         aws.protect(task["aws"]["region"], group, task["aws"]["instance_id"], protected)
 

@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from . import logformat
-from .logformat import NO_RANK, NOTE, STDERR, STDOUT
+from .. import logformat
+from ..logformat import NO_RANK, NOTE, STDERR, STDOUT
+from ..paths import RunDir
 from .masking import Masker
-from .paths import RunDir
 
 BALLAST = 16 << 20
 """Disk space set aside, so that a full disk still takes the last lines and the status."""

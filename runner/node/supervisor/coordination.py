@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypedDict
 
-from .causes import doubt
-from .task import Cause, Failure, Phase
+from ..causes import doubt
+from ..protocol import Cause, Failure, Phase
 
 PATIENCE = 3.0
 """How long failures that look like consequences wait for their cause to show itself."""

@@ -8,12 +8,13 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from . import disk, snapshot
+from .. import disk
+from ..logformat import PAGE
+from ..paths import AttemptDir, JobKeys
+from ..protocol import Status, Task
+from ..workspace import snapshot
 from .folder_store import FolderStore, Objects
-from .logformat import PAGE
-from .outputs import Outputs
-from .paths import AttemptDir, JobKeys
-from .task import Status, Task
+from .mirror import Outputs
 
 STATUS_EVERY = 30.0
 """A status is sent again this often, so that its age shows whether its node is alive."""

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TypedDict, TypeVar
 
-from . import disk
+from .. import disk
+from ..paths import JobKeys
 from .folder_store import Objects
-from .paths import JobKeys
 
 VERSION = 1
 T = TypeVar("T")

@@ -8,8 +8,8 @@ import re
 import shutil
 from typing import NamedTuple
 
-from .facts import output_of
-from .task import Container
+from ..facts import output_of
+from ..protocol import Container
 
 _ECR = re.compile(r"(\d{12}\.dkr\.ecr\.([a-z0-9-]+)\.amazonaws\.com(?:\.cn)?)/")
 

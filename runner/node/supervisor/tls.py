@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
-from . import wire
+from .. import protocol
 
 BROKEN = (OSError, EOFError, asyncio.TimeoutError, ValueError)
 
@@ -22,10 +22,10 @@ class Link:
 
     def send(self, message: object, payload: bytes = b"") -> None:
         if not self._writer.is_closing():
-            self._writer.write(wire.encode(message, payload))
+            self._writer.write(protocol.encode(message, payload))
 
     async def receive(self, timeout: float) -> tuple[Any, bytes]:
-        return await asyncio.wait_for(wire.receive(self._reader.readexactly), timeout)
+        return await asyncio.wait_for(protocol.receive(self._reader.readexactly), timeout)
 
     async def send_file(self, file: IO[bytes]) -> None:
         """Several links may send one file at once."""

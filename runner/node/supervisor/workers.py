@@ -9,10 +9,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from . import disk, processes
-from .logformat import NO_RANK, STDERR, STDOUT
-from .paths import AttemptDir
-from .task import Process, Task
+from .. import disk, processes
+from ..logformat import NO_RANK, STDERR, STDOUT
+from ..paths import AttemptDir
+from ..protocol import Process, Task
 
 _LEFTOVER_GRACE = 3.0
 
@@ -140,7 +140,7 @@ class Crew:
 
     def sweep(self) -> list[int]:
         if container := self._task["container"]:
-            from . import containers
+            from ..workspace import containers
 
             try:
                 engine = containers.find_engine(container["engine"])

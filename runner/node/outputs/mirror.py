@@ -11,10 +11,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from . import disk, manifests
+from .. import disk
+from ..paths import AttemptDir, JobKeys
+from . import manifests
 from .folder_store import Objects
 from .manifests import File, Manifest
-from .paths import AttemptDir, JobKeys
 
 PARTIAL_LIMIT = 64 << 20
 _PARTIAL_EVERY = 30.0

@@ -10,13 +10,15 @@ import time
 from collections.abc import Callable
 from typing import IO, TYPE_CHECKING
 
-from . import coordination, disk, snapshot
+from .. import disk
+from ..paths import AttemptDir
+from ..protocol import Cause, Failure, Start, failure
+from ..workspace import snapshot
+from . import coordination
 from .coordination import Directive, Report
-from .paths import AttemptDir
-from .task import Cause, Failure, Start, failure
 
 if TYPE_CHECKING:
-    from .link import Link
+    from .tls import Link
 
 
 def _news(report: Report) -> object:
@@ -86,7 +88,7 @@ class Leader(Team):
 
     async def join(self) -> None:
         if len(self._reports) > 1:
-            from .link import listen
+            from .tls import listen
 
             identity = self._paths.run.identity
             self._server = await listen(
@@ -186,7 +188,7 @@ class Follower(Team):
 
     async def get_code(self) -> None:
         """From the first node, so that the laptop uploads once for the whole cluster."""
-        from .link import BROKEN
+        from .tls import BROKEN
 
         node, snapshot_id = self._paths.node, self._task["snapshot"]
         while (wanted := await asyncio.to_thread(snapshot.missing, node, snapshot_id)) != []:
@@ -222,7 +224,7 @@ class Follower(Team):
             self.directive = Directive(go=False, stop=stop, sweep=over, over=over)
 
     async def _connect(self) -> Link:
-        from .link import connect
+        from .tls import connect
 
         address, identity = self._task["chief_address"], self._paths.run.identity
         return await connect(address, self._port, identity, self._patience)
@@ -241,7 +243,7 @@ class Follower(Team):
         )
 
     async def _stay_in_touch(self) -> None:
-        from .link import BROKEN
+        from .tls import BROKEN
 
         while 0 not in self._lost:
             try:

@@ -7,10 +7,11 @@ import os
 import shutil
 import sys
 
-from . import containers, facts, snapshot
-from .paths import CODE, AttemptDir
-from .processes import MARKER, marker_of
-from .task import Process, Start, fill
+from .. import facts
+from ..paths import CODE, AttemptDir
+from ..processes import MARKER, marker_of
+from ..protocol import Process, Start, fill
+from . import containers, snapshot
 
 # An SSH command reads no profile, so what a Deep Learning AMI offers has to be switched on.
 AUTOMATIC_ACTIVATION = """\
@@ -76,7 +77,7 @@ class Environment:
         run, launch = self._paths.run, self._task["launch"]
         for name, text in launch["files"].items():
             (run.root / name).write_text(fill(text, self._values))
-        shutil.copyfile(CODE / "rsh.sh", run.root / "muster-rsh")
+        shutil.copyfile(CODE / "bin" / "rsh.sh", run.root / "muster-rsh")
         (run.root / "muster-rsh").chmod(0o700)
         # Set again at the last moment, since launchers and activation rewrite variables.
         own = {**self._devices(), **self._task["env"]}

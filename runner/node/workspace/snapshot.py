@@ -18,8 +18,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
 
-from . import disk
-from .paths import NodeDir
+from .. import disk
+from ..paths import NodeDir
 
 _KEPT_SNAPSHOTS = 20
 
