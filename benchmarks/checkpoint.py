@@ -8,12 +8,12 @@ BUCKET, REGION = "checkpoints", "us-east-1"
 
 def with_muster(action: str, folder: Path) -> None:
     """What a supervisor does when an attempt ends, and when the next begins."""
-    from runner.node.outputs.mirror import Outputs
+    from runner.node.outputs.mirror import OutputMirror
     from runner.node.outputs.uploader import open_store
     from runner.node.paths import NodeDir
 
     paths = NodeDir(folder / "node").attempt("job", int(action == "restore"))
-    outputs = Outputs(open_store(f"s3://{BUCKET}/muster", REGION), paths, 0)
+    outputs = OutputMirror(open_store(f"s3://{BUCKET}/muster", REGION), paths, 0)
     outputs.clear()
     assert outputs.restore() == paths.attempt
     if action == "save":

@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from runner import AsyncCluster, Job
-from runner.backends.aws.backend import AwsSource
-from runner.backends.aws.calls import ask
-from runner.concurrency import LoopThread, together
+from runner.backends.aws.backend import AwsBackend
+from runner.backends.aws.calls import call_aws
+from runner.concurrency import LoopThread, gather_or_cancel
 from runner.domain.topology import ring_order
 from tests.rig.cloud.large import BUCKETS, LargeAccount
 
@@ -26,7 +26,7 @@ SIZES = (400, 4_000)
 SPEED = 10
 _SERVICES = ("ec2", "autoscaling", "ssm", "scheduler")
 
-Step = Callable[[LargeAccount, AwsSource], Awaitable[object]]
+Step = Callable[[LargeAccount, AwsBackend], Awaitable[object]]
 
 
 class Cost(NamedTuple):
@@ -37,24 +37,24 @@ class Cost(NamedTuple):
     throttled: int
 
 
-async def members(cloud: LargeAccount, source: AwsSource) -> None:
+async def members(cloud: LargeAccount, source: AwsBackend) -> None:
     assert all(node.switches for node in ring_order(await source.nodes()))
 
 
-async def host_keys(cloud: LargeAccount, source: AwsSource) -> None:
-    await together(map(source.login, await source.nodes()))
+async def host_keys(cloud: LargeAccount, source: AwsBackend) -> None:
+    await gather_or_cancel(map(source.login, await source.nodes()))
 
 
-async def status(cloud: LargeAccount, source: AwsSource) -> None:
+async def status(cloud: LargeAccount, source: AwsBackend) -> None:
     assert (await AsyncCluster(source).status()).hourly_usd
 
 
-async def stack_plan(cloud: LargeAccount, source: AwsSource) -> None:
-    await ask(cloud.plan, source.account)
+async def stack_plan(cloud: LargeAccount, source: AwsBackend) -> None:
+    await call_aws(cloud.plan, source.account)
 
 
 def job_plan(share: float) -> Step:
-    async def step(cloud: LargeAccount, source: AwsSource) -> None:
+    async def step(cloud: LargeAccount, source: AwsBackend) -> None:
         count = int(source.pools["gpu"].nodes * share)
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "train.py").touch()

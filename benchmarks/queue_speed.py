@@ -10,22 +10,22 @@ import timeit
 import pytest
 
 from runner import AsyncCluster, Job
-from runner.jobs.queue_store import Board
+from runner.jobs.queue_store import QueueStore
 from runner.queue.controller import Controller
-from runner.queue.scheduler import Budget, Machine, Waiting, decide
+from runner.queue.scheduler import NodeSlots, PoolLimits, WaitingJob, decide
 from tests import rig
 
 
 def decision_seconds(jobs: int, nodes: int) -> float:
     chance, pools = random.Random(0), tuple("abcd")
     waiting = [
-        Waiting(
+        WaitingJob(
             str(n), pools[n % 2 :: 2], chance.randint(1, 8), chance.choice([None, 1, 2, 4]), 0, n
         )
         for n in range(jobs)
     ]
-    machines = [Machine(str(n), pools[n % 4], 8, chance.randint(0, 8)) for n in range(nodes)]
-    budgets = [Budget(pool, 8, nodes // 4, nodes // 3, idle_timeout=900) for pool in pools]
+    machines = [NodeSlots(str(n), pools[n % 4], 8, chance.randint(0, 8)) for n in range(nodes)]
+    budgets = [PoolLimits(pool, 8, nodes // 4, nodes // 3, idle_timeout=900) for pool in pools]
     return statistics.median(timeit.repeat(lambda: decide(waiting, machines, budgets), number=1))
 
 
@@ -64,7 +64,7 @@ def calls_per_round(finished_jobs: tuple[int, ...]) -> list[int]:
         async def measure() -> list[int]:
             counts, made = [], 0
             async with AsyncCluster.from_stack("dev") as cluster:
-                board, controller = Board(cluster._source), Controller(cluster._machines)
+                board, controller = QueueStore(cluster._source), Controller(cluster._machines)
                 await cluster.wait_ready()
                 for count in finished_jobs:
                     job = Job(run=["echo", "{n}"], workdir="examples")

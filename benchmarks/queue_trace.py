@@ -4,7 +4,7 @@ import random
 import statistics
 from dataclasses import dataclass
 
-from runner.queue.scheduler import Waiting
+from runner.queue.scheduler import WaitingJob
 from tests.runner.queue.simulation import Pool, Simulation
 
 TICK = 10
@@ -35,7 +35,7 @@ def ours(arrivals: list[Arrival]) -> tuple[float, list[float]]:
     while coming or world.waiting or world.nodes:
         while coming and coming[0][1].at <= world.now:
             number, job = coming.pop(0)
-            world.submit(Waiting(str(number), ("pool",), 1, job.slots, 0, job.at), job.seconds)
+            world.submit(WaitingJob(str(number), ("pool",), 1, job.slots, 0, job.at), job.seconds)
         world.step(TICK)
     return world.node_time, [world.started[str(n)] - job.at for n, job in enumerate(arrivals)]
 

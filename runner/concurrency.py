@@ -12,7 +12,7 @@ Inner = TypeVar("Inner")
 P = ParamSpec("P")
 
 
-async def together(work: Iterable[Awaitable[T]]) -> list[T]:
+async def gather_or_cancel(work: Iterable[Awaitable[T]]) -> list[T]:
     """Like `gather`, but the first error also cancels the rest, and waits for them to end."""
     tasks = [asyncio.ensure_future(each) for each in work]
     try:

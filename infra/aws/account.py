@@ -150,6 +150,27 @@ class Account:
             aws_session_token=config.get("aws:token"),
         )
 
+    @classmethod
+    def signed_in(
+        cls, region: str | None, profile: str | None, expected: str | None = None
+    ) -> Self:
+        """The caller's account, refused at once without credentials or if it is not `expected`."""
+        try:
+            account = cls(region, profile)
+        except BadInput:
+            # A store can be read with no region set. Any other fault is raised again here.
+            account = cls(region or "us-east-1", profile)
+        with explained():
+            if account._session.get_credentials() is None:
+                raise exceptions.NoCredentialsError
+        # In another account the stack would just seem to have no nodes.
+        if expected and account.id != expected:
+            raise BadInput(
+                f"The stack is in AWS account {expected}, and you are in {account.id}.",
+                "Set AWS_PROFILE to a profile of the stack's account.",
+            )
+        return account
+
     def client(self, service: str, quick: bool = False, region: str | None = None) -> Any:
         """`quick` is for what planning can do without: one try, and short timeouts."""
         key = (service, quick, region)

@@ -38,3 +38,12 @@ def suggest(word: str, choices: Iterable[str]) -> str:
         return f"Did you mean '{by_folded[nearest[0]]}'?"
     shown = ", ".join(options[:30]) + (", ..." if len(options) > 30 else "")
     return f"Choose from: {shown}." if options else ""
+
+
+class PoolRefused(BadInput):
+    """A pool cannot be planned as it stands. Another zone, type or market might do."""
+
+    def __init__(self, pool: str, message: str, fix: str = "", over_quota: bool = False) -> None:
+        super().__init__(message, fix)
+        self.pool = pool
+        self.over_quota = over_quota

@@ -7,18 +7,18 @@ from pathlib import Path
 
 from infra.model.errors import BadInput
 from infra.model.paths import muster_home
-from runner.domain.backend import Login, Pool, Source
+from runner.domain.backend import Backend, Login, Pool
 from runner.domain.node import Node
 from runner.formats.host import Host
 from runner.formats.host_lists import read_hosts
 from runner.node.protocol import Cause
 from runner.progress import Progress
-from runner.store.folder import FileVault, Folder
+from runner.store.folder import FileVault, FolderStore
 
 POOL = "hosts"
 
 
-class HostsSource(Source):
+class HostsBackend(Backend):
     nodes_reach_store = False
     identity = "hosts"
 
@@ -39,7 +39,7 @@ class HostsSource(Source):
         count = len(self._nodes)
         self.pools = {POOL: Pool(POOL, count, count, count, self._nodes[0], resizable=False)}
         # One store for every hostfile, so that editing or moving the file loses no job.
-        self.store = Folder(muster_home() / "store" / "_hosts")
+        self.store = FolderStore(muster_home() / "store" / "_hosts")
         self.vault = FileVault()
 
     async def nodes(self) -> list[Node]:

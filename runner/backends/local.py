@@ -8,21 +8,21 @@ from pathlib import Path
 from infra.local import servers
 from infra.model.errors import ClusterError
 from infra.model.outputs import ClusterOutput
-from runner.domain.backend import Login, StackSource
+from runner.domain.backend import Login, StackBackend
 from runner.domain.node import Node
 from runner.progress import Progress
-from runner.store.folder import FileVault, Folder
+from runner.store.folder import FileVault, FolderStore
 
 SLOTS = 2
 _ADDRESS = "127.0.0.1"
 
 
-class LocalSource(StackSource):
+class LocalBackend(StackBackend):
     def __init__(self, output: ClusterOutput, private_key: str) -> None:
         super().__init__(output, private_key)
         assert output.local
         self._directory = Path(output.local.directory)
-        self.store = Folder(Path(output.store))
+        self.store = FolderStore(Path(output.store))
         self.vault = FileVault()
 
     def sample(self, pool: str) -> Node:

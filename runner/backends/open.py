@@ -5,35 +5,35 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from runner.pulumi_cli.project import Project, StackIsNotUp
+from runner.pulumi_cli.project import PulumiProject, StackIsNotUp
 
 if TYPE_CHECKING:
-    from runner.domain.backend import Source
+    from runner.domain.backend import Backend
 
 
 def open_stack(
     stack: str | None, project_dir: str | os.PathLike[str] | None = None, results_only: bool = False
-) -> "Source":
+) -> "Backend":
     """With `results_only`, a stack that has been destroyed still opens, for its jobs."""
-    project = Project(project_dir)
+    project = PulumiProject(project_dir)
     with ThreadPoolExecutor(1) as pool:
         reading = pool.submit(project.outputs, stack)
         for name in ("runner.cluster.api", "infra.model.outputs", "runner.remote.handshake"):
             import_module(name)  # together they take about as long as Pulumi does
     from infra.model.outputs import read_cluster_output
-    from runner.backends.store_only import ArchiveSource
+    from runner.backends.store_only import StoreOnlyBackend
 
     try:
         outputs = reading.result()
     except StackIsNotUp as error:
         if not results_only:
             raise
-        return ArchiveSource.of_stack(project, stack or project.selected_stack(), error)
+        return StoreOnlyBackend.of_stack(project, stack or project.selected_stack(), error)
     output = read_cluster_output(outputs["cluster"], stack or "")
     if output.backend == "local":
-        from runner.backends.local import LocalSource
+        from runner.backends.local import LocalBackend
 
-        return LocalSource(output, outputs["ssh_private_key"])
-    from runner.backends.aws.backend import AwsSource
+        return LocalBackend(output, outputs["ssh_private_key"])
+    from runner.backends.aws.backend import AwsBackend
 
-    return AwsSource(output, outputs["ssh_private_key"])
+    return AwsBackend(output, outputs["ssh_private_key"])

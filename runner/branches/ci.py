@@ -17,7 +17,7 @@ from runner.output import LabelledOutput, Output
 from runner.progress import Progress
 
 
-class Run:
+class CiRun:
     def __init__(self, settings: CiSettings, progress: Progress | None = None) -> None:
         self._settings, self._progress = settings, progress or Progress()
         self._stack, self._file = settings.recipe.name, settings.folder / "run.json"

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from runner.pulumi_cli.config import SECRETS_KEYS, read_document, write_document
-from runner.pulumi_cli.operations import State
-from runner.pulumi_cli.project import Project
+from runner.pulumi_cli.operations import StackState
+from runner.pulumi_cli.project import PulumiProject
 
 
 def secrets_settings(deployment: Mapping[str, Any]) -> dict[str, str]:
@@ -17,7 +17,7 @@ def secrets_settings(deployment: Mapping[str, Any]) -> dict[str, str]:
     return {"encryptionsalt": state["salt"]} if provider.get("type") == "passphrase" else {}
 
 
-def restore_secrets_settings(project: Project, stack: str, state: State | None) -> None:
+def restore_secrets_settings(project: PulumiProject, stack: str, state: StackState | None) -> None:
     """Without them Pulumi would ask for a passphrase, even of a stack that uses KMS."""
     document = read_document(project, stack)
     wanted = secrets_settings(state.deployment) if state else {}

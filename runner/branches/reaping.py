@@ -16,8 +16,8 @@ from runner.branches import git, stacks
 from runner.branches.names import looks_like_a_branchs, stack_name
 from runner.progress import Progress
 from runner.pulumi_cli.config import values_in
-from runner.pulumi_cli.operations import State
-from runner.pulumi_cli.project import Project, short_name
+from runner.pulumi_cli.operations import StackState
+from runner.pulumi_cli.project import PulumiProject, short_name
 
 Reason = Literal["expired", "branch gone"]
 Place = tuple[str, str | None]
@@ -36,7 +36,7 @@ class BranchStack:
 
 
 @dataclass
-class Reaping:
+class ReapResult:
     stacks: list[BranchStack] = field(default_factory=list)
     orphans: list[Orphan] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -58,20 +58,20 @@ def reap(
     force: bool = False,
     project_dir: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
-) -> Reaping:
+) -> ReapResult:
     """Lists every branch stack, and with `destroy` removes those that are due.
 
     One that has not expired is left while a job runs on it, unless `force`. One stack's failure
     does not spare the rest.
     """
-    project, result = Project(project_dir), Reaping()
+    project, result = PulumiProject(project_dir), ReapResult()
     places = _configured_places(project)
     names = sorted(filter(looks_like_a_branchs, _listed(project)))
     live = _live_branches(project, result) if names else None
     for name in names:
         entry = BranchStack(name, "")
         try:
-            state = State.find(project, name)
+            state = StackState.find(project, name)
             found = mark.in_state(state.resources) if state else None
             # A copy of a branch stack's file carries the mark to a stack of another name.
             if not (state and found and stack_name(found.branch) == name):
@@ -91,7 +91,7 @@ def reap(
     return result
 
 
-def _listed(project: Project) -> dict[str, bool]:
+def _listed(project: PulumiProject) -> dict[str, bool]:
     """Each stack, and whether it may have resources."""
     listed = json.loads(project.run("stack", "ls", "--json"))
     return {
@@ -101,7 +101,7 @@ def _listed(project: Project) -> dict[str, bool]:
     }
 
 
-def _live_branches(project: Project, result: Reaping) -> set[str] | None:
+def _live_branches(project: PulumiProject, result: ReapResult) -> set[str] | None:
     try:
         return git.live_branches(project.root)
     except MusterError as error:
@@ -109,7 +109,7 @@ def _live_branches(project: Project, result: Reaping) -> set[str] | None:
         return None
 
 
-def _configured_places(project: Project) -> set[Place]:
+def _configured_places(project: PulumiProject) -> set[Place]:
     places = set()
     for stack in project.stacks_with_files():
         with suppress(BadInput):
@@ -120,7 +120,7 @@ def _configured_places(project: Project) -> set[Place]:
     return places
 
 
-def _find_orphans(project: Project, places: set[Place], result: Reaping) -> None:
+def _find_orphans(project: PulumiProject, places: set[Place], result: ReapResult) -> None:
     live = [name for name, has_resources in _listed(project).items() if has_resources]
     for region, profile in sorted(places, key=str):
         try:

@@ -12,12 +12,12 @@ from infra.model.paths import PathLike
 from runner.backends.aws.access import Span
 from runner.branches import files
 from runner.branches.names import looks_like_a_branchs, stack_name
-from runner.branches.templates import Derived, Recipe, derive
+from runner.branches.templates import DerivedStack, Recipe, derive
 from runner.cluster.api import Cluster
 from runner.progress import Progress
 from runner.pulumi_cli.config import read_document, write_document
-from runner.pulumi_cli.operations import State
-from runner.pulumi_cli.project import Project
+from runner.pulumi_cli.operations import StackState
+from runner.pulumi_cli.project import PulumiProject
 
 if TYPE_CHECKING:
     from infra.model.plan import Plan
@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 
 def plan(recipe: Recipe, *, project_dir: PathLike | None = None) -> "Plan | LocalPlan":
     """What `up` would make and cost. It makes nothing."""
-    project = Project(project_dir)
-    state = State.find(project, recipe.name)
+    project = PulumiProject(project_dir)
+    state = StackState.find(project, recipe.name)
     values = derive(project, recipe, state).values
     files.restore_secrets_settings(project, recipe.name, state)
     if _has_expired(state):  # `up` will start it afresh
@@ -44,8 +44,8 @@ def up(
     progress: Progress | None = None,
 ) -> Cluster:
     """Makes the stack, or brings it into line with its template, and returns it booted."""
-    project, name, progress = Project(project_dir), recipe.name, progress or Progress()
-    state = State.find(project, name)
+    project, name, progress = PulumiProject(project_dir), recipe.name, progress or Progress()
+    state = StackState.find(project, name)
     derived = derive(project, recipe, state)
     files.restore_secrets_settings(project, name, state)
     if _has_expired(state):
@@ -75,8 +75,8 @@ def down(
     progress: Progress | None = None,
 ) -> "Teardown | None":
     """Destroys a branch's stack, and removes it from Pulumi. None if the branch has no stack."""
-    project, name = Project(project_dir), stack_name(branch)
-    if (state := State.find(project, name)) is None:
+    project, name = PulumiProject(project_dir), stack_name(branch)
+    if (state := StackState.find(project, name)) is None:
         return None
     if state.ids and not mark.in_state(state.resources):
         raise BadInput(
@@ -89,44 +89,49 @@ def down(
 
 def branch_of(stack: str, *, project_dir: PathLike | None = None) -> str | None:
     """The branch that a stack was made for, if it was."""
-    state = State.find(Project(project_dir), stack) if looks_like_a_branchs(stack) else None
+    state = (
+        StackState.find(PulumiProject(project_dir), stack) if looks_like_a_branchs(stack) else None
+    )
     found = mark.in_state(state.resources) if state else None
     return found.branch if found and stack_name(found.branch) == stack else None
 
 
-def deadline_of(state: State, found: Mark) -> datetime:
+def deadline_of(state: StackState, found: Mark) -> datetime:
     """On AWS the live one, which `extend` may have moved."""
     if applied := (state.cluster or {}).get("aws"):
-        from infra.aws.account import explained
+        from infra.aws.account import Account, explained
         from infra.aws.state import Altered, read_deadline
-        from runner.backends.aws.calls import Account
 
         with explained(), suppress(Altered):
-            account = Account(applied["region"], applied.get("profile"), applied["account"])
+            account = Account.signed_in(
+                applied["region"], applied.get("profile"), applied["account"]
+            )
             if deadline := read_deadline(account, applied["deadline_parameter"]):
                 return deadline
     return datetime.fromtimestamp(found.created + found.ttl, UTC)
 
 
-def _has_expired(state: State | None) -> bool:
+def _has_expired(state: StackState | None) -> bool:
     if state and (found := mark.in_state(state.resources)):
         return deadline_of(state, found).timestamp() <= time.time()
     return False
 
 
-def _let_the_caller_in(project: Project, name: str, derived: Derived, progress: Progress) -> None:
+def _let_the_caller_in(
+    project: PulumiProject, name: str, derived: DerivedStack, progress: Progress
+) -> None:
     """SSH is open to whoever made the stack, and each run of CI has another address."""
     if derived.config.backend == "aws" and derived.config.access != "private":
         with Cluster.from_stack(name, project_dir=project.root, progress=progress) as cluster:
             cluster.allow(duration="6h")
 
 
-def _create(project: Project, name: str, secrets_provider: str | None) -> None:
+def _create(project: PulumiProject, name: str, secrets_provider: str | None) -> None:
     project.stack_file(name).unlink(missing_ok=True)  # an earlier stack's, with its key
     project.create_stack(name, secrets_provider)
 
 
-def _write(project: Project, recipe: Recipe, derived: Derived) -> None:
+def _write(project: PulumiProject, recipe: Recipe, derived: DerivedStack) -> None:
     """`Cluster.up` writes the rest. What the template has lost since the last time goes here."""
     origin = {key: each for key, each in derived.values.items() if not key.startswith("muster:")}
     document = read_document(project, recipe.name)
@@ -135,16 +140,16 @@ def _write(project: Project, recipe: Recipe, derived: Derived) -> None:
         project.run("config", "cp", key, f"--dest={recipe.name}", stack=recipe.template)
 
 
-def _remove(project: Project, name: str, force: bool, progress: Progress) -> "Teardown":
+def _remove(project: PulumiProject, name: str, force: bool, progress: Progress) -> "Teardown":
     done = Cluster.down(name, force=force, project_dir=project.root, progress=progress)
     project.remove_stack(name)
     project.stack_file(name).unlink(missing_ok=True)
     return done
 
 
-def _remove_if_empty(project: Project, name: str) -> None:
+def _remove_if_empty(project: PulumiProject, name: str) -> None:
     with suppress(MusterError):
-        state = State.find(project, name)
+        state = StackState.find(project, name)
         if state and (state.ids or state.interrupted):
             return
         if state:

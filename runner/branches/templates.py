@@ -10,9 +10,9 @@ from infra.model.config import NAMESPACE, StackConfig, find_secure
 from infra.model.errors import BadInput, suggest
 from runner.backends.aws.access import Span, seconds_in
 from runner.branches.names import stack_name
-from runner.pulumi_cli.config import Settings, read_document, values_in
-from runner.pulumi_cli.operations import State
-from runner.pulumi_cli.project import Project, check_name, short_name
+from runner.pulumi_cli.config import StackSettings, read_document, values_in
+from runner.pulumi_cli.operations import StackState
+from runner.pulumi_cli.project import PulumiProject, check_name, short_name
 
 DEFAULT_TTL = 4 * 3600.0
 _ORIGIN = "muster-origin:"
@@ -44,7 +44,7 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Derived:
+class DerivedStack:
     values: dict[str, Any]
     """With their namespaces."""
     config: StackConfig
@@ -53,7 +53,7 @@ class Derived:
     secrets_provider: str | None
 
 
-def derive(project: Project, recipe: Recipe, state: State | None) -> Derived:
+def derive(project: PulumiProject, recipe: Recipe, state: StackState | None) -> DerivedStack:
     """`state` is that of the stack to be made, if it exists."""
     file = project.stack_file(check_name(recipe.template))
     if not file.exists():
@@ -66,7 +66,7 @@ def derive(project: Project, recipe: Recipe, state: State | None) -> Derived:
     others = (key for key in values if not key.startswith(f"{NAMESPACE}:"))
     secret = [key for key in others if find_secure(values[key], key)]
     plain = {k: v for k, v in values.items() if k not in secret and not k.startswith(_ORIGIN)}
-    config = _adjusted(Settings.parse(plain, file.name).config, recipe)
+    config = _adjusted(StackSettings.parse(plain, file.name).config, recipe)
     values = {key: value for key, value in plain.items() if not key.startswith(f"{NAMESPACE}:")}
     values |= {f"{NAMESPACE}:{key}": value for key, value in config.given().items()}
     values[_TEMPLATE_KEY] = recipe.template
@@ -74,7 +74,7 @@ def derive(project: Project, recipe: Recipe, state: State | None) -> Derived:
         created = earlier.created if earlier else round(time.time())
         values[mark.CONFIG_KEY] = Mark(recipe.branch, created, config.ttl or DEFAULT_TTL).text
     inherited = read_document(project, recipe.template).get("secretsprovider")
-    return Derived(values, config, secret, recipe.secrets_provider or inherited)
+    return DerivedStack(values, config, secret, recipe.secrets_provider or inherited)
 
 
 def _adjusted(config: StackConfig, recipe: Recipe) -> StackConfig:
@@ -94,7 +94,7 @@ def _adjusted(config: StackConfig, recipe: Recipe) -> StackConfig:
     return StackConfig.parse(keys, f"The config from '{recipe.template}'")
 
 
-def _check_target(project: Project, recipe: Recipe, state: State | None) -> Mark | None:
+def _check_target(project: PulumiProject, recipe: Recipe, state: StackState | None) -> Mark | None:
     """Refuses to take over a stack that was made in another way. Returns the mark that it has."""
     name = recipe.name
     if short_name(name) == short_name(recipe.template):

@@ -12,8 +12,8 @@ from runner.cli import common, lifecycle
 from runner.cli.status import show_status
 
 if TYPE_CHECKING:
-    from runner.branches.ci import Run
-    from runner.branches.reaping import BranchStack, Reaping
+    from runner.branches.ci import CiRun
+    from runner.branches.reaping import BranchStack, ReapResult
 
 _branch_option = click.option("--branch", metavar="BRANCH", help="That git branch's own stack.")
 
@@ -89,7 +89,7 @@ def reap(yes: bool, force: bool, as_json: bool) -> None:
         raise ClusterError("\n".join(failed))
 
 
-def _show(found: "Reaping") -> None:
+def _show(found: "ReapResult") -> None:
     from infra.model.pinned import format_deadline
 
     def row(each: "BranchStack") -> tuple[object, ...]:
@@ -119,15 +119,15 @@ def _step(work: common.Command) -> None:
     @ci.command(work.__name__.lstrip("_"))
     @functools.wraps(work)
     def step() -> Any:
-        from runner.branches.ci import Run
+        from runner.branches.ci import CiRun
         from runner.branches.settings import CiSettings
         from runner.cli.display import progress
 
-        return work(Run(CiSettings.from_env(os.environ), progress()))
+        return work(CiRun(CiSettings.from_env(os.environ), progress()))
 
 
 @_step
-def _plan(run: "Run") -> None:
+def _plan(run: "CiRun") -> None:
     """Check the job's file, and price the branch's stack."""
     from infra.model.costs import dollars
 
@@ -137,13 +137,13 @@ def _plan(run: "Run") -> None:
 
 
 @_step
-def _up(run: "Run") -> None:
+def _up(run: "CiRun") -> None:
     """Make the stack."""
     run.up()
 
 
 @_step
-def _launch(run: "Run") -> int:
+def _launch(run: "CiRun") -> int:
     """Run the job, and exit as it does."""
     from runner import LabelledOutput
 
@@ -152,13 +152,13 @@ def _launch(run: "Run") -> int:
 
 
 @_step
-def _down(run: "Run") -> None:
+def _down(run: "CiRun") -> None:
     """Stop the job, and destroy the stack unless it is to be kept."""
     run.down()
 
 
 @_step
-def _report(run: "Run") -> None:
+def _report(run: "CiRun") -> None:
     """Save the job's log, and write the job summary."""
     from runner.branches.summary import result
 

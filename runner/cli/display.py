@@ -22,7 +22,7 @@ _LINE_EVERY = 3.0
 _READER_PATIENCE = 1.0
 
 
-class Display(Progress):
+class TerminalProgress(Progress):
     """One thread does all the writing, so that a stalled reader holds up nothing else."""
 
     def __init__(self) -> None:
@@ -90,5 +90,5 @@ class Display(Progress):
 
 
 @cache
-def progress() -> Display:
-    return Display()
+def progress() -> TerminalProgress:
+    return TerminalProgress()

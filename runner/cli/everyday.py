@@ -11,7 +11,7 @@ import click
 
 from infra.model.errors import BadInput, ClusterError
 from runner.cli import common
-from runner.progress import counted, named, sized
+from runner.text import format_bytes, join_names, plural
 
 if TYPE_CHECKING:
     from runner import Cluster
@@ -49,10 +49,13 @@ def _print_copies(copies: "list[Copied]", as_json: bool) -> int:
     if as_json:
         common.print_json([vars(copy) | {"node": copy.node.name} for copy in copies])
     elif done := [copy for copy in copies if not copy.error]:
-        rows = [(c.node, c.files, sized(c.size), click.format_filename(str(c.path))) for c in done]
+        rows = [
+            (c.node, c.files, format_bytes(c.size), click.format_filename(str(c.path)))
+            for c in done
+        ]
         common.print_table(("NODE", "FILES", "SIZE", "PATH"), rows)
     if skipped := sorted({path for copy in copies for path in copy.skipped}):
-        click.echo(f"warning: Skipped sockets, pipes or devices: {named(skipped)}", err=True)
+        click.echo(f"warning: Skipped sockets, pipes or devices: {join_names(skipped)}", err=True)
     for error in dict.fromkeys(copy.error for copy in copies if copy.error):
         click.echo(f"error: {error}", err=True)
     return max((copy.exit_code for copy in copies), default=0)
@@ -133,7 +136,7 @@ def doctor(cluster: "Cluster", on: tuple[str, ...], as_json: bool) -> int:
         for finding in report.findings:
             _print_finding(finding)
         if problems := sum(finding.status == "problem" for finding in report.findings):
-            click.echo(f"Found {counted(problems, 'problem')}.", err=True)
+            click.echo(f"Found {plural(problems, 'problem')}.", err=True)
     return 0 if report.ok else ClusterError.exit_code
 
 
@@ -141,7 +144,7 @@ def _print_finding(finding: "Finding") -> None:
     status = f"{finding.status:<7}"
     if common.has_colour():
         status = click.style(status, fg=_COLOURS[finding.status])
-    where = "" if finding.status == "ok" else f"{named(list(finding.nodes))}: "
+    where = "" if finding.status == "ok" else f"{join_names(list(finding.nodes))}: "
     click.echo(f"{status}  {finding.check:<8}  {where}{finding.message}")
     if finding.fix:
         click.echo(textwrap.indent(finding.fix, " " * 19))

@@ -30,7 +30,7 @@ def jobs(cluster: "Cluster", as_json: bool) -> None:
 
 def _row(job: "JobInfo") -> tuple[object, ...]:
     from runner.domain.outcome import headline
-    from runner.progress import sized
+    from runner.text import format_bytes
 
     if job.waiting:
         detail = f"waiting {job.waiting}"
@@ -46,7 +46,7 @@ def _row(job: "JobInfo") -> tuple[object, ...]:
         job.attempts,
         job.exit_code,
         age,
-        sized(job.stored_bytes),
+        format_bytes(job.stored_bytes),
         detail,
     )
 
@@ -125,13 +125,13 @@ def dump(cluster: "Cluster", job: str, as_json: bool) -> None:
 @common.with_cluster(results_only=True)
 def fetch(cluster: "Cluster", job: str, folder: str, as_json: bool) -> None:
     """Copy a job's outputs into DIR."""
-    from runner.progress import counted
+    from runner.text import plural
 
     files = cluster.job(job).fetch(folder)
     if as_json:
         common.print_json(files)
         return
-    click.echo(f"Fetched {counted(len(files), 'file')} into {folder}.", err=True)
+    click.echo(f"Fetched {plural(len(files), 'file')} into {folder}.", err=True)
     if partial := sum(file.suffix == ".partial" for file in files):
         click.echo(f"{partial} that the job was still writing end in .partial.", err=True)
 
@@ -142,7 +142,7 @@ def fetch(cluster: "Cluster", job: str, folder: str, as_json: bool) -> None:
 @common.with_cluster(results_only=True)
 def rm(cluster: "Cluster", job: tuple[str, ...], as_json: bool) -> None:
     """Delete jobs that have ended, with their logs and outputs."""
-    from runner.progress import sized
+    from runner.text import format_bytes
 
     handles = {handle.id: handle for handle in map(cluster.job, job)}
     freed = {job_id: handle.remove() for job_id, handle in handles.items()}
@@ -150,4 +150,4 @@ def rm(cluster: "Cluster", job: tuple[str, ...], as_json: bool) -> None:
         common.print_json([{"id": job_id, "freed_bytes": size} for job_id, size in freed.items()])
         return
     for job_id, size in freed.items():
-        click.echo(f"Removed job {job_id}, and freed {sized(size)}.", err=True)
+        click.echo(f"Removed job {job_id}, and freed {format_bytes(size)}.", err=True)

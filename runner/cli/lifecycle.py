@@ -46,7 +46,7 @@ def scale(
     as_json: bool,
 ) -> None:
     """Resize a pool and wait for it. No node is taken from a job."""
-    from runner.progress import counted, named
+    from runner.text import join_names, plural
 
     given = re.fullmatch(r"(?:([^\s=]+)[ =])?([0-9]{1,9})", " ".join(size))
     if not given or (pool and given[1] not in (None, pool)):
@@ -58,8 +58,10 @@ def scale(
         common.print_json(scaled)
         return
     changes = {"Added": scaled.added, "Removed": scaled.removed}
-    said = [f"{verb} {named([n.name for n in nodes])}." for verb, nodes in changes.items() if nodes]
-    click.echo(" ".join([f"Pool '{scaled.pool}' has {counted(scaled.size, 'node')}.", *said]))
+    said = [
+        f"{verb} {join_names([n.name for n in nodes])}." for verb, nodes in changes.items() if nodes
+    ]
+    click.echo(" ".join([f"Pool '{scaled.pool}' has {plural(scaled.size, 'node')}.", *said]))
 
 
 @click.command()
@@ -108,8 +110,8 @@ def down(stack: str | None, force: bool, as_json: bool) -> None:
 
 
 def show_teardown(tear_down: "Callable[[], Teardown | None]", as_json: bool) -> "Teardown | None":
-    from runner.progress import named
     from runner.stack.down import LeftBehind
+    from runner.text import join_names
 
     try:
         done = tear_down()
@@ -121,7 +123,7 @@ def show_teardown(tear_down: "Callable[[], Teardown | None]", as_json: bool) -> 
         common.print_json(done)
     elif done:
         if done.stopped_jobs:
-            click.echo(f"Stopped {named(done.stopped_jobs)}.")
+            click.echo(f"Stopped {join_names(done.stopped_jobs)}.")
         for resource in done.swept:
             click.echo(f"Removed {resource}, which Pulumi would have left.")
         kept = f" Logs and outputs stay in {done.store}." if done.store else ""

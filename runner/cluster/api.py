@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Self
 
 from infra.model.paths import PathLike
-from runner.backends.hosts import HostsSource
+from runner.backends.hosts import HostsBackend
 from runner.backends.open import open_stack
-from runner.backends.store_only import ArchiveSource
+from runner.backends.store_only import StoreOnlyBackend
 from runner.cluster.describing import AsyncDescribing, Describing
 from runner.cluster.everyday import AsyncEveryday, Everyday
 from runner.cluster.lifecycle import AsyncLifecycle, Lifecycle
@@ -35,12 +35,12 @@ class AsyncCluster(AsyncQueueing, AsyncLifecycle, AsyncEveryday, AsyncDescribing
         cls, path: PathLike, *, ssh_config: PathLike | None = None, progress: Progress | None = None
     ) -> Self:
         config = Path(ssh_config) if ssh_config else None
-        return cls(HostsSource(Path(path), config, progress or Progress()), progress)
+        return cls(HostsBackend(Path(path), config, progress or Progress()), progress)
 
     @classmethod
     def from_store(cls, url: PathLike, *, progress: Progress | None = None) -> Self:
         """The jobs in a store, with no stack and no SSH."""
-        return cls(ArchiveSource.of_store(os.fspath(url)), progress)
+        return cls(StoreOnlyBackend.of_store(os.fspath(url)), progress)
 
     async def __aenter__(self) -> Self:
         return self

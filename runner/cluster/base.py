@@ -6,23 +6,23 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, ClassVar
 
 from infra.model.errors import ClusterError, MusterError
-from runner.concurrency import Blocking, blocking, together
-from runner.domain.backend import NotYet, Source
+from runner.concurrency import Blocking, blocking, gather_or_cancel
+from runner.domain.backend import Backend, NodeNotReady
 from runner.domain.node import Node
 from runner.domain.topology import ring_order
 from runner.launchers.hostfiles import renderer
 from runner.output import Output
 from runner.progress import Progress
 from runner.remote import command as remote
-from runner.remote.client import Machines
+from runner.remote.client import ClusterClient
 from runner.remote.command import Result
 
 
 class AsyncBase:
-    def __init__(self, source: Source, progress: Progress | None = None) -> None:
+    def __init__(self, source: Backend, progress: Progress | None = None) -> None:
         self._source = source
         self._progress = progress or Progress()
-        self._machines = Machines(source, self._progress)
+        self._machines = ClusterClient(source, self._progress)
         self._closing = AsyncExitStack()
 
     @property
@@ -79,7 +79,7 @@ class AsyncBase:
 
         nodes = await self._machines.select(on)
         async with flushing(output):
-            return await together(map(on_node, nodes))
+            return await gather_or_cancel(map(on_node, nodes))
 
     async def _connect(self, node: Node) -> None:
         """Waits for a node that is booting."""
@@ -91,7 +91,7 @@ class AsyncBase:
 
 def about(node: Node, error: MusterError) -> str:
     """The error's text, which names the node."""
-    if isinstance(error, NotYet):
+    if isinstance(error, NodeNotReady):
         return f"{node.name}: {error}."
     return str(error) if node.name in error.message else f"{node.name}: {error}"
 

@@ -9,15 +9,15 @@ from pathlib import Path
 from infra.model.errors import BadInput, MusterError
 from infra.model.paths import PathLike
 from runner.cluster.base import AsyncBase, Base, about
-from runner.concurrency import blocking, together
+from runner.concurrency import blocking, gather_or_cancel
 from runner.doctor.examine import examine
 from runner.doctor.report import Report
 from runner.domain.node import Node
-from runner.progress import counted, named
 from runner.remote import copy, openssh
 from runner.remote.copy import Copied
 from runner.remote.forward import AsyncForward, Forward, check_port
 from runner.remote.routes import Route
+from runner.text import join_names, plural
 
 On = str | Iterable[str] | None
 
@@ -68,7 +68,7 @@ class AsyncEveryday(AsyncBase):
         gateways: dict[str, Route] = {}
         first, *rest = await self._machines.select(on)
         routes = [await self._route(first, gateways)]
-        routes += await together(self._route(node, gateways) for node in rest)
+        routes += await gather_or_cancel(self._route(node, gateways) for node in rest)
         return {route.name: openssh.options_for(route) for route in routes}
 
     async def ssh_config(self, on: On = None) -> str:
@@ -91,7 +91,7 @@ class AsyncEveryday(AsyncBase):
     async def doctor(self, on: On = None) -> Report:
         """Checks the nodes as they are now, without waiting for any to boot."""
         nodes = await self._machines.select(on)
-        self._progress.waiting(f"Examining {counted(len(nodes), 'node')}")
+        self._progress.waiting(f"Examining {plural(len(nodes), 'node')}")
         try:
             return await examine(self._machines, nodes)
         finally:
@@ -101,8 +101,10 @@ class AsyncEveryday(AsyncBase):
         nodes = await self._machines.select("chief" if name is None else [name])
         if len(nodes) != 1:
             raise BadInput(
-                f"'{name}' is {counted(len(nodes), 'node')}, and this needs one.",
-                f"Name one of them: {named([n.name for n in nodes])}." if nodes else "Name a node.",
+                f"'{name}' is {plural(len(nodes), 'node')}, and this needs one.",
+                f"Name one of them: {join_names([n.name for n in nodes])}."
+                if nodes
+                else "Name a node.",
             )
         return nodes[0]
 
@@ -127,7 +129,7 @@ class AsyncEveryday(AsyncBase):
             try:
                 await self._connect(node)
                 async with turns:
-                    self._progress.waiting(f"Copying: {counted(len(left), 'node')} to go")
+                    self._progress.waiting(f"Copying: {plural(len(left), 'node')} to go")
                     return await copy(node)
             except MusterError as error:
                 return Copied(node, exit_code=error.exit_code, error=about(node, error))
@@ -135,7 +137,7 @@ class AsyncEveryday(AsyncBase):
                 left.discard(node)
 
         try:
-            return await together(map(one, nodes))
+            return await gather_or_cancel(map(one, nodes))
         finally:
             self._progress.waiting(None)
 

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 
 from infra.model.errors import BadInput
 from runner.cluster.base import AsyncBase, Base
-from runner.concurrency import blocking, together
+from runner.concurrency import blocking, gather_or_cancel
 
 # What jobs need is imported by the calls that use it, so that `exec` and `status` start sooner.
 if TYPE_CHECKING:
     from runner.domain.job import Job
-    from runner.domain.records import JobInfo, Record
+    from runner.domain.records import JobInfo, JobRecord
     from runner.jobs.handle import AsyncJobHandle, JobHandle
-    from runner.jobs.queue_store import Reasons
+    from runner.jobs.queue_store import WaitReasons
     from runner.node.protocol import Task
 
 
@@ -37,21 +37,21 @@ class AsyncJobs(AsyncBase):
 
     async def jobs(self) -> list[JobInfo]:
         """Oldest first."""
-        from runner.jobs.queue_store import Reasons
+        from runner.jobs.queue_store import WaitReasons
 
-        reasons = Reasons(self._source)
-        return await together(
+        reasons = WaitReasons(self._source)
+        return await gather_or_cancel(
             self._handle(record, reasons).info() for record in await self._records()
         )
 
     async def job(self, wanted: str | None = None) -> AsyncJobHandle:
         """By id, the end of one, or name. The newest by default."""
-        from runner.jobs.job_store import JOB_ID, Ledger, matching
+        from runner.jobs.job_store import JOB_ID, JobStore, matching
 
         if (
             wanted
             and JOB_ID.fullmatch(wanted)
-            and (record := await Ledger(self._source.store, wanted).record())
+            and (record := await JobStore(self._source.store, wanted).record())
         ):
             return self._handle(record)
         records = await self._records()
@@ -61,25 +61,27 @@ class AsyncJobs(AsyncBase):
             raise BadInput(f"There is no job in {self._source.name}.", "Start one with `launch`.")
         return self._handle(records[-1])
 
-    def _handle(self, record: Record, reasons: Reasons | None = None) -> AsyncJobHandle:
-        from runner.jobs.driver import Course
+    def _handle(self, record: JobRecord, reasons: WaitReasons | None = None) -> AsyncJobHandle:
+        from runner.jobs.driver import JobDriver
         from runner.jobs.handle import AsyncJobHandle
 
-        return AsyncJobHandle(self._machines, Course(self._machines, record), reasons)
+        return AsyncJobHandle(self._machines, JobDriver(self._machines, record), reasons)
 
-    async def _records(self) -> list[Record]:
-        from runner.jobs.job_store import Ledger, all_records
-        from runner.jobs.queue_store import Board
+    async def _records(self) -> list[JobRecord]:
+        from runner.jobs.job_store import JobStore, all_records
+        from runner.jobs.queue_store import QueueStore
 
         records = await all_records(self._source.store)
         if self._source.nodes_reach_store:
             return records
         # All hostfiles share one store.
-        firsts = await together(Ledger(self._source.store, r.id).attempt(0) for r in records)
+        firsts = await gather_or_cancel(
+            JobStore(self._source.store, r.id).attempt(0) for r in records
+        )
         return [
             record
             for record, first in zip(records, firsts, strict=True)
-            if Board(self._source).lists(record)
+            if QueueStore(self._source).lists(record)
             or (first and self._source.owns(record.cluster, [m.name for m in first.nodes]))
         ]
 

@@ -13,7 +13,7 @@ from runner.cluster.base import AsyncBase, Base
 from runner.concurrency import LoopThread, blocking
 from runner.domain.status import Status, status_of
 from runner.progress import Progress
-from runner.pulumi_cli.project import Project
+from runner.pulumi_cli.project import PulumiProject
 
 if TYPE_CHECKING:
     from infra.model.plan import Plan
@@ -80,7 +80,7 @@ class AsyncLifecycle(AsyncBase):
             from runner.stack.up import Up
 
             project, patience = (
-                Project(project_dir),
+                PulumiProject(project_dir),
                 None if wait is None else access.seconds_in(wait),
             )
             name = await asyncio.to_thread(project.named, stack)
@@ -109,7 +109,7 @@ class AsyncLifecycle(AsyncBase):
         """
         from runner.stack.down import tear_down
 
-        project = Project(project_dir)
+        project = PulumiProject(project_dir)
         name = await asyncio.to_thread(project.named, stack)
         return await tear_down(project, name, force, progress or Progress())
 

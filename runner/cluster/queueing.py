@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 from infra.model.errors import MusterError
 from runner.cluster.jobs import AsyncJobs, Jobs
-from runner.concurrency import blocking, together
+from runner.concurrency import blocking, gather_or_cancel
 
 if TYPE_CHECKING:
     from runner.domain.job import Job
-    from runner.domain.records import Outcome, Record
+    from runner.domain.records import JobRecord, Outcome
     from runner.jobs.handle import AsyncJobHandle, JobHandle
-    from runner.jobs.queue_store import Board
+    from runner.jobs.queue_store import QueueStore
 
 Sweep = Mapping[str, Sequence[object]]
 
@@ -57,7 +57,7 @@ class AsyncQueueing(AsyncJobs):
 
     async def dry_submit(
         self, job: Job, sweep: Sweep | None = None, *, priority: int = 0
-    ) -> list[Record]:
+    ) -> list[JobRecord]:
         """The records that `submit` would store."""
         from runner.queue import submit
 
@@ -76,7 +76,7 @@ class AsyncQueueing(AsyncJobs):
         handles = await self.group(group)
         for handle in reversed(handles):  # the last first, so that none starts in another's place
             await handle.ask_to_cancel()
-        return await together(handle.cancel() for handle in handles)
+        return await gather_or_cancel(handle.cancel() for handle in handles)
 
     async def control(self, *, until_idle: bool = False) -> None:
         """Runs the controller here: for ever, or until no job and no idle node is left."""
@@ -113,7 +113,7 @@ class AsyncQueueing(AsyncJobs):
         return False
 
     async def queue_state(self) -> QueueState:
-        from runner.jobs.job_store import Ledger
+        from runner.jobs.job_store import JobStore
 
         board = self._board()
         notes, ids = await board.notes(), await board.job_ids()
@@ -122,16 +122,16 @@ class AsyncQueueing(AsyncJobs):
                 why: count for why, jobs in notes.reasons.items() if (count := len(ids & set(jobs)))
             }
         else:
-            started = await together(
-                Ledger(self._source.store, job_id).attempt(0) for job_id in ids
+            started = await gather_or_cancel(
+                JobStore(self._source.store, job_id).attempt(0) for job_id in ids
             )
             waiting = {"for a controller": started.count(None)} if None in started else {}
         return QueueState(notes.alive, waiting, len(ids) - sum(waiting.values()))
 
-    def _board(self) -> Board:
-        from runner.jobs.queue_store import Board
+    def _board(self) -> QueueStore:
+        from runner.jobs.queue_store import QueueStore
 
-        return Board(self._source)
+        return QueueStore(self._source)
 
 
 class Queueing(Jobs):

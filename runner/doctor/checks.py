@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from statistics import median
 
-from runner.doctor.report import Clock, Finding, Reading, Status
-from runner.progress import counted, named, sized
+from runner.doctor.report import Clock, Finding, Reading, Severity
+from runner.text import format_bytes, join_names, plural
 
 CLOCKS_AGREE_WITHIN = 1.0
 OUR_CLOCK_WITHIN = 60.0
@@ -21,7 +21,7 @@ def judge(readings: Readings, absent: Iterable[Finding] = ()) -> list[Finding]:
     findings = _merged(absent)
     if not readings:
         return findings
-    findings.append(_sound("ssh", readings, f"{counted(len(readings), 'node')} answered."))
+    findings.append(_sound("ssh", readings, f"{plural(len(readings), 'node')} answered."))
     for check in _CHECKS:
         found = _merged(check(readings))
         findings += [each for each in found if each.status != "ok"] or found
@@ -39,10 +39,10 @@ def network(readings: Readings) -> Iterator[Finding]:
         if each.unreachable:
             reasons = "; ".join(sorted(set(each.unreachable.values())))
             fix = "Open all TCP ports between the nodes, in their firewalls or security groups."
-            message = f"Cannot connect to {named(sorted(each.unreachable))} ({reasons})."
+            message = f"Cannot connect to {join_names(sorted(each.unreachable))} ({reasons})."
             yield _fault("network", each, message, fix)
     if tried := sum(each.peers for each in readings):
-        yield _sound("network", readings, f"{counted(tried, 'connection')} made between nodes.")
+        yield _sound("network", readings, f"{plural(tried, 'connection')} made between nodes.")
 
 
 def clocks(readings: Readings) -> Iterator[Finding]:
@@ -68,11 +68,13 @@ def clocks(readings: Readings) -> Iterator[Finding]:
 def disk(readings: Readings) -> Iterator[Finding]:
     for each in readings:
         if each.disk_free < DISK_LOW_BELOW:
-            message = f"{sized(each.disk_free)} of {sized(each.disk_total)} is free for jobs."
+            message = f"{format_bytes(each.disk_free)} of {format_bytes(each.disk_total)} is free for jobs."
             fix = "Free some space (`rm JOB` removes an old job), or raise the pool's `disk.gb`."
-            status: Status = "problem" if each.disk_free < DISK_FULL_BELOW else "warning"
+            status: Severity = "problem" if each.disk_free < DISK_FULL_BELOW else "warning"
             yield _fault("disk", each, message, fix, status)
-    yield _sound("disk", readings, f"At least {sized(min(r.disk_free for r in readings))} is free.")
+    yield _sound(
+        "disk", readings, f"At least {format_bytes(min(r.disk_free for r in readings))} is free."
+    )
 
 
 def gpus(readings: Readings) -> Iterator[Finding]:
@@ -81,7 +83,7 @@ def gpus(readings: Readings) -> Iterator[Finding]:
     for each in readings:
         most[each.node.pool] = max(most[each.node.pool], each.gpus)
     for each in readings:
-        node, found = each.node, counted(each.gpus, "GPU")
+        node, found = each.node, plural(each.gpus, "GPU")
         expected = node.accelerators if node.accelerator == "nvidia" else 0
         expected = max([expected, *(index + 1 for index in node.gpus or ())])
         if each.gpus < expected:
@@ -92,7 +94,7 @@ def gpus(readings: Readings) -> Iterator[Finding]:
         if node.accelerator == "neuron" and not each.neuron_devices:
             yield _fault("gpus", each, "Found no Neuron device.", "Use `image: dlami-neuron`.")
     total = sum(each.gpus for each in readings)
-    yield _sound("gpus", readings, f"Found {counted(total, 'GPU')}, and none is missing.")
+    yield _sound("gpus", readings, f"Found {plural(total, 'GPU')}, and none is missing.")
 
 
 def efa(readings: Readings) -> Iterator[Finding]:
@@ -100,7 +102,7 @@ def efa(readings: Readings) -> Iterator[Finding]:
     with_efa = [each for each in readings if each.node.efa_interfaces]
     for each in with_efa:
         if each.efa_devices < (expected := each.node.efa_interfaces):
-            message = f"Found {counted(each.efa_devices, 'EFA device')}, and expected {expected}."
+            message = f"Found {plural(each.efa_devices, 'EFA device')}, and expected {expected}."
             yield _fault("efa", each, message, fix)
         elif not each.efa_provider:
             message = "`fi_info -p efa` finds no provider, so NCCL would use sockets."
@@ -114,8 +116,10 @@ def memlock(readings: Readings) -> Iterator[Finding]:
     fix = "Add `* - memlock unlimited` to /etc/security/limits.conf, with `UsePAM yes` for sshd."
     for each in readings:
         if each.memlock is not None and (each.node.efa_interfaces or each.efa_devices):
-            message = f"Locked memory is limited to {sized(each.memlock)}, too little for RDMA."
-            status: Status = "problem" if each.node.efa_interfaces else "warning"
+            message = (
+                f"Locked memory is limited to {format_bytes(each.memlock)}, too little for RDMA."
+            )
+            status: Severity = "problem" if each.node.efa_interfaces else "warning"
             yield _fault("memlock", each, message, fix, status)
     yield _sound("memlock", readings, "No node with EFA or RDMA limits locked memory.")
 
@@ -137,9 +141,9 @@ def versions(readings: Readings) -> Iterator[Finding]:
 
 def _odd_versions(name: str, members: Readings) -> Iterator[Finding]:
     usual = Counter(r.versions[name] for r in members if name in r.versions).most_common(1)[0][0]
-    others = named([each.node.name for each in members if each.versions.get(name) == usual], 3)
+    others = join_names([each.node.name for each in members if each.versions.get(name) == usual], 3)
     fix = f"Install the same {name} on every node, or replace the odd ones."
-    status: Status = "warning" if name in ("kernel", "NVIDIA driver") else "problem"
+    status: Severity = "warning" if name in ("kernel", "NVIDIA driver") else "problem"
     for each in members:
         if (version := each.versions.get(name, "missing")) != usual:
             message = f"{name} is {version}, but {usual} on {others}."
@@ -158,7 +162,7 @@ _CHECKS: tuple[Callable[[Readings], Iterator[Finding]], ...] = (
 
 
 def _fault(
-    check: str, reading: Reading, message: str, fix: str, status: Status = "problem"
+    check: str, reading: Reading, message: str, fix: str, status: Severity = "problem"
 ) -> Finding:
     return Finding(check, status, (reading.node.name,), message, fix)
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from infra.model.errors import ClusterError
-from runner.concurrency import together
+from runner.concurrency import gather_or_cancel
 from runner.doctor.checks import clock_from, judge
 from runner.doctor.report import Finding, Reading, Report
-from runner.domain.backend import NotYet
+from runner.domain.backend import NodeNotReady
 from runner.domain.node import Node
-from runner.remote.agent import Agent
-from runner.remote.client import Machines, peer_address
+from runner.remote.agent import AgentClient
+from runner.remote.client import ClusterClient, peer_address
 from runner.remote.errors import Unreachable
 
 T = TypeVar("T")
@@ -26,14 +26,14 @@ _CLOCK_SAMPLES = 5
 
 
 @dataclass(frozen=True)
-class _Met:
+class _Contact:
     node: Node
-    agent: Agent
+    agent: AgentClient
     facts: dict[str, Any]
     port: int
 
 
-async def examine(machines: Machines, nodes: Sequence[Node]) -> Report:
+async def examine(machines: ClusterClient, nodes: Sequence[Node]) -> Report:
     faults: dict[str, Finding] = {}
     turns = asyncio.Semaphore(_EXAMINED_AT_ONCE)
 
@@ -44,7 +44,7 @@ async def examine(machines: Machines, nodes: Sequence[Node]) -> Report:
         except TimeoutError:
             message = f"It logs in, but has not answered in {_ANSWERS_WITHIN} s."
             fix = "Look there for a stuck login script, disk or network mount."
-        except NotYet as error:
+        except NodeNotReady as error:
             message = f"Cannot reach it: {error.message}."
             timed_out = isinstance(error, Unreachable) and error.timed_out
             fix = await machines.source.why_unreachable(node, timed_out)
@@ -53,17 +53,17 @@ async def examine(machines: Machines, nodes: Sequence[Node]) -> Report:
         faults[node.name] = Finding("ssh", "problem", (node.name,), message, fix)
         return None
 
-    async def meet(node: Node) -> _Met:
+    async def meet(node: Node) -> _Contact:
         agent = await machines.agent(node)
         if machines.source.boots and (boot := await agent.call("boot"))["state"] != "ready":
             faults[node.name] = _not_booted(node, boot)
         facts = await agent.call("facts", accelerators=False)
-        return _Met(node, agent, facts, await agent.call("listen"))
+        return _Contact(node, agent, facts, await agent.call("listen"))
 
-    met = [each for each in await together(tried(n, meet(n)) for n in nodes) if each]
+    met = [each for each in await gather_or_cancel(tried(n, meet(n)) for n in nodes) if each]
     one_machine = len({each.facts["hostname"] for each in met}) == 1
     places = [(m.node.name, [peer_address(m.node, m.facts, one_machine), m.port]) for m in met]
-    taken = await together(
+    taken = await gather_or_cancel(
         tried(each.node, _read(each, dict(peers_of(index, places))))
         for index, each in enumerate(met)
     )
@@ -77,7 +77,7 @@ def peers_of(index: int, everyone: Sequence[T]) -> list[T]:
     return [everyone[(index + step) % len(everyone)] for step in steps]
 
 
-async def _read(met: _Met, peers: dict[str, list[Any]]) -> Reading:
+async def _read(met: _Contact, peers: dict[str, list[Any]]) -> Reading:
     measured = await met.agent.call("examine", peers=peers, activate=met.node.activate or "")
     samples = [
         (time.time(), await met.agent.call("clock"), time.time()) for _ in range(_CLOCK_SAMPLES)

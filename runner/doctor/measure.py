@@ -7,18 +7,18 @@ from contextlib import AsyncExitStack
 from typing import Any
 
 from infra.model.errors import ClusterError
-from runner.concurrency import together
+from runner.concurrency import gather_or_cancel
 from runner.domain.node import Node
 from runner.node.bin.measure import MARK
 from runner.remote.agent import package
-from runner.remote.client import Machines
+from runner.remote.client import ClusterClient
 from runner.remote.connections import Session
 from runner.remote.errors import broken
 from runner.spec.measurements import Measurement, rounds
 
 
 async def measure(
-    machines: Machines, nodes: Mapping[str, Node], seconds: float, most_rounds: int
+    machines: ClusterClient, nodes: Mapping[str, Node], seconds: float, most_rounds: int
 ) -> list[Measurement]:
     """`nodes` are ready, so they have our code, and are keyed by the name to report."""
     command = f"exec python3 -I -S ~/.muster/code/{package()[0]}/muster_node/bin/measure.py"
@@ -59,9 +59,9 @@ async def measure(
     schedule = rounds(list(nodes), most_rounds)
     async with AsyncExitStack() as stack:
         stack.callback(machines.progress.waiting, None)
-        await together(map(start, nodes))
+        await gather_or_cancel(map(start, nodes))
         for number, pairs in enumerate(schedule, 1):
             machines.progress.waiting(f"Measuring: round {number} of {len(schedule)}")
-            for found in await together(both_ways(a, b) for a, b in pairs):
+            for found in await gather_or_cancel(both_ways(a, b) for a, b in pairs):
                 results += found
     return results

@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from infra.model.errors import ClusterError
-from runner.backends.hosts import HostsSource
-from runner.concurrency import together
+from runner.backends.hosts import HostsBackend
+from runner.concurrency import gather_or_cancel
 from runner.domain.node import Node
 from runner.remote import command as remote
-from runner.remote.client import Machines
+from runner.remote.client import ClusterClient
 from runner.remote.routes import Routes
 from runner.spec.devices import SSHConfig
 from runner.spec.gpu_links import QUESTIONS, parse_nvidia_smi
@@ -19,10 +19,10 @@ from runner.spec.nodes import NodeSpec, from_host, from_node, with_devices
 _NVIDIA_SMI_PATIENCE = 60
 
 
-async def stated(machines: Machines, nodes: Sequence[Node]) -> list[NodeSpec]:
+async def stated(machines: ClusterClient, nodes: Sequence[Node]) -> list[NodeSpec]:
     """What can be known without connecting to any node."""
     source = machines.source
-    if not isinstance(source, HostsSource):
+    if not isinstance(source, HostsBackend):
         types = await _instance_types(machines, nodes)
         return [from_node(node, types.get(node.instance_type or "")) for node in nodes]
     routes = Routes()
@@ -35,17 +35,19 @@ async def stated(machines: Machines, nodes: Sequence[Node]) -> list[NodeSpec]:
         ssh = replace(spec.ssh or SSHConfig(), username=route.user, port=route.port)
         return replace(spec, ssh=ssh)
 
-    return await together(map(as_ssh_sees_it, nodes))
+    return await gather_or_cancel(map(as_ssh_sees_it, nodes))
 
 
-async def probed(machines: Machines, nodes: Sequence[Node]) -> tuple[list[NodeSpec], list[Node]]:
+async def probed(
+    machines: ClusterClient, nodes: Sequence[Node]
+) -> tuple[list[NodeSpec], list[Node]]:
     """Also returns the nodes, now with the addresses at which they reach one another."""
     specs, ready = await stated(machines, nodes), await machines.ready(nodes)
     pairs = zip(specs, ready, strict=True)
-    return await together(_probe(machines, spec, node) for spec, node in pairs), ready
+    return await gather_or_cancel(_probe(machines, spec, node) for spec, node in pairs), ready
 
 
-async def _probe(machines: Machines, spec: NodeSpec, node: Node) -> NodeSpec:
+async def _probe(machines: ClusterClient, spec: NodeSpec, node: Node) -> NodeSpec:
     spec = with_devices(spec, node)
     if not spec.gpus:
         return spec
@@ -61,16 +63,16 @@ async def _probe(machines: Machines, spec: NodeSpec, node: Node) -> NodeSpec:
     return replace(spec, gpu_links=links)
 
 
-async def _instance_types(machines: Machines, nodes: Sequence[Node]) -> dict[str, Any]:
+async def _instance_types(machines: ClusterClient, nodes: Sequence[Node]) -> dict[str, Any]:
     if not (names := sorted({node.instance_type for node in nodes if node.instance_type})):
         return {}
     from infra.aws.limits import describe_types
-    from runner.backends.aws.backend import AwsSource
-    from runner.backends.aws.calls import ask
+    from runner.backends.aws.backend import AwsBackend
+    from runner.backends.aws.calls import call_aws
 
-    assert isinstance(machines.source, AwsSource)
+    assert isinstance(machines.source, AwsBackend)
     try:
-        described = await ask(describe_types, machines.source.account, names)
+        described = await call_aws(describe_types, machines.source.account, names)
     except ClusterError as error:
         machines.progress.warn(f"Network speeds are unknown: {error.message}")
         return {}

@@ -6,7 +6,7 @@ from typing import Literal
 
 from runner.domain.node import Node
 
-Status = Literal["ok", "warning", "problem"]
+Severity = Literal["ok", "warning", "problem"]
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Reading:
 @dataclass(frozen=True)
 class Finding:
     check: str
-    status: Status
+    status: Severity
     nodes: tuple[str, ...]
     message: str
     fix: str = ""

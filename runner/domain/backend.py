@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from infra.model.errors import ClusterError
 from runner.domain.node import Node
 from runner.domain.store import Store, Vault
-from runner.node.protocol import Aws, Cause
+from runner.node.protocol import AwsSettings, Cause
 from runner.progress import Progress
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Login:
     gateway: Node | None = None
 
 
-class NotYet(ClusterError):
+class NodeNotReady(ClusterError):
     """A node cannot be reached, for a reason that may pass while it boots."""
 
 
@@ -55,7 +55,7 @@ class NoCapacity(ClusterError):
     """The nodes were asked for, and not granted."""
 
 
-class Source(ABC):
+class Backend(ABC):
     name: str
     """For messages: `stack 'dev'`."""
     flags: str
@@ -119,14 +119,14 @@ class Source(ABC):
         """The fix to suggest, and the end of the node's boot log if it can be had without SSH."""
         return "Check that the machine is on, and that `ssh` reaches it."
 
-    async def aws_for(self, node: Node) -> Aws | None:
+    async def aws_for(self, node: Node) -> AwsSettings | None:
         return None
 
     async def deadline(self) -> datetime | None:
         return None
 
 
-class StackSource(Source):
+class StackBackend(Backend):
     """What an AWS stack and a local one share."""
 
     def __init__(self, output: "ClusterOutput", private_key: str) -> None:

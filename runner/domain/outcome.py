@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from itertools import groupby
 
 from runner.domain.records import Failure, Outcome, Verdict
-from runner.progress import counted
+from runner.text import plural
 
 _FRAMES_SHOWN = 12
 _WHAT_HAPPENED = {
@@ -83,7 +83,7 @@ def details(verdict: Verdict) -> list[str]:
 
 
 def describe(outcome: Outcome) -> str:
-    tries = f" after {counted(outcome.attempts, 'attempt')}" if outcome.attempts > 1 else ""
+    tries = f" after {plural(outcome.attempts, 'attempt')}" if outcome.attempts > 1 else ""
     if outcome.failure is None:
         lines = [
             f"Job {outcome.id} {'succeeded' if outcome.succeeded else 'was cancelled'}{tries}."

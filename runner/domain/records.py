@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from runner.node.protocol import Cause
 
 VERSION = 1
-State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
 
 class Stored(BaseModel):
@@ -18,7 +18,7 @@ class Versioned(Stored):
     version: int = VERSION
 
 
-class Record(Versioned):
+class JobRecord(Versioned):
     """What was asked for: enough to run it again."""
 
     id: str
@@ -67,7 +67,7 @@ class Verdict(Stored):
     """Nodes that a restart must do without."""
 
 
-class Member(Stored):
+class AttemptNode(Stored):
     name: str
     pool: str
     slots: int
@@ -82,7 +82,7 @@ class Attempt(Versioned):
 
     number: int
     started: float
-    nodes: list[Member]
+    nodes: list[AttemptNode]
     ports: dict[str, int] = Field(default_factory=dict)
     previous: Verdict | None = None
     token: str = ""
@@ -91,7 +91,7 @@ class Attempt(Versioned):
 
 class Outcome(Verdict, Versioned):
     id: str
-    state: State
+    state: JobState
     exit_code: int
     attempts: int
     ended: float
@@ -112,7 +112,7 @@ class JobInfo(Stored):
 
     id: str
     name: str | None
-    state: State
+    state: JobState
     attempts: int
     exit_code: int | None
     failure: Failure | None
@@ -125,7 +125,7 @@ class JobInfo(Stored):
     commit: str | None
     dirty: bool
     code_hash: str
-    nodes: list[Member]
+    nodes: list[AttemptNode]
     job: dict[str, Any]
     queue: str | None
     group: str | None

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TYPE_CHECKING, cast
 
-from runner.domain.backend import Source, StackSource
+from runner.domain.backend import Backend, StackBackend
 from runner.domain.node import Node
 from runner.progress import Progress
 
 if TYPE_CHECKING:
-    from runner.backends.aws.backend import AwsSource
+    from runner.backends.aws.backend import AwsBackend
     from runner.backends.aws.inventory import Resource
 
 
@@ -51,13 +51,13 @@ class Status:
     version: int = 1
 
 
-def on_aws(source: Source) -> "AwsSource | None":
+def on_aws(source: Backend) -> "AwsBackend | None":
     """Without importing boto3 for the sources that do not need it."""
-    is_aws = isinstance(source, StackSource) and source.output.aws
-    return cast("AwsSource", source) if is_aws else None
+    is_aws = isinstance(source, StackBackend) and source.output.aws
+    return cast("AwsBackend", source) if is_aws else None
 
 
-async def status_of(source: Source, progress: Progress) -> Status:
+async def status_of(source: Backend, progress: Progress) -> Status:
     if aws := on_aws(source):
         from runner.backends.aws.status import report
 
@@ -65,8 +65,8 @@ async def status_of(source: Source, progress: Progress) -> Status:
     return basic_status(source, await source.nodes(), await source.sizes())
 
 
-def basic_status(source: Source, nodes: list[Node], sizes: Mapping[str, int]) -> Status:
-    output = source.output if isinstance(source, StackSource) else None
+def basic_status(source: Backend, nodes: list[Node], sizes: Mapping[str, int]) -> Status:
+    output = source.output if isinstance(source, StackBackend) else None
     pools = {}
     for name, pool in source.pools.items():
         live = [node for node in nodes if node.pool == name and node.state != "leaving"]

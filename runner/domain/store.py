@@ -4,7 +4,7 @@ import builtins
 from typing import Protocol
 
 from infra.model.errors import ClusterError
-from runner.node.outputs.folder_store import Objects
+from runner.node.outputs.folder_store import ObjectStore
 
 
 class StoreError(ClusterError):
@@ -19,7 +19,7 @@ class Damaged(StoreError):
     pass
 
 
-class Store(Objects, Protocol):
+class Store(ObjectStore, Protocol):
     url: str
 
     def prepare(self) -> str:

@@ -13,7 +13,7 @@ import yaml
 from infra.model.errors import BadInput
 from infra.model.files import read_text
 from runner.formats.fields import printable
-from runner.pulumi_cli.project import Project, short_name
+from runner.pulumi_cli.project import PulumiProject, short_name
 
 _COMMENTS = {
     "pools": "`efa` and `placement` follow the file. With `auto`, Muster uses what a type offers.",
@@ -61,7 +61,7 @@ class Imported:
     def write(self, project_dir: str | os.PathLike[str] | None = None, force: bool = False) -> Path:
         """Beside the project's Pulumi.yaml, or in `project_dir` if that is in no project."""
         try:
-            path = Project(project_dir).stack_file(self.stack)
+            path = PulumiProject(project_dir).stack_file(self.stack)
         except BadInput:
             path = Path(project_dir or ".").absolute() / f"Pulumi.{short_name(self.stack)}.yaml"
         if not force and os.path.lexists(path):

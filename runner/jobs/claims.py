@@ -5,18 +5,18 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from infra.model.errors import ClusterError, MusterError
-from runner.concurrency import together
+from runner.concurrency import gather_or_cancel
 from runner.domain.job import Job
 from runner.domain.node import Node
 from runner.domain.topology import closest, ring_order
 from runner.jobs.placement import share_of
 from runner.launchers.base import Share
 from runner.node.claims import LEASE
-from runner.progress import counted, named
-from runner.remote.client import Machines
+from runner.remote.client import ClusterClient
+from runner.text import join_names, plural
 
 
-class Busy(ClusterError):
+class SlotsBusy(ClusterError):
     """Other jobs hold the slots."""
 
 
@@ -32,7 +32,7 @@ def _without(nodes: Sequence[Node], others: Sequence[Node]) -> list[Node]:
 
 
 class Claims:
-    def __init__(self, machines: Machines, job: Job, job_id: str, attempt: int) -> None:
+    def __init__(self, machines: ClusterClient, job: Job, job_id: str, attempt: int) -> None:
         self._machines = machines
         self._job = job
         self._who = {"job_id": job_id, "attempt": attempt}
@@ -57,7 +57,7 @@ class Claims:
                 await self._claim(share_of(self._job, batch.pop(0)))
                 if len(pending) + len(batch) + len(self._held) < sum(counts.values()):
                     raise self._busy(sum(counts.values()))
-            await together(self._claim(share_of(self._job, node)) for node in batch)
+            await gather_or_cancel(self._claim(share_of(self._job, node)) for node in batch)
         held = [node for node in candidates if node.name in self._held]
         ordered = await self._machines.ready(ring_order(held))
         return [share_of(self._job, node) for node in ordered]
@@ -81,7 +81,7 @@ class Claims:
         while True:
             await asyncio.sleep(LEASE / 4)
             with suppress(MusterError):
-                await together(self._claim(share) for share in list(self._held.values()))
+                await gather_or_cancel(self._claim(share) for share in list(self._held.values()))
 
     async def release(self, keeping: Sequence[str] = ()) -> None:
         """Gives back leases. A claim whose job has started is not ours to give back."""
@@ -91,7 +91,9 @@ class Claims:
                 async with asyncio.timeout(10):
                     await (await self._machines.agent(node)).call("release", **self._who)
 
-        await together(release(s.node) for s in self._held.values() if s.node.name not in keeping)
+        await gather_or_cancel(
+            release(s.node) for s in self._held.values() if s.node.name not in keeping
+        )
 
     async def _claim(self, share: Share, ports: Sequence[str] = ()) -> dict[str, int]:
         node = share.node
@@ -107,14 +109,14 @@ class Claims:
             raise self._busy(len(self._held) + 1)
         return {}
 
-    def _busy(self, wanted: int) -> Busy:
+    def _busy(self, wanted: int) -> SlotsBusy:
         reasons = [
             f"{name} is running {', '.join(jobs)}" if jobs else f"{name} is being removed"
             for name, jobs in self._refusals.items()
         ]
-        return Busy(
-            f"The job needs {counted(wanted, 'node')}, and too few are free: "
-            f"{named(reasons, 4) or 'some have gone'}.",
+        return SlotsBusy(
+            f"The job needs {plural(wanted, 'node')}, and too few are free: "
+            f"{join_names(reasons, 4) or 'some have gone'}.",
             "Wait for those jobs or `cancel` them, ask for less, or `submit` this one to wait its "
             "turn.",
         )

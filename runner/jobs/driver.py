@@ -8,16 +8,16 @@ from infra.model.errors import BadInput, ClusterError, MusterError
 from runner.domain.backend import UNKNOWN
 from runner.domain.job import Job
 from runner.domain.outcome import details, headline
-from runner.domain.records import Attempt, Outcome, Record, Verdict
+from runner.domain.records import Attempt, JobRecord, Outcome, Verdict
 from runner.domain.store import StoreError, StoreOutage
 from runner.jobs import restart
-from runner.jobs.job_store import Ledger
+from runner.jobs.job_store import JobStore
 from runner.jobs.logs import Cursor, show_stored
-from runner.jobs.monitor import Watch, nodes_of
+from runner.jobs.monitor import AttemptMonitor, nodes_of
 from runner.jobs.submission import Submission
 from runner.jobs.verdict import CANCELLED, may_restart, outcome_of
 from runner.output import Output
-from runner.remote.client import Machines
+from runner.remote.client import ClusterClient
 from runner.remote.workdir import Snapshot
 
 
@@ -25,13 +25,13 @@ class Unstartable(ClusterError):
     """Waiting will not help."""
 
 
-class Course:
+class JobDriver:
     def __init__(
-        self, machines: Machines, record: Record, snapshot: Snapshot | None = None
+        self, machines: ClusterClient, record: JobRecord, snapshot: Snapshot | None = None
     ) -> None:
         self._machines, self._source = machines, machines.source
         self.record = record
-        self.ledger = Ledger(self._source.store, record.id)
+        self.ledger = JobStore(self._source.store, record.id)
         self._job = Job(**record.job)
         self._snapshot = snapshot
 
@@ -48,7 +48,7 @@ class Course:
                     )
                     raise BadInput(f"Job {self.record.id} is queued on a stack that is gone.", fix)
                 if attempts:
-                    verdict = await Watch(
+                    verdict = await AttemptMonitor(
                         self._machines, self.record, attempts[-1], output, cursor
                     ).until_ended()
                     if outcome := await self.decide(attempts, verdict, restarts):
@@ -66,7 +66,9 @@ class Course:
         outcome, attempts = await self.catch_up(output, cursor)
         verdict = None
         if attempts and not outcome:
-            verdict = await Watch(self._machines, self.record, attempts[-1], output, cursor).look()
+            verdict = await AttemptMonitor(
+                self._machines, self.record, attempts[-1], output, cursor
+            ).look()
             outcome = await self.decide(attempts, verdict, restarts=False) if verdict else None
         return outcome, attempts, verdict
 

@@ -8,28 +8,30 @@ from contextlib import suppress
 from pathlib import Path
 
 from infra.model.errors import BadInput, MusterError
-from runner.concurrency import Blocking, blocking, together
+from runner.concurrency import Blocking, blocking, gather_or_cancel
 from runner.domain.node import Node
 from runner.domain.records import Attempt, JobInfo, Outcome
 from runner.jobs import outputs
-from runner.jobs.driver import Course
-from runner.jobs.logs import Backlog, Cursor
+from runner.jobs.driver import JobDriver
+from runner.jobs.logs import Cursor, OutputBuffer
 from runner.jobs.monitor import nodes_of
-from runner.jobs.queue_store import Reasons
+from runner.jobs.queue_store import WaitReasons
 from runner.jobs.supervisors import tell
 from runner.jobs.verdict import CANCELLED
 from runner.output import LabelledOutput, Output
-from runner.remote.client import Machines
+from runner.remote.client import ClusterClient
 
 
 class AsyncJobHandle:
-    def __init__(self, machines: Machines, course: Course, reasons: Reasons | None = None) -> None:
+    def __init__(
+        self, machines: ClusterClient, course: JobDriver, reasons: WaitReasons | None = None
+    ) -> None:
         self._reasons = reasons  # shared by the handles of one listing, which then read it once
         self._machines = machines
         self._course = course
         self._ledger = course.ledger
         self._shown: Cursor = {}
-        self._backlog = Backlog()
+        self._backlog = OutputBuffer()
         self.id = course.record.id
         self.restarts = int(course.record.job.get("restarts", 0))
         self.group = course.record.group
@@ -62,7 +64,7 @@ class AsyncJobHandle:
         outcome, attempts, verdict = await self._course.look()
         record, waiting = self._course.record, None
         if not outcome and record.queue and (verdict or not attempts):
-            waiting = await (self._reasons or Reasons(self._machines.source)).of(record)
+            waiting = await (self._reasons or WaitReasons(self._machines.source)).of(record)
         elif not outcome and verdict:
             waiting = "for `wait` or the controller to restart it"
         previous = verdict or (attempts[-1].previous if attempts else None)
@@ -115,7 +117,7 @@ class AsyncJobHandle:
                 self._machines.progress.warn(f"No stacks from {node.name}: {error.message}")
                 return {}
 
-        answers = await together(map(ask, await self._nodes(attempts[-1])))
+        answers = await gather_or_cancel(map(ask, await self._nodes(attempts[-1])))
         return {
             int(rank): text for answer in answers for rank, text in answer.items() if rank.isdigit()
         }
@@ -139,7 +141,7 @@ class AsyncJobHandle:
 
         with suppress(MusterError):
             used = {node.name: node for attempt in attempts for node in await self._nodes(attempt)}
-            await together(map(forget, used.values()))
+            await gather_or_cancel(map(forget, used.values()))
         # What is large goes first and the record next, so an interrupted removal can be repeated.
         for prefix in (
             self._ledger.keys.manifests,

@@ -8,12 +8,12 @@ import time
 from typing import TypeVar
 
 from infra.model.errors import BadInput, suggest
-from runner.concurrency import together
-from runner.domain.records import VERSION, Attempt, Outcome, Record, Versioned
+from runner.concurrency import gather_or_cancel
+from runner.domain.records import VERSION, Attempt, JobRecord, Outcome, Versioned
 from runner.domain.store import Damaged, Store
 from runner.node.logformat import PAGE
 from runner.node.paths import JobKeys
-from runner.node.protocol import Status
+from runner.node.protocol import NodeStatus
 
 R = TypeVar("R", bound=Versioned)
 JOB_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
@@ -38,7 +38,7 @@ def decode(kind: type[R], data: bytes, where: str) -> R:
         raise Damaged(f"{where} is damaged.", "Remove that job's folder from the store.") from None
 
 
-class Ledger:
+class JobStore:
     """One job's entries."""
 
     def __init__(self, store: Store, job_id: str) -> None:
@@ -46,8 +46,8 @@ class Ledger:
         self.id = job_id
         self.keys = JobKeys(job_id)
 
-    async def record(self) -> Record | None:
-        return await self._read(Record, self.keys.record)
+    async def record(self) -> JobRecord | None:
+        return await self._read(JobRecord, self.keys.record)
 
     async def attempt(self, number: int) -> Attempt | None:
         return await self._read(Attempt, self.keys.plan(number))
@@ -61,7 +61,7 @@ class Ledger:
     async def outcome(self) -> Outcome | None:
         return await self._read(Outcome, self.keys.outcome)
 
-    async def add_record(self, record: Record) -> None:
+    async def add_record(self, record: JobRecord) -> None:
         await self._create(self.keys.record, record)
 
     async def win(self, attempt: Attempt) -> bool:
@@ -81,11 +81,11 @@ class Ledger:
     async def is_cancelled(self) -> bool:
         return await asyncio.to_thread(self.store.get, self.keys.cancel) is not None
 
-    async def status(self, attempt: int, node_rank: int) -> Status | None:
+    async def status(self, attempt: int, node_rank: int) -> NodeStatus | None:
         data = await asyncio.to_thread(self.store.get, self.keys.status(attempt, node_rank))
         return json.loads(data) if data else None
 
-    async def put_status(self, attempt: int, node_rank: int, status: Status) -> None:
+    async def put_status(self, attempt: int, node_rank: int, status: NodeStatus) -> None:
         await asyncio.to_thread(
             self.store.put, self.keys.status(attempt, node_rank), json.dumps(status).encode()
         )
@@ -125,14 +125,14 @@ class Ledger:
         return await asyncio.to_thread(self.store.create, key, encode(value))
 
 
-async def all_records(store: Store) -> list[Record]:
+async def all_records(store: Store) -> list[JobRecord]:
     """Oldest first."""
     ids = await asyncio.to_thread(store.folders, "jobs/")
-    records = await together(Ledger(store, job_id).record() for job_id in ids)
+    records = await gather_or_cancel(JobStore(store, job_id).record() for job_id in ids)
     return sorted((record for record in records if record), key=lambda record: record.created)
 
 
-def matching(records: list[Record], wanted: str, where: str) -> Record:
+def matching(records: list[JobRecord], wanted: str, where: str) -> JobRecord:
     """By id, by the end or start of one, or the newest with that name."""
     if named := [record for record in records if wanted in (record.id, record.name)]:
         return named[-1]

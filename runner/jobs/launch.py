@@ -7,24 +7,24 @@ from datetime import UTC, datetime
 
 from infra.model.durations import format_duration
 from infra.model.errors import MusterError
-from runner.concurrency import together
+from runner.concurrency import gather_or_cancel
 from runner.domain.job import Job
 from runner.domain.topology import ring_order
 from runner.jobs import outputs, placement
 from runner.jobs.claims import preferred
-from runner.jobs.driver import Course
+from runner.jobs.driver import JobDriver
 from runner.jobs.handle import AsyncJobHandle
-from runner.jobs.job_store import Ledger
-from runner.jobs.queue_store import Board
+from runner.jobs.job_store import JobStore
+from runner.jobs.queue_store import QueueStore
 from runner.jobs.restart import start_on_enough
 from runner.jobs.start import tasks_on
 from runner.jobs.submission import Submission, prepare
 from runner.node.protocol import Task
-from runner.progress import counted
-from runner.remote.client import Machines
+from runner.remote.client import ClusterClient
+from runner.text import plural
 
 
-async def _plan(machines: Machines, job: Job) -> tuple[Job, Submission, dict[str, int]]:
+async def _plan(machines: ClusterClient, job: Job) -> tuple[Job, Submission, dict[str, int]]:
     source = machines.source
     job = job.over(source.job_defaults)
     sizes = await source.sizes()
@@ -44,7 +44,7 @@ async def _plan(machines: Machines, job: Job) -> tuple[Job, Submission, dict[str
     return job, submission, counts
 
 
-async def dry_run(machines: Machines, job: Job, resume: str | None) -> list[Task]:
+async def dry_run(machines: ClusterClient, job: Job, resume: str | None) -> list[Task]:
     """It claims and starts nothing, and connects to a node only if its slots are not known."""
     job, submission, counts = await _plan(machines, job)
     if resume:
@@ -63,7 +63,9 @@ async def dry_run(machines: Machines, job: Job, resume: str | None) -> list[Task
     return await tasks_on(machines, submission.record, 0, shares)
 
 
-async def launch(machines: Machines, job: Job, resume: str | None, down: bool) -> AsyncJobHandle:
+async def launch(
+    machines: ClusterClient, job: Job, resume: str | None, down: bool
+) -> AsyncJobHandle:
     """If it raises or is interrupted, no job is left running and no node was added."""
     source = machines.source
     job, submission, counts = await _plan(machines, job)
@@ -73,9 +75,9 @@ async def launch(machines: Machines, job: Job, resume: str | None, down: bool) -
         update={"down": down, "resumed_from": earlier and earlier.id}
     )
     if job.restarts or down:  # what a controller can do for it
-        record = record.model_copy(update={"marker": Board(source).marker(record.id)})
-    ledger = Ledger(source.store, record.id)
-    handle = AsyncJobHandle(machines, Course(machines, record, submission.snapshot))
+        record = record.model_copy(update={"marker": QueueStore(source).marker(record.id)})
+    ledger = JobStore(source.store, record.id)
+    handle = AsyncJobHandle(machines, JobDriver(machines, record, submission.snapshot))
     await asyncio.to_thread(source.store.prepare)
     try:
         if job.restarts and submission.secrets:
@@ -95,14 +97,13 @@ async def launch(machines: Machines, job: Job, resume: str | None, down: bool) -
     assert attempt, "nobody else knows a new job's id"
     ranks = 1 if job.launcher == "ray" else sum(member.processes for member in attempt.nodes)
     machines.progress.note(
-        f"Job {record.id} started: {counted(ranks, 'rank')} on "
-        f"{counted(len(attempt.nodes), 'node')}."
+        f"Job {record.id} started: {plural(ranks, 'rank')} on {plural(len(attempt.nodes), 'node')}."
     )
     return handle
 
 
 async def _undo(
-    machines: Machines, handle: AsyncJobHandle, ledger: Ledger, has_secrets: bool
+    machines: ClusterClient, handle: AsyncJobHandle, ledger: JobStore, has_secrets: bool
 ) -> None:
     if await ledger.record():
         await handle.cancel()
@@ -110,4 +111,4 @@ async def _undo(
     cleaning = [asyncio.to_thread(ledger.store.delete_all, ledger.keys.root)]
     if has_secrets:
         cleaning.append(asyncio.to_thread(machines.source.vault.forget, ledger.id))
-    await together(cleaning)
+    await gather_or_cancel(cleaning)

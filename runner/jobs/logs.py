@@ -13,10 +13,10 @@ from contextlib import suppress
 from typing import IO, TypeVar
 
 from infra.model.paths import muster_home
-from runner.concurrency import together
+from runner.concurrency import gather_or_cancel
 from runner.domain.records import Attempt
 from runner.domain.store import StoreError
-from runner.jobs.job_store import Ledger
+from runner.jobs.job_store import JobStore
 from runner.node import logformat
 from runner.node.logformat import Frame
 from runner.output import Output
@@ -25,7 +25,7 @@ Cursor = dict[tuple[int, int], int]
 """(attempt, node rank) → how much of that log has been shown."""
 
 
-async def show_stored(ledger: Ledger, attempt: Attempt, cursor: Cursor, output: Output) -> None:
+async def show_stored(ledger: JobStore, attempt: Attempt, cursor: Cursor, output: Output) -> None:
     """The rest of the logs of an attempt that is over."""
     for rank, member in enumerate(attempt.nodes):
         while True:
@@ -55,7 +55,7 @@ _Piece = tuple[str, list[Frame]] | None
 """None marks the end of an attempt's output."""
 
 
-class Backlog:
+class OutputBuffer:
     """An `Output` that waits only when both its memory and its file are full."""
 
     def __init__(self) -> None:
@@ -93,7 +93,7 @@ class Backlog:
         feeder = asyncio.wrap_future(self._feeder.submit(self._feed, output, written, leave))
         try:
             both: list[Awaitable[object]] = [writer, feeder]
-            await together(both)
+            await gather_or_cancel(both)
         finally:
             self._announce(leave)
         return writer.result()

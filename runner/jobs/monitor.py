@@ -7,22 +7,22 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from infra.model.errors import ClusterError, MusterError
-from runner.concurrency import together
+from runner.concurrency import gather_or_cancel
 from runner.domain.job import Job
 from runner.domain.node import Node
-from runner.domain.records import Attempt, Record, Verdict
+from runner.domain.records import Attempt, JobRecord, Verdict
 from runner.domain.store import StoreError
 from runner.jobs import outputs
-from runner.jobs.job_store import Ledger
+from runner.jobs.job_store import JobStore
 from runner.jobs.logs import Cursor, decode
 from runner.jobs.supervisors import tell
 from runner.jobs.verdict import judge
 from runner.node import logformat
-from runner.node.protocol import Cause, Failure, Status, failure
+from runner.node.protocol import Cause, FailureReport, NodeStatus, failure
 from runner.node.supervisor.coordination import pace
 from runner.output import Output
-from runner.progress import named
-from runner.remote.client import Machines
+from runner.remote.client import ClusterClient
+from runner.text import join_names
 
 _STORE_SILENCE = 120.0
 """Beyond `lost_after`. A live node rewrites its status in the store every 30 s."""
@@ -30,13 +30,13 @@ _START_PATIENCE = 120.0
 
 
 @dataclass
-class Trail:
+class NodeProgress:
     rank: int
     name: str
     pace: float
     """How long the node may hold a request for news."""
     node: Node | None = None
-    status: Status | None = None
+    status: NodeStatus | None = None
     settled: bool = False
     silent_since: float | None = None
     failing: bool = False
@@ -50,7 +50,11 @@ class Trail:
 
 
 def presumed_dead(
-    trail: Trail, trails: Sequence[Trail], quiet_for: float, queued: bool, lost_after: float | None
+    trail: NodeProgress,
+    trails: Sequence[NodeProgress],
+    quiet_for: float,
+    queued: bool,
+    lost_after: float | None,
 ) -> tuple[Cause, str] | None:
     """Our own silence proves nothing, since it may be this machine that is cut off.
 
@@ -73,11 +77,11 @@ def presumed_dead(
 _LEAST_PATIENCE = 120.0
 
 
-class LostTouch(ClusterError):
+class ContactLost(ClusterError):
     """We cannot tell what became of the job. It has not been stopped."""
 
 
-async def nodes_of(machines: Machines, record: Record, attempt: Attempt) -> dict[str, Node]:
+async def nodes_of(machines: ClusterClient, record: JobRecord, attempt: Attempt) -> dict[str, Node]:
     """Those of the attempt's nodes that this cluster still has."""
     if record.cluster != machines.source.identity:
         return {}
@@ -85,28 +89,28 @@ async def nodes_of(machines: Machines, record: Record, attempt: Attempt) -> dict
     return {node.name: node for node in await machines.source.nodes() if node.name in names}
 
 
-class Watch:
+class AttemptMonitor:
     def __init__(
         self,
-        machines: Machines,
-        record: Record,
+        machines: ClusterClient,
+        record: JobRecord,
         attempt: Attempt,
         output: Output | None = None,
         cursor: Cursor | None = None,
     ) -> None:
         self._machines, self._source = machines, machines.source
         self._record, self._attempt = record, attempt
-        self._ledger = Ledger(self._source.store, record.id)
+        self._ledger = JobStore(self._source.store, record.id)
         self._who = {"job_id": record.id, "attempt": attempt.number}
         self._lost_after = Job(**record.job).lost_after
         self._output = output
         self._cursor = cursor if output and cursor is not None else {}
         self._carries = not self._source.nodes_reach_store
         self._trails = [
-            Trail(rank, member.name, pace(len(attempt.nodes)))
+            NodeProgress(rank, member.name, pace(len(attempt.nodes)))
             for rank, member in enumerate(attempt.nodes)
         ]
-        self._lost: dict[int, Failure] = {}
+        self._lost: dict[int, FailureReport] = {}
         self._silent: list[str] = []
 
     async def until_ended(self) -> Verdict:
@@ -130,7 +134,7 @@ class Watch:
     async def look(self) -> Verdict | None:
         """Catches up with the present. None if the attempt has not ended."""
         await self._locate()
-        await together(self._follow(trail, keep_on=False) for trail in self._trails)
+        await gather_or_cancel(self._follow(trail, keep_on=False) for trail in self._trails)
         await self._mind()
         if all(trail.settled for trail in self._trails):
             return await self._verdict()
@@ -153,11 +157,11 @@ class Watch:
                 key = (self._attempt.number, trail.rank)
                 self._cursor.setdefault(key, outputs.copied_log_size(self._ledger, *key))
 
-    def _offset(self, trail: Trail) -> int | None:
+    def _offset(self, trail: NodeProgress) -> int | None:
         wanted = self._output or self._carries
         return self._cursor.get((self._attempt.number, trail.rank), 0) if wanted else None
 
-    async def _follow(self, trail: Trail, keep_on: bool) -> None:
+    async def _follow(self, trail: NodeProgress, keep_on: bool) -> None:
         stamp, collected = -1, time.monotonic() if keep_on else 0.0
         while not trail.settled:
             offset = self._offset(trail)
@@ -195,7 +199,7 @@ class Watch:
                     return
                 await asyncio.sleep(1)
 
-    def _is_whole(self, trail: Trail) -> bool:
+    def _is_whole(self, trail: NodeProgress) -> bool:
         status, offset = trail.status, self._offset(trail)
         return bool(
             status
@@ -204,7 +208,7 @@ class Watch:
         )
 
     async def _take(
-        self, trail: Trail, offset: int | None, data: bytes, copy: bool = False
+        self, trail: NodeProgress, offset: int | None, data: bytes, copy: bool = False
     ) -> bool:
         """Shows what is new in `data`. The node and the store may both offer the same bytes."""
         async with trail.lock:
@@ -253,7 +257,9 @@ class Watch:
                     [trail.name for trail in silent], self._record.cluster
                 )
         written = await self._ledger.status_times(self._attempt.number)
-        await together(map(self._read_store, silent))  # last, so that nothing it sent is missed
+        await gather_or_cancel(
+            map(self._read_store, silent)
+        )  # last, so that nothing it sent is missed
         queued, patience = bool(self._record.queue), None if self._carries else self._lost_after
         for trail in silent:
             quiet_for = time.time() - written.get(trail.rank, self._attempt.started)
@@ -271,7 +277,7 @@ class Watch:
                     }
                 )
 
-    async def _read_store(self, trail: Trail) -> None:
+    async def _read_store(self, trail: NodeProgress) -> None:
         status = await self._ledger.status(self._attempt.number, trail.rank)
         while (offset := self._offset(trail)) is not None:
             if not await self._take(
@@ -287,7 +293,7 @@ class Watch:
         names = [trail.name for trail in silent]
         if set(names) - set(self._silent):
             self._machines.progress.warn(
-                f"No SSH contact with {named(names)}. Still trying; the job is not affected by "
+                f"No SSH contact with {join_names(names)}. Still trying; the job is not affected by "
                 "that."
             )
         self._silent = names
@@ -302,8 +308,8 @@ class Watch:
                 for trail in waiting
             )
         ):
-            raise LostTouch(
-                f"No contact with {named([trail.name for trail in waiting])} for {patience:g} s. "
+            raise ContactLost(
+                f"No contact with {join_names([trail.name for trail in waiting])} for {patience:g} s. "
                 f"Job {self._record.id} may still be running.",
                 f"`wait {self._record.id} {self._source.flags}` picks it up again.",
             )

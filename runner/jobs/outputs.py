@@ -9,27 +9,27 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from infra.model.errors import BadInput
-from runner.backends.store_only import open_store
 from runner.domain.store import Store, StoreError
-from runner.jobs.job_store import JOB_ID, Ledger, all_records, matching
+from runner.jobs.job_store import JOB_ID, JobStore, all_records, matching
 from runner.node import disk
 from runner.node.logformat import PAGE
 from runner.node.outputs import manifests
 from runner.node.outputs.mirror import objects_of
-from runner.node.protocol import Status
+from runner.node.protocol import NodeStatus
 from runner.remote import sync
-from runner.remote.agent import Agent, NodeError
-from runner.store.folder import Folder
+from runner.remote.agent import AgentClient, NodeError
+from runner.store.folder import FolderStore
+from runner.store.open import open_store
 
 
-def _load(ledger: Ledger) -> list[manifests.Manifest]:
+def _load(ledger: JobStore) -> list[manifests.Manifest]:
     try:
         return manifests.load(ledger.store, ledger.keys)
     except ValueError as error:
         raise StoreError(f"Cannot read the outputs of job {ledger.id}: {error}.") from None
 
 
-def fetch(ledger: Ledger, folder: Path) -> list[Path]:
+def fetch(ledger: JobStore, folder: Path) -> list[Path]:
     """A file that was still being written comes as `NAME.partial`, beside its last whole form."""
     if folder.exists() and not folder.is_dir():
         raise BadInput(f"{folder} is a file.", "Name a folder to fetch into.")
@@ -51,21 +51,21 @@ def fetch(ledger: Ledger, folder: Path) -> list[Path]:
     return [folder / name for name in sorted(files)]
 
 
-async def find_earlier(store: Store, wanted: str) -> Ledger:
+async def find_earlier(store: Store, wanted: str) -> JobStore:
     """A job in this store or, by its whole id, in a neighbouring stack's or at `STORE/jobs/ID`."""
     url, found, job_id = wanted.rstrip("/").rpartition("/jobs/")
     if found:
-        store, wanted = await asyncio.to_thread(open_store, url), job_id
+        (store, _), wanted = await asyncio.to_thread(open_store, url), job_id
     if JOB_ID.fullmatch(wanted):
-        if await Ledger(store, wanted).record():
-            return Ledger(store, wanted)
+        if await JobStore(store, wanted).record():
+            return JobStore(store, wanted)
         for neighbour in await asyncio.to_thread(store.neighbours):
-            if await Ledger(neighbour, wanted).record():
-                return Ledger(neighbour, wanted)
-    return Ledger(store, matching(await all_records(store), wanted, store.url).id)
+            if await JobStore(neighbour, wanted).record():
+                return JobStore(neighbour, wanted)
+    return JobStore(store, matching(await all_records(store), wanted, store.url).id)
 
 
-def outputs_to_resume(earlier: Ledger) -> dict[str, manifests.File]:
+def outputs_to_resume(earlier: JobStore) -> dict[str, manifests.File]:
     if files := manifests.merge(_load(earlier)):
         return files
     raise BadInput(
@@ -74,7 +74,7 @@ def outputs_to_resume(earlier: Ledger) -> dict[str, manifests.File]:
     )
 
 
-def inherit(ledger: Ledger, earlier: Ledger, files: dict[str, manifests.File]) -> None:
+def inherit(ledger: JobStore, earlier: JobStore, files: dict[str, manifests.File]) -> None:
     """Copies within the store, so that removing the earlier job takes nothing from this one."""
 
     def copy(name: str) -> None:
@@ -84,18 +84,18 @@ def inherit(ledger: Ledger, earlier: Ledger, files: dict[str, manifests.File]) -
     ledger.store.put(ledger.keys.manifest(-1, 0), manifests.inheritance(files))
 
 
-def _folder(ledger: Ledger) -> Folder:
-    assert isinstance(ledger.store, Folder)
+def _folder(ledger: JobStore) -> FolderStore:
+    assert isinstance(ledger.store, FolderStore)
     return ledger.store
 
 
-def copied_log_size(ledger: Ledger, attempt: int, node_rank: int) -> int:
+def copied_log_size(ledger: JobStore, attempt: int, node_rank: int) -> int:
     return sum(
         entry.size for entry in ledger.store.list(f"{ledger.keys.logs}{attempt}/{node_rank}/")
     )
 
 
-def copy_log(ledger: Ledger, attempt: int, node_rank: int, offset: int, data: bytes) -> None:
+def copy_log(ledger: JobStore, attempt: int, node_rank: int, offset: int, data: bytes) -> None:
     """In place, since every follower writes the same bytes at the same offsets."""
     while data:
         path = _folder(ledger).path(ledger.keys.log_page(attempt, node_rank, offset // PAGE))
@@ -109,7 +109,7 @@ def copy_log(ledger: Ledger, attempt: int, node_rank: int, offset: int, data: by
 
 
 async def collect(
-    agent: Agent, ledger: Ledger, attempt: int, node_rank: int, final: Status | None
+    agent: AgentClient, ledger: JobStore, attempt: int, node_rank: int, final: NodeStatus | None
 ) -> None:
     """Copies the node's outputs. With its `final` status, also frees the node of them."""
     async with _alone(ledger, node_rank):
@@ -125,7 +125,7 @@ async def collect(
             await agent.call("forget_results", job_id=ledger.id)
 
 
-async def _copy_outputs(agent: Agent, ledger: Ledger, attempt: int, node_rank: int) -> None:
+async def _copy_outputs(agent: AgentClient, ledger: JobStore, attempt: int, node_rank: int) -> None:
     store, keys = _folder(ledger), ledger.keys
 
     async def copy(key: str) -> None:
@@ -152,7 +152,7 @@ async def _copy_outputs(agent: Agent, ledger: Ledger, attempt: int, node_rank: i
             store.delete(keys.objects + name)
 
 
-async def seed(agent: Agent, ledger: Ledger) -> None:
+async def seed(agent: AgentClient, ledger: JobStore) -> None:
     """Gives the node what earlier attempts left, so that it can restore it."""
     store, keys = _folder(ledger), ledger.keys
     files = manifests.merge(manifests.load(store, keys))
@@ -166,7 +166,7 @@ async def seed(agent: Agent, ledger: Ledger) -> None:
 
 
 @asynccontextmanager
-async def _alone(ledger: Ledger, node_rank: int) -> AsyncIterator[None]:
+async def _alone(ledger: JobStore, node_rank: int) -> AsyncIterator[None]:
     path = _folder(ledger).path(f"{ledger.keys.root}collecting-{node_rank}.lock")
     while (lock := disk.try_lock(path)) is None:
         await asyncio.sleep(0.1)

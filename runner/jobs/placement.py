@@ -7,7 +7,7 @@ from runner.domain.backend import Pool
 from runner.domain.job import Job
 from runner.domain.node import Node
 from runner.launchers.base import Share
-from runner.progress import counted
+from runner.text import plural
 
 
 def pools_for(job: Job, pools: Mapping[str, Pool], head: str | None) -> list[Pool]:
@@ -34,7 +34,7 @@ def counts_for(job: Job, pools: Sequence[Pool], sizes: Mapping[str, int]) -> dic
         which = " and ".join(f"'{pool.name}'" for pool in pools)
         can_grow = all(pool.resizable for pool in pools)
         raise BadInput(
-            f"The job asks for {counted(wanted, 'node')}, but pool {which} may have only "
+            f"The job asks for {plural(wanted, 'node')}, but pool {which} may have only "
             f"{sum(limits.values())}.",
             "Ask for fewer" + (", or raise `max_nodes` and run `pulumi up`." if can_grow else "."),
         )

@@ -10,8 +10,8 @@ import time
 
 from pydantic import Field
 
-from runner.domain.backend import UNKNOWN, Source
-from runner.domain.records import Record, Stored, Versioned
+from runner.domain.backend import UNKNOWN, Backend
+from runner.domain.records import JobRecord, Stored, Versioned
 from runner.jobs.job_store import decode, encode
 
 NOTES_EVERY = 20.0
@@ -28,7 +28,7 @@ class PoolNotes(Stored):
     """The last one made before the pool was given up."""
 
 
-class Notes(Versioned):
+class ControllerNotes(Versioned):
     """What one controller leaves for `jobs`, and for the next controller. Nothing depends on it."""
 
     at: float = 0.0
@@ -41,8 +41,8 @@ class Notes(Versioned):
         return time.time() - self.at < _DEAD_AFTER
 
 
-class Board:
-    def __init__(self, source: Source) -> None:
+class QueueStore:
+    def __init__(self, source: Backend) -> None:
         self._store = source.store
         owner = source.identity
         if not source.nodes_reach_store:  # all hostfiles share a store, and each has its own queue
@@ -55,7 +55,7 @@ class Board:
     def marker(self, job_id: str) -> str:
         return self._jobs + job_id
 
-    def lists(self, record: Record) -> bool:
+    def lists(self, record: JobRecord) -> bool:
         return record.marker == self.marker(record.id)
 
     async def job_ids(self) -> set[str]:
@@ -72,22 +72,26 @@ class Board:
         """Differs after each `ask_to_retry`."""
         return (await asyncio.to_thread(self._store.get, self._retry) or b"").decode()
 
-    async def notes(self) -> Notes:
+    async def notes(self) -> ControllerNotes:
         data = await asyncio.to_thread(self._store.get, self._notes)
-        return decode(Notes, data, f"{self._store.url}/{self._notes}") if data else Notes()
+        return (
+            decode(ControllerNotes, data, f"{self._store.url}/{self._notes}")
+            if data
+            else ControllerNotes()
+        )
 
-    async def put_notes(self, notes: Notes) -> None:
+    async def put_notes(self, notes: ControllerNotes) -> None:
         await asyncio.to_thread(self._store.put, self._notes, encode(notes))
 
 
-class Reasons:
+class WaitReasons:
     """Why queued jobs wait. It reads the notes once, however many jobs it is asked about."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Backend) -> None:
         self._source = source
         self._reading: asyncio.Task[dict[str, str] | None] | None = None
 
-    async def of(self, record: Record) -> str:
+    async def of(self, record: JobRecord) -> str:
         if self._source.identity == UNKNOWN:
             return "in its queue"
         if self._source.identity != record.cluster:
@@ -98,7 +102,7 @@ class Reasons:
         return reasons.get(record.id, "for the controller's next round")
 
     async def _read(self) -> dict[str, str] | None:
-        notes = await Board(self._source).notes()
+        notes = await QueueStore(self._source).notes()
         return (
             {job: why for why, jobs in notes.reasons.items() for job in jobs}
             if notes.alive

@@ -7,21 +7,21 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
 from infra.model.errors import ClusterError, MusterError
-from runner.concurrency import together
+from runner.concurrency import gather_or_cancel
 from runner.domain.job import Job
 from runner.domain.node import Node
 from runner.domain.records import Attempt, Verdict
-from runner.jobs.claims import Busy
+from runner.jobs.claims import SlotsBusy
 from runner.jobs.start import start_attempt
 from runner.jobs.submission import Submission
-from runner.progress import counted, named
-from runner.remote.client import Machines
+from runner.remote.client import ClusterClient
+from runner.text import join_names, plural
 
 _LEAST_WAIT_FOR_RETURN = 30.0
 
 
 async def start_on_enough(
-    machines: Machines,
+    machines: ClusterClient,
     submission: Submission,
     counts: Mapping[str, int],
     earlier: Sequence[Attempt] = (),
@@ -44,7 +44,7 @@ async def start_on_enough(
 
 
 async def restart(
-    machines: Machines, submission: Submission, earlier: Sequence[Attempt], verdict: Verdict
+    machines: ClusterClient, submission: Submission, earlier: Sequence[Attempt], verdict: Verdict
 ) -> None:
     """Starts the next attempt on as many nodes as the last, unless somebody else does."""
     source, last = machines.source, earlier[-1]
@@ -61,19 +61,19 @@ async def restart(
     patience = max(5 * Job(**submission.record.job).lost_after, _LEAST_WAIT_FOR_RETURN)
     give_up = time.monotonic() + patience
     while True:
-        answers = await together(_answers(machines, node) for node in doubtful)
+        answers = await gather_or_cancel(_answers(machines, node) for node in doubtful)
         absent = {node.name for node, there in zip(doubtful, answers, strict=True) if not there}
         spare = sum(
             node.pool in counts and node.name not in absent for node in await source.nodes()
         )
         try:
             if absent and spare < len(last.nodes):
-                raise Busy(
-                    f"{named(sorted(absent))} did not come back, and nothing can replace it."
+                raise SlotsBusy(
+                    f"{join_names(sorted(absent))} did not come back, and nothing can replace it."
                 )
             await start_on_enough(machines, submission, counts, earlier, verdict, replaced | absent)
             return
-        except Busy as error:
+        except SlotsBusy as error:
             if time.monotonic() > give_up:
                 raise
             machines.progress.waiting(f"Waiting to restart. {error.message}")
@@ -82,7 +82,7 @@ async def restart(
             machines.progress.waiting(None)
 
 
-async def _answers(machines: Machines, node: Node) -> bool:
+async def _answers(machines: ClusterClient, node: Node) -> bool:
     with suppress(ClusterError, TimeoutError):
         async with asyncio.timeout(10):
             await (await machines.agent(node)).call("clock")
@@ -91,7 +91,7 @@ async def _answers(machines: Machines, node: Node) -> bool:
 
 
 async def give_back(
-    machines: Machines, nodes: Sequence[Node], even_if_unreachable: bool = False
+    machines: ClusterClient, nodes: Sequence[Node], even_if_unreachable: bool = False
 ) -> None:
     """Removes those of `nodes` that have no other job, no unsent results and no controller."""
 
@@ -105,7 +105,7 @@ async def give_back(
             return even_if_unreachable
 
     nodes = [node for node in nodes if machines.source.pools[node.pool].resizable]
-    free = await together(map(is_ours_to_remove, nodes))
+    free = await gather_or_cancel(map(is_ours_to_remove, nodes))
     drained = [node for node, ours in zip(nodes, free, strict=True) if ours]
     removed: list[Node] = []
     try:
@@ -117,4 +117,4 @@ async def give_back(
                 with suppress(MusterError):
                     await (await machines.agent(node)).call("undrain")
     if removed:
-        machines.progress.note(f"Gave back {counted(len(removed), 'node')}.")
+        machines.progress.note(f"Gave back {plural(len(removed), 'node')}.")

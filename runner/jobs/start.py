@@ -9,13 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from infra.model.errors import ClusterError, MusterError
-from runner.concurrency import together
+from runner.concurrency import gather_or_cancel
 from runner.domain.job import Job
 from runner.domain.node import Node
-from runner.domain.records import Attempt, Member, Record, Verdict
+from runner.domain.records import Attempt, AttemptNode, JobRecord, Verdict
 from runner.jobs import outputs
 from runner.jobs.claims import Claims
-from runner.jobs.job_store import Ledger
+from runner.jobs.job_store import JobStore
 from runner.jobs.submission import Submission
 from runner.jobs.supervisors import start_supervisors
 from runner.jobs.tasks import tasks_for
@@ -23,11 +23,15 @@ from runner.launchers.base import Share
 from runner.node.protocol import Task
 from runner.remote import sync
 from runner.remote.agent import NodeError
-from runner.remote.client import Machines
+from runner.remote.client import ClusterClient
 
 
 async def tasks_on(
-    machines: Machines, record: Record, attempt: int, shares: Sequence[Share], elapsed: float = 0
+    machines: ClusterClient,
+    record: JobRecord,
+    attempt: int,
+    shares: Sequence[Share],
+    elapsed: float = 0,
 ) -> list[Task]:
     source = machines.source
     aws = [await source.aws_for(share.node) for share in shares]
@@ -36,7 +40,7 @@ async def tasks_on(
 
 
 async def start_attempt(
-    machines: Machines,
+    machines: ClusterClient,
     submission: Submission,
     candidates: Sequence[Node],
     counts: Mapping[str, int],
@@ -45,7 +49,7 @@ async def start_attempt(
 ) -> Attempt | None:
     """None if somebody else won this attempt first. If it raises, nothing has started."""
     record, number = submission.record, len(earlier)
-    ledger = Ledger(machines.source.store, record.id)
+    ledger = JobStore(machines.source.store, record.id)
     claims = Claims(machines, Job(**record.job), record.id, number)
     renewing = asyncio.create_task(claims.keep_renewing())
     won = False
@@ -54,10 +58,10 @@ async def start_attempt(
         elapsed = time.time() - earlier[0].started if earlier else 0
         tasks = await tasks_on(machines, record, number, shares, elapsed)
         pairs = list(zip(shares, tasks, strict=True))
-        ports = await together(
+        ports = await gather_or_cancel(
             claims.ports(share, task["launch"]["ports"]) for share, task in pairs
         )
-        await together(
+        await gather_or_cancel(
             [
                 _send_code(machines, ledger, submission, shares[0].node),
                 *(_connect_to_store(machines, ledger, share.node, task) for share, task in pairs),
@@ -87,7 +91,7 @@ async def start_attempt(
 
 
 async def finish_starting(
-    machines: Machines, submission: Submission, attempts: Sequence[Attempt]
+    machines: ClusterClient, submission: Submission, attempts: Sequence[Attempt]
 ) -> None:
     """Does what is left if the last attempt's winner was killed while starting its nodes."""
     attempt, live = attempts[-1], {node.name: node for node in await machines.source.nodes()}
@@ -101,7 +105,7 @@ async def finish_starting(
         await start_supervisors(machines, submission, attempt, nodes, tasks)
 
 
-async def _release_unused(claims: Claims, ledger: Ledger, number: int) -> None:
+async def _release_unused(claims: Claims, ledger: JobStore, number: int) -> None:
     """A rival for this attempt shares our leases, so the nodes that it won with stay claimed."""
     rival = None
     with suppress(MusterError):
@@ -109,9 +113,9 @@ async def _release_unused(claims: Claims, ledger: Ledger, number: int) -> None:
     await claims.release(keeping=[member.name for member in rival.nodes] if rival else [])
 
 
-def _member(share: Share) -> Member:
+def _member(share: Share) -> AttemptNode:
     node = share.node
-    return Member(
+    return AttemptNode(
         name=node.name,
         pool=node.pool,
         slots=share.slots,
@@ -123,7 +127,7 @@ def _member(share: Share) -> Member:
 
 
 async def _send_code(
-    machines: Machines, ledger: Ledger, submission: Submission, chief: Node
+    machines: ClusterClient, ledger: JobStore, submission: Submission, chief: Node
 ) -> None:
     agent, code_hash = await machines.agent(chief), submission.record.code_hash
     if submission.snapshot:
@@ -139,7 +143,9 @@ async def _send_code(
                 await sync.send_archive(agent, file, machines.progress)
 
 
-async def _connect_to_store(machines: Machines, ledger: Ledger, node: Node, task: Task) -> None:
+async def _connect_to_store(
+    machines: ClusterClient, ledger: JobStore, node: Node, task: Task
+) -> None:
     """Finds out now, and not in three days, whether the node's results can be kept."""
     if task["store"] is None:
         await outputs.seed(await machines.agent(node), ledger)
@@ -158,13 +164,13 @@ async def _connect_to_store(machines: Machines, ledger: Ledger, node: Node, task
 
 
 async def _win_and_start(
-    machines: Machines,
+    machines: ClusterClient,
     submission: Submission,
     attempt: Attempt,
     nodes: Sequence[Node],
     tasks: Sequence[Task],
 ) -> bool:
-    ledger = Ledger(machines.source.store, submission.record.id)
+    ledger = JobStore(machines.source.store, submission.record.id)
     if not await ledger.win(attempt):
         return False
     if not submission.record.queue and attempt.number == 0:

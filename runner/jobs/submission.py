@@ -7,7 +7,7 @@ from pathlib import Path
 
 from infra.model.errors import BadInput
 from runner.domain.job import Job
-from runner.domain.records import Record
+from runner.domain.records import JobRecord
 from runner.jobs import checks
 from runner.jobs.job_store import new_id
 from runner.remote import git
@@ -16,7 +16,7 @@ from runner.remote.workdir import Snapshot, take_snapshot
 
 @dataclass(frozen=True)
 class Submission:
-    record: Record
+    record: JobRecord
     snapshot: Snapshot | None
     """None for a job whose code is in the store."""
     secrets: dict[str, str] = field(repr=False)
@@ -51,7 +51,7 @@ def prepare(job: Job, cluster: str, nodes: int) -> Submission:
         source = snapshot.sources.get(snapshot.hashes[name])
         return Path(source).read_text(errors="replace") if source else ""
 
-    record = Record(
+    record = JobRecord(
         id=new_id(),
         name=job.name,
         created=time.time(),

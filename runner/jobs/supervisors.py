@@ -5,20 +5,20 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from infra.model.errors import MusterError
-from runner.concurrency import together
+from runner.concurrency import gather_or_cancel
 from runner.domain.node import Node
 from runner.domain.records import Attempt
-from runner.jobs.claims import Busy
-from runner.jobs.job_store import Ledger
+from runner.jobs.claims import SlotsBusy
+from runner.jobs.job_store import JobStore
 from runner.jobs.submission import Submission
 from runner.node.causes import DISK_FULL
-from runner.node.protocol import Cause, Start, Task, failure, new_status
+from runner.node.protocol import Cause, StartRequest, Task, failure, new_status
 from runner.remote.agent import NodeError
-from runner.remote.client import Machines
+from runner.remote.client import ClusterClient
 
 
 async def start_supervisors(
-    machines: Machines,
+    machines: ClusterClient,
     submission: Submission,
     attempt: Attempt,
     nodes: Sequence[Node],
@@ -28,10 +28,10 @@ async def start_supervisors(
     from runner.jobs.identity import new_identity  # only a start needs cryptography
 
     record, identity = submission.record, new_identity()
-    ledger = Ledger(machines.source.store, record.id)
+    ledger = JobStore(machines.source.store, record.id)
 
     async def start(node_rank: int) -> str | None:
-        request = Start(
+        request = StartRequest(
             task=tasks[node_rank],
             ports=attempt.ports,
             secrets=submission.secrets,
@@ -39,7 +39,7 @@ async def start_supervisors(
         )
         answer = await machines.call(nodes[node_rank], "start", start=request)
         if answer["busy"]:
-            raise Busy(f"Another job took the slots on {nodes[node_rank].name} first.")
+            raise SlotsBusy(f"Another job took the slots on {nodes[node_rank].name} first.")
         return str(answer["identity"]) if answer["identity"] else None
 
     async def start_or_fail(node_rank: int) -> dict[str, object] | None:
@@ -50,7 +50,7 @@ async def start_supervisors(
         except MusterError as error:
             if record.queue and not isinstance(error, NodeError):
                 raise  # the controller will try again
-            cause: Cause = "supervisor" if isinstance(error, NodeError | Busy) else "node_lost"
+            cause: Cause = "supervisor" if isinstance(error, NodeError | SlotsBusy) else "node_lost"
             cause = "disk_full" if DISK_FULL.search(error.message) else cause
             status = new_status()
             status["phase"] = "done"
@@ -64,14 +64,14 @@ async def start_supervisors(
             if (in_use := await start(0)) is None:
                 return
             identity = in_use
-    losses = await together(map(start_or_fail, range(len(nodes))))
+    losses = await gather_or_cancel(map(start_or_fail, range(len(nodes))))
     started = [node for node, loss in zip(nodes, losses, strict=True) if not loss]
     for event in filter(None, losses):
         await tell(machines, started, record.id, attempt.number, event)
 
 
 async def tell(
-    machines: Machines,
+    machines: ClusterClient,
     nodes: Sequence[Node],
     job_id: str,
     attempt: int,
@@ -86,4 +86,4 @@ async def tell(
                 return bool(await agent.call("tell", job_id=job_id, attempt=attempt, event=event))
         return False
 
-    return sum(await together(map(one, nodes)))
+    return sum(await gather_or_cancel(map(one, nodes)))

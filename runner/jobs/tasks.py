@@ -4,15 +4,24 @@ from collections.abc import Callable, Sequence
 from typing import cast
 
 from runner.domain.job import Job
-from runner.domain.records import Record
+from runner.domain.records import JobRecord
 from runner.launchers import deepspeed, env, mpi, ray, shell, torchrun
 from runner.launchers.base import Share
-from runner.node.protocol import VERSION, Aws, Container, Launch, Limits, Peer, Setup, Task
+from runner.node.protocol import (
+    VERSION,
+    AwsSettings,
+    ContainerSpec,
+    LaunchPlan,
+    Limits,
+    Peer,
+    SetupSpec,
+    Task,
+)
 
 GRACE = 30.0
 DEADLINE_GRACE = 300.0
 
-LAUNCHERS: dict[str, Callable[[Sequence[Share]], list[Launch]]] = {
+LAUNCHERS: dict[str, Callable[[Sequence[Share]], list[LaunchPlan]]] = {
     "torchrun": torchrun.plan,
     "mpi": mpi.plan,
     "deepspeed": deepspeed.plan,
@@ -23,11 +32,11 @@ LAUNCHERS: dict[str, Callable[[Sequence[Share]], list[Launch]]] = {
 
 
 def tasks_for(
-    record: Record,
+    record: JobRecord,
     attempt: int,
     shares: Sequence[Share],
     store: str | None,
-    aws: Sequence[Aws | None],
+    aws: Sequence[AwsSettings | None],
     elapsed: float = 0.0,
 ) -> list[Task]:
     """`elapsed` is how much of the job's `timeout` earlier attempts have used."""
@@ -73,9 +82,11 @@ def tasks_for(
                 launch=launch,
                 snapshot=record.code_hash,
                 keep_code=node_rank == 0 and attempt == 0 and job.restarts > 0 and not record.queue,
-                setup=cast(Setup | None, record.setup),
+                setup=cast(SetupSpec | None, record.setup),
                 activate="\n".join(activate) or None,
-                container=cast(Container, job.container.model_dump()) if job.container else None,
+                container=cast(ContainerSpec, job.container.model_dump())
+                if job.container
+                else None,
                 limits=limits,
                 restarts_left=job.restarts - attempt,
                 leave=record.down,

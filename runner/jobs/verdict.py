@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from runner.domain.records import Failure, Outcome, State, Verdict
+from runner.domain.records import Failure, JobState, Outcome, Verdict
 from runner.node import protocol
 from runner.node.causes import blame, doubt
 
@@ -15,7 +15,7 @@ CANCELLED = Verdict(failure=Failure(node="", cause="cancelled"))
 
 
 def judge(
-    statuses: Sequence[protocol.Status | None], lost: Mapping[int, protocol.Failure]
+    statuses: Sequence[protocol.NodeStatus | None], lost: Mapping[int, protocol.FailureReport]
 ) -> Verdict:
     """`statuses` are in node order, so the first node's order of arrival comes first."""
     known = [status for status in statuses if status]
@@ -68,7 +68,7 @@ def may_restart(verdict: Verdict, attempts: int, restarts: int) -> bool:
 
 def outcome_of(job_id: str, verdict: Verdict, attempts: int, now: float) -> Outcome:
     failure = verdict.failure
-    state: State = (
+    state: JobState = (
         "succeeded" if not failure else "cancelled" if failure.cause == "cancelled" else "failed"
     )
     exit_code = (_EXIT_STATUS.get(failure.cause) or failure.exit_code or 125) if failure else 0

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from runner.domain.node import Node
 from runner.launchers.hostfiles import FORMATS
-from runner.node.protocol import Launch, Process, Rank
+from runner.node.protocol import LaunchPlan, ProcessSpec, Rank
 
 SHIM = ["{python}", "-I", "-S", "{code}/bin/rank.py", "{run_dir}"]
 
@@ -19,15 +19,15 @@ class Share:
     slots: int
 
 
-def process(*argv: str, **env: str) -> Process:
-    return Process(argv=list(argv), env=env)
+def process(*argv: str, **env: str) -> ProcessSpec:
+    return ProcessSpec(argv=list(argv), env=env)
 
 
 def hostfile(shares: Sequence[Share], format: str) -> str:
     return FORMATS[format]([share.node.with_slots(share.processes) for share in shares])
 
 
-def blank_launches(shares: Sequence[Share]) -> list[Launch]:
+def blank_launches(shares: Sequence[Share]) -> list[LaunchPlan]:
     """One per node, with its ranks in node order, and nothing yet that starts them."""
     world = sum(share.processes for share in shares)
     hosts = hostfile(shares, "openmpi")
@@ -40,7 +40,7 @@ def blank_launches(shares: Sequence[Share]) -> list[Launch]:
             "MASTER_PORT": "{master_port}",
         }
         launches.append(
-            Launch(
+            LaunchPlan(
                 ranks=[
                     Rank(
                         rank=first_rank + local,

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from runner.launchers.base import SHIM, Share, blank_launches, process
-from runner.node.protocol import Launch
+from runner.node.protocol import LaunchPlan
 
 
-def plan(shares: Sequence[Share]) -> list[Launch]:
+def plan(shares: Sequence[Share]) -> list[LaunchPlan]:
     launches = blank_launches(shares)
     for node_rank, launch in enumerate(launches):
         options = [

@@ -4,13 +4,13 @@ import json
 from collections.abc import Sequence
 
 from runner.launchers.base import SHIM, Share, blank_launches, process
-from runner.node.protocol import Launch
+from runner.node.protocol import LaunchPlan
 
 TF_CONFIG_RANKS = 512
 """Every rank's `TF_CONFIG` lists every rank, so larger jobs go without."""
 
 
-def plan(shares: Sequence[Share]) -> list[Launch]:
+def plan(shares: Sequence[Share]) -> list[LaunchPlan]:
     launches = blank_launches(shares)
     workers = [
         f"{share.node.address}:{{tf_port_{rank['rank']}}}"

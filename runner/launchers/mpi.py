@@ -7,7 +7,7 @@ The daemons start through our supervisors (`runner/node/bin/rsh.sh`), not throug
 from collections.abc import Sequence
 
 from runner.launchers.base import Share, blank_launches, process
-from runner.node.protocol import Launch
+from runner.node.protocol import LaunchPlan
 
 _RSH = "{run_dir}/muster-rsh"
 # mpirun sends one command line to every node, and their paths differ.
@@ -20,7 +20,7 @@ _PATHS = {
 _SHIM = 'cd "$MUSTER_WORK_DIR" && exec "$MUSTER_PYTHON" -I -S "$MUSTER_SHIM" "$MUSTER_RUN_DIR"'
 
 
-def plan(shares: Sequence[Share]) -> list[Launch]:
+def plan(shares: Sequence[Share]) -> list[LaunchPlan]:
     launches = blank_launches(shares)
     # Names that are no machine's own, or mpirun would merge nodes that share a machine.
     hosts = [f"muster-{node_rank}" for node_rank in range(len(shares))]

@@ -7,10 +7,10 @@ counted again by the next.
 from collections.abc import Sequence
 
 from runner.launchers.base import SHIM, Share, blank_launches, process
-from runner.node.protocol import Launch
+from runner.node.protocol import LaunchPlan
 
 
-def plan(shares: Sequence[Share]) -> list[Launch]:
+def plan(shares: Sequence[Share]) -> list[LaunchPlan]:
     launches = blank_launches(
         [Share(share.node, int(share is shares[0]), share.slots) for share in shares]
     )

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from runner.launchers.base import SHIM, Share, blank_launches, process
 from runner.launchers.hostfiles import FORMATS
-from runner.node.protocol import Launch
+from runner.node.protocol import LaunchPlan
 
 
-def plan(shares: Sequence[Share]) -> list[Launch]:
+def plan(shares: Sequence[Share]) -> list[LaunchPlan]:
     launches = blank_launches([Share(share.node, 1, share.slots) for share in shares])
     hosts = FORMATS["openmpi"]([share.node.with_slots(share.slots) for share in shares])
     for node_rank, launch in enumerate(launches):

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import claims, disk, facts, protocol, stacks
-from .fork_server import Spawner
+from .fork_server import ForkServer
 from .paths import JobKeys, NodeDir
-from .protocol import Start
+from .protocol import StartRequest
 from .workspace import snapshot
 
 _CHUNK = 1 << 20
@@ -25,7 +25,7 @@ class Agent:
 
     def __init__(self, node: NodeDir) -> None:
         self._node = node
-        self._spawner = Spawner()
+        self._spawner = ForkServer()
 
     def boot(self) -> dict[str, str]:
         return facts.boot_state()
@@ -85,7 +85,7 @@ class Agent:
             snapshot.unpack(self._node, pack)
         self._path(path).unlink()
 
-    def start(self, start: Start) -> dict[str, Any]:
+    def start(self, start: StartRequest) -> dict[str, Any]:
         """Starts the attempt unless it has started. Gives its identity, if it still runs."""
         task = start["task"]
         attempt = self._node.attempt(task["job_id"], task["attempt"])

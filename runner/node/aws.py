@@ -16,7 +16,7 @@ from datetime import datetime
 from urllib.parse import quote, urlencode, urlsplit
 
 from . import aws
-from .protocol import Aws, Cause
+from .protocol import AwsSettings, Cause
 
 _ATTEMPTS = 5
 _RETRIED = re.compile(rb"Throttl|SlowDown|RequestTimeout|ExpiredToken|InternalError")
@@ -185,12 +185,14 @@ _DEADLINE_EVERY = 30.0
 
 
 def watch_for_notices(
-    node: Aws, deadline_grace: float, alarm: Callable[[Cause, str], None]
+    node: AwsSettings, deadline_grace: float, alarm: Callable[[Cause, str], None]
 ) -> None:
     threading.Thread(target=_poll_notices, args=(node, deadline_grace, alarm), daemon=True).start()
 
 
-def _poll_notices(node: Aws, deadline_grace: float, alarm: Callable[[Cause, str], None]) -> None:
+def _poll_notices(
+    node: AwsSettings, deadline_grace: float, alarm: Callable[[Cause, str], None]
+) -> None:
     due: float | None = None
     read_at = -_DEADLINE_EVERY
 

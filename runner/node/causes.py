@@ -6,7 +6,7 @@ import re
 import signal
 from collections.abc import Sequence
 
-from .protocol import Cause, Failure
+from .protocol import Cause, FailureReport
 
 _TRACEBACK = "Traceback (most recent call last):"
 _EXCERPT_LINES = 40
@@ -44,7 +44,9 @@ def excerpt_of(stdout: str, stderr: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", plain)
 
 
-def diagnose(node: str, rank: int | None, code: int, tails: tuple[str, str], oom: bool) -> Failure:
+def diagnose(
+    node: str, rank: int | None, code: int, tails: tuple[str, str], oom: bool
+) -> FailureReport:
     """`code` is negative for a signal. `oom` says that the kernel has just killed for memory."""
     excerpt = excerpt_of(*tails)
     cause: Cause
@@ -61,7 +63,7 @@ def diagnose(node: str, rank: int | None, code: int, tails: tuple[str, str], oom
         cause = "signal"
     else:
         cause = "exception" if _TRACEBACK in excerpt else "exit"
-    return Failure(
+    return FailureReport(
         node=node,
         rank=rank,
         cause=cause,
@@ -73,7 +75,7 @@ def diagnose(node: str, rank: int | None, code: int, tails: tuple[str, str], oom
     )
 
 
-def doubt(failure: Failure) -> int:
+def doubt(failure: FailureReport) -> int:
     """0 for a failure that stands by itself, and more the likelier that it followed another."""
     if failure["echo"]:
         return 4 if failure["after_stop"] else 3
@@ -84,6 +86,6 @@ def doubt(failure: Failure) -> int:
     return 1 if failure["signal"] == signal.SIGTERM or failure["cause"] == "launcher" else 0
 
 
-def blame(failures: Sequence[Failure]) -> Failure:
+def blame(failures: Sequence[FailureReport]) -> FailureReport:
     """The earliest of the least doubtful. The order is one of arrival, never of clocks."""
     return min(failures, key=doubt)

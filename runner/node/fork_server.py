@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import NoReturn
 
 from .paths import AttemptDir, NodeDir
-from .protocol import Start
+from .protocol import StartRequest
 
 
-class Spawner:
+class ForkServer:
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()
         if os.fork() == 0:
@@ -27,7 +27,7 @@ class Spawner:
         self._line = ours.makefile("rwb")
         self._one_at_a_time = threading.Lock()
 
-    def guardian(self, paths: AttemptDir, start: Start | None) -> None:
+    def guardian(self, paths: AttemptDir, start: StartRequest | None) -> None:
         """Returns once it holds the attempt's lock. Without `start`, it ends what was left."""
         with self._one_at_a_time:
             try:
@@ -70,7 +70,7 @@ def _serve(agent: socket.socket) -> NoReturn:
         os._exit(0)
 
 
-def _become_guardian(root: str, job_id: str, attempt: int, start: Start | None) -> NoReturn:
+def _become_guardian(root: str, job_id: str, attempt: int, start: StartRequest | None) -> NoReturn:
     try:
         os.setsid()
         from .supervisor import guardian

@@ -33,7 +33,7 @@ Phase = Literal["preparing", "ready", "running", "finished", "ended", "done"]
 """`finished`: its ranks are over. `ended`: no process is left. `done`: its results are sent."""
 
 
-class Process(TypedDict):
+class ProcessSpec(TypedDict):
     """Something that the supervisor starts. Its `{placeholders}` are filled on the node."""
 
     argv: list[str]
@@ -45,12 +45,12 @@ class Rank(TypedDict):
     env: dict[str, str]
 
 
-class Launch(TypedDict):
+class LaunchPlan(TypedDict):
     """A launcher's plan for one node. It holds none of the user's text."""
 
     ranks: list[Rank]
-    launchers: list[Process]
-    services: list[Process]
+    launchers: list[ProcessSpec]
+    services: list[ProcessSpec]
     """Must stay up for as long as the job runs."""
     env: dict[str, str]
     defaults: dict[str, str]
@@ -70,19 +70,19 @@ class Peer(TypedDict):
     address: str
 
 
-class Setup(TypedDict):
+class SetupSpec(TypedDict):
     script: str
     project: str
     stamp: str
 
 
-class Container(TypedDict):
+class ContainerSpec(TypedDict):
     image: str
     engine: str
     args: list[str]
 
 
-class Aws(TypedDict):
+class AwsSettings(TypedDict):
     region: str
     store_region: str
     instance_id: str
@@ -116,22 +116,22 @@ class Task(TypedDict):
     efa_interfaces: int
     command: list[str]
     env: dict[str, str]
-    launch: Launch
+    launch: LaunchPlan
     snapshot: str
     keep_code: bool
-    setup: Setup | None
+    setup: SetupSpec | None
     activate: str | None
-    container: Container | None
+    container: ContainerSpec | None
     limits: Limits
     restarts_left: int
     leave: bool
     """The node is to remove itself once the job has ended."""
     store: str | None
     """None where the node cannot reach the store, and keeps results for a runner to collect."""
-    aws: Aws | None
+    aws: AwsSettings | None
 
 
-class Start(TypedDict):
+class StartRequest(TypedDict):
     """What a supervisor gets on its standard input. Only `task` is ever recorded."""
 
     task: Task
@@ -141,7 +141,7 @@ class Start(TypedDict):
     """The attempt's TLS key and certificate, which all its supervisors share."""
 
 
-class Failure(TypedDict):
+class FailureReport(TypedDict):
     node: str
     rank: int | None
     cause: Cause
@@ -153,19 +153,21 @@ class Failure(TypedDict):
     after_stop: bool
 
 
-class Status(TypedDict):
+class NodeStatus(TypedDict):
     version: int
     phase: Phase
     succeeded: bool
-    failures: list[Failure]
+    failures: list[FailureReport]
     """This node's own. On the job's first node, every node's, in their order of arrival."""
     stacks: dict[str, str]
     warnings: list[str]
     log_size: int
 
 
-def failure(node: str, cause: Cause, excerpt: str = "", exit_code: int | None = None) -> Failure:
-    return Failure(
+def failure(
+    node: str, cause: Cause, excerpt: str = "", exit_code: int | None = None
+) -> FailureReport:
+    return FailureReport(
         node=node,
         rank=None,
         cause=cause,
@@ -177,8 +179,8 @@ def failure(node: str, cause: Cause, excerpt: str = "", exit_code: int | None = 
     )
 
 
-def new_status() -> Status:
-    return Status(
+def new_status() -> NodeStatus:
+    return NodeStatus(
         version=VERSION,
         phase="preparing",
         succeeded=False,

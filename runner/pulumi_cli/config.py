@@ -11,7 +11,7 @@ import yaml
 from infra.model.config import NAMESPACE, StackConfig, from_pulumi
 from infra.model.errors import BadInput
 from infra.model.files import read_yaml
-from runner.pulumi_cli.project import Project, StackIsNotUp
+from runner.pulumi_cli.project import PulumiProject, StackIsNotUp
 
 Config = Mapping[str, Any] | StackConfig
 """The `muster:` keys without their prefix, and also `region` or keys like `aws:profile`."""
@@ -21,7 +21,7 @@ _OURS = f"{NAMESPACE}:"
 
 
 @dataclass(frozen=True)
-class Settings:
+class StackSettings:
     values: Mapping[str, Any]
     """Every key, with its namespace."""
     config: StackConfig
@@ -35,7 +35,7 @@ class Settings:
         return cls.parse(values_in(path), str(path))
 
     @classmethod
-    def of_stack(cls, project: Project, stack: str, given: Config | None = None) -> Self:
+    def of_stack(cls, project: PulumiProject, stack: str, given: Config | None = None) -> Self:
         """With `given`, what the stack would have after `write`. It need not exist yet."""
         file, secret = project.stack_file(stack), []
         try:
@@ -78,7 +78,7 @@ def values_in(path: Path) -> dict[str, Any]:
     return namespaced({key: value for key, value in document.items() if key not in bookkeeping})
 
 
-def _project_values(project: Project) -> dict[str, Any]:
+def _project_values(project: PulumiProject) -> dict[str, Any]:
     def value(declared: Any) -> Any:
         is_declaration = isinstance(declared, dict) and declared.keys() & {"value", "default"}
         return declared.get("value", declared.get("default")) if is_declaration else declared
@@ -87,17 +87,17 @@ def _project_values(project: Project) -> dict[str, Any]:
     return {k if ":" in k else f"{project.name}:{k}": value(each) for k, each in declared.items()}
 
 
-def read_document(project: Project, stack: str) -> dict[str, Any]:
+def read_document(project: PulumiProject, stack: str) -> dict[str, Any]:
     file = project.stack_file(stack)
     document = read_yaml(file) if file.exists() else None
     return document if isinstance(document, dict) else {}
 
 
-def write_document(project: Project, stack: str, document: Mapping[str, Any]) -> None:
+def write_document(project: PulumiProject, stack: str, document: Mapping[str, Any]) -> None:
     project.stack_file(stack).write_text(yaml.safe_dump(dict(document), sort_keys=False), "utf-8")
 
 
-def write_config(project: Project, stack: str, given: Config, checked: StackConfig) -> None:
+def write_config(project: PulumiProject, stack: str, given: Config, checked: StackConfig) -> None:
     """Replaces the file's `muster:` keys, and keeps its salt and the keys of other namespaces."""
     document = read_document(project, stack)
     ours = (_OURS,) if project.name != NAMESPACE else (_OURS, "")

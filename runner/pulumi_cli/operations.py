@@ -16,7 +16,7 @@ from runner.progress import Progress
 from runner.pulumi_cli.project import (
     RETRY_PAUSES,
     ConnectionDropped,
-    Project,
+    PulumiProject,
     StackIsLocked,
     StackIsNotUp,
 )
@@ -26,17 +26,17 @@ _HOLDER_PATIENCE = 60
 
 
 @dataclass(frozen=True)
-class State:
+class StackState:
     """From `pulumi stack export`."""
 
     deployment: Mapping[str, Any]
 
     @classmethod
-    def read(cls, project: Project, stack: str) -> Self:
+    def read(cls, project: PulumiProject, stack: str) -> Self:
         return cls(json.loads(project.run("stack", "export", stack=stack)).get("deployment") or {})
 
     @classmethod
-    def find(cls, project: Project, stack: str) -> Self | None:
+    def find(cls, project: PulumiProject, stack: str) -> Self | None:
         """None if Pulumi has no such stack."""
         try:
             return cls.read(project, stack)
@@ -74,7 +74,7 @@ class State:
 
 
 async def operate(
-    project: Project,
+    project: PulumiProject,
     stack: str,
     progress: Progress,
     *words: str,
@@ -94,7 +94,7 @@ async def operate(
 
 
 async def _follow(
-    project: Project,
+    project: PulumiProject,
     stack: str,
     progress: Progress,
     words: Sequence[str],
@@ -152,7 +152,7 @@ def complaint(lines: list[str]) -> str:
 
 
 async def break_lock(
-    project: Project, stack: str, locked: StackIsLocked, force: bool, progress: Progress
+    project: PulumiProject, stack: str, locked: StackIsLocked, force: bool, progress: Progress
 ) -> None:
     """Raises `locked` unless its holder is known to be dead, or with `force` might be."""
     ours = [pid for host, pid in locked.holders if host == socket.gethostname()]

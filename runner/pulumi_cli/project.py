@@ -49,7 +49,7 @@ class ConnectionDropped(ClusterError):
         )
 
 
-class Project:
+class PulumiProject:
     """The Pulumi project that holds `start`, which is the current directory by default."""
 
     def __init__(self, start: str | os.PathLike[str] | None = None) -> None:

@@ -12,7 +12,7 @@ FAILED_CALL_PAUSE = 10.0
 FAILED_BOOTS_TOLERATED = 3
 
 
-class Troubles:
+class PoolBackoff:
     def __init__(self, flags: str) -> None:
         self._flags = flags
         self.notes: dict[str, PoolNotes] = {}

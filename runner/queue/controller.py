@@ -10,16 +10,16 @@ from collections import defaultdict
 from contextlib import suppress
 
 from infra.model.errors import BadInput, ClusterError, MusterError
-from runner.concurrency import together
-from runner.jobs.queue_store import NOTES_EVERY, Board, Notes
+from runner.concurrency import gather_or_cancel
+from runner.jobs.queue_store import NOTES_EVERY, ControllerNotes, QueueStore
 from runner.jobs.restart import give_back
-from runner.progress import counted
 from runner.queue import routing
-from runner.queue.backoff import Troubles
-from runner.queue.job_tracker import Jobs
-from runner.queue.node_poller import Sight, Survey
-from runner.queue.scheduler import Budget, Decision, Waiting, decide
-from runner.remote.client import Machines
+from runner.queue.backoff import PoolBackoff
+from runner.queue.job_tracker import JobTracker
+from runner.queue.node_poller import NodePoller, PolledNodes
+from runner.queue.scheduler import Decision, PoolLimits, WaitingJob, decide
+from runner.remote.client import ClusterClient
+from runner.text import plural
 
 _POLL = 0.5
 _ROUND_EVERY = 3.0
@@ -27,15 +27,15 @@ _LONGEST_BACKOFF = 60.0
 
 
 class Controller:
-    def __init__(self, machines: Machines) -> None:
+    def __init__(self, machines: ClusterClient) -> None:
         self._machines, self._source, self._progress = machines, machines.source, machines.progress
-        self._board = Board(self._source)
+        self._board = QueueStore(self._source)
         self._woken = asyncio.Event()
-        self._jobs = Jobs(machines, self._woken.set)
-        self._survey = Survey(machines, self._woken.set)
+        self._jobs = JobTracker(machines, self._woken.set)
+        self._survey = NodePoller(machines, self._woken.set)
         self._growing: dict[str, dict[int, asyncio.Task[None]]] = defaultdict(dict)
-        self._notes = Notes()
-        self._troubles = Troubles(self._source.flags)
+        self._notes = ControllerNotes()
+        self._troubles = PoolBackoff(self._source.flags)
         self._has_read_notes = False
 
     async def run(self, until_idle: bool = False) -> None:
@@ -50,7 +50,7 @@ class Controller:
                         return
                     backoff = 1.0
                     await self._rest(ids)
-                except Stuck:
+                except QueueStuck:
                     raise
                 except Exception as error:  # AWS will throttle us and fail us, and come back
                     why = str(error) or repr(error)
@@ -126,11 +126,11 @@ class Controller:
         leaving = decision.removals or sight.draining
         return drained and not (leaving or booting or any(self._growing.values()))
 
-    def _budget(self, name: str, size: int, sight: Sight, drained: bool) -> Budget:
+    def _budget(self, name: str, size: int, sight: PolledNodes, drained: bool) -> PoolLimits:
         pool = self._source.pools[name]
         have = sum(node.pool == name for node in sight.nodes.values())
         timeout = pool.idle_timeout if pool.resizable else None
-        return Budget(
+        return PoolLimits(
             name=name,
             slots=pool.sample.slots or 1,
             size=max([size, *self._growing[name]]) if pool.resizable else have,
@@ -140,17 +140,19 @@ class Controller:
             trouble=self._troubles.of(name),
         )
 
-    async def _apply(self, decision: Decision, sight: Sight, budgets: list[Budget]) -> None:
+    async def _apply(
+        self, decision: Decision, sight: PolledNodes, budgets: list[PoolLimits]
+    ) -> None:
         for budget in budgets:
             have = sum(node.pool == budget.name for node in sight.nodes.values())
             size, growing = decision.sizes.get(budget.name, budget.size), self._growing[budget.name]
             # Nodes that somebody asked for before us are waited for too, to learn if AWS refuses.
             if size > max([have, *growing]) and not budget.trouble:
                 if budget.name in decision.sizes:
-                    self._progress.note(f"Growing pool '{budget.name}' to {counted(size, 'node')}.")
+                    self._progress.note(f"Growing pool '{budget.name}' to {plural(size, 'node')}.")
                 growing[size] = asyncio.create_task(self._grow(budget.name, size))
         leaving = [*(sight.nodes[name] for name in decision.removals), *sight.draining]
-        await together(
+        await gather_or_cancel(
             [
                 *(
                     self._jobs.start(start, [sight.nodes[n] for n in start.nodes])
@@ -173,7 +175,7 @@ class Controller:
             del self._growing[pool][size]
             self._woken.set()
 
-    async def _mind_boots(self, sight: Sight) -> None:
+    async def _mind_boots(self, sight: PolledNodes) -> None:
         if sight.failed or self._troubles.any_failed_boot:
             request = await self._board.retry_request()
             self._troubles.forgive_before(request)
@@ -190,7 +192,7 @@ class Controller:
         reasons = defaultdict(list)
         for job_id, why in decision.reasons.items() if decision else ():
             reasons[why].append(job_id)
-        notes = Notes(
+        notes = ControllerNotes(
             at=self._notes.at,
             reasons=reasons if decision else self._notes.reasons,
             pools=dict(self._troubles.notes),
@@ -200,7 +202,7 @@ class Controller:
             await self._board.put_notes(notes)
             self._notes = notes
 
-    def _check_not_stuck(self, waiting: list[Waiting], decision: Decision) -> None:
+    def _check_not_stuck(self, waiting: list[WaitingJob], decision: Decision) -> None:
         halted = self._troubles.halted
         if (
             waiting
@@ -208,8 +210,8 @@ class Controller:
             and all(set(job.pools) <= halted for job in waiting)
         ):
             why = decision.reasons[waiting[0].id]
-            raise Stuck(f"{counted(len(waiting), 'job')} can never start, waiting {why}")
+            raise QueueStuck(f"{plural(len(waiting), 'job')} can never start, waiting {why}")
 
 
-class Stuck(ClusterError):
+class QueueStuck(ClusterError):
     """`until_idle` would wait for ever."""

@@ -6,30 +6,30 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from infra.model.errors import BadInput, MusterError
-from runner.concurrency import together
+from runner.concurrency import gather_or_cancel
 from runner.domain.job import Job
 from runner.domain.node import Node
 from runner.domain.outcome import headline
 from runner.domain.records import Attempt, Failure, Outcome, Verdict
 from runner.domain.store import Damaged
-from runner.jobs.claims import Busy
-from runner.jobs.driver import Course, Unstartable
-from runner.jobs.job_store import Ledger
-from runner.jobs.monitor import Watch, nodes_of
-from runner.jobs.queue_store import Board
+from runner.jobs.claims import SlotsBusy
+from runner.jobs.driver import JobDriver, Unstartable
+from runner.jobs.job_store import JobStore
+from runner.jobs.monitor import AttemptMonitor, nodes_of
+from runner.jobs.queue_store import QueueStore
 from runner.jobs.start import finish_starting, start_attempt
 from runner.queue import routing
-from runner.queue.scheduler import Placement, Waiting
+from runner.queue.scheduler import Placement, WaitingJob
 from runner.remote.agent import NodeError
-from runner.remote.client import Machines
+from runner.remote.client import ClusterClient
 
 _FAILED_STARTS_TOLERATED = 5
 _RECORD_DUE_WITHIN = 600.0
 
 
 @dataclass
-class _Tended:
-    course: Course
+class _TrackedJob:
+    course: JobDriver
     job: Job
     attempts: list[Attempt] = field(default_factory=list)
     verdict: Verdict | None = None
@@ -39,12 +39,12 @@ class _Tended:
     not_before: float = 0.0
 
 
-class Jobs:
-    def __init__(self, machines: Machines, wake: Callable[[], None]) -> None:
+class JobTracker:
+    def __init__(self, machines: ClusterClient, wake: Callable[[], None]) -> None:
         self._machines, self._source = machines, machines.source
-        self._board = Board(machines.source)
+        self._board = QueueStore(machines.source)
         self._wake = wake
-        self._jobs: dict[str, _Tended] = {}
+        self._jobs: dict[str, _TrackedJob] = {}
         self._without_record: dict[str, float] = {}
 
     def __len__(self) -> int:
@@ -55,20 +55,22 @@ class Jobs:
             follower = self._jobs[job_id].follower
             if follower is None or follower.done():  # else it is just finishing
                 del self._jobs[job_id]
-        await together(self._load(job_id) for job_id in set(ids) - self._jobs.keys())
+        await gather_or_cancel(self._load(job_id) for job_id in set(ids) - self._jobs.keys())
 
     async def recheck(self, ids: Collection[str]) -> bool:
         """Whether another controller, or a cancellation, has moved any of these waiting jobs on."""
         waiting = [
             self._jobs[each] for each in ids if each in self._jobs and not self._jobs[each].follower
         ]
-        moved = await together(each.course.ledger.attempt(len(each.attempts)) for each in waiting)
+        moved = await gather_or_cancel(
+            each.course.ledger.attempt(len(each.attempts)) for each in waiting
+        )
         for tended, attempt in zip(waiting, moved, strict=True):
             if attempt:
                 self._follow(tended, just_started=False)
         return any(moved)
 
-    def waiting(self, nodes: Sequence[Node]) -> list[Waiting]:
+    def waiting(self, nodes: Sequence[Node]) -> list[WaitingJob]:
         source = self._source
         queues = routing.queues_of(source.queues, source.pools, source.head)
         fits: dict[tuple[object, ...], tuple[str, ...]] = {}
@@ -83,7 +85,7 @@ class Jobs:
                         n for n in names if not routing.why_never(job, source.pools[n], nodes)
                     )
                 found.append(
-                    Waiting(
+                    WaitingJob(
                         record.id, fits[shape], record.nodes, slots, record.priority, record.created
                     )
                 )
@@ -97,7 +99,7 @@ class Jobs:
             won = await start_attempt(
                 self._machines, submission, nodes, counts, tended.attempts, tended.verdict
             )
-        except Busy:
+        except SlotsBusy:
             tended.not_before = time.monotonic() + 0.5
         except MusterError as error:
             await self._start_failed(tended, error)
@@ -106,7 +108,7 @@ class Jobs:
                 progress.note(f"Job {placement.job} started on {', '.join(placement.nodes)}.")
             self._follow(tended, just_started=bool(won))
 
-    async def _start_failed(self, tended: _Tended, error: MusterError) -> None:
+    async def _start_failed(self, tended: _TrackedJob, error: MusterError) -> None:
         """An outage is waited out. What is wrong with the job itself fails it, in the end."""
         self._machines.progress.warn(f"Cannot start job {tended.course.record.id}: {error}")
         tended.failed_starts += isinstance(error, BadInput | NodeError | Unstartable)
@@ -122,10 +124,14 @@ class Jobs:
         await asyncio.gather(*followers, return_exceptions=True)
 
     async def _load(self, job_id: str) -> None:
-        ledger = Ledger(self._source.store, job_id)
+        ledger = JobStore(self._source.store, job_id)
         try:
             record = await ledger.record()
-            tended = _Tended(Course(self._machines, record), Job(**record.job)) if record else None
+            tended = (
+                _TrackedJob(JobDriver(self._machines, record), Job(**record.job))
+                if record
+                else None
+            )
         except (BadInput, Damaged) as error:  # one job that cannot be read must not stop the rest
             if job_id not in self._without_record:
                 self._machines.progress.warn(str(error))
@@ -144,10 +150,10 @@ class Jobs:
         if started:
             self._follow(tended, just_started=False)
 
-    def _follow(self, tended: _Tended, just_started: bool) -> None:
+    def _follow(self, tended: _TrackedJob, just_started: bool) -> None:
         tended.follower = asyncio.create_task(self._keep_following(tended, just_started))
 
-    async def _keep_following(self, tended: _Tended, just_started: bool) -> None:
+    async def _keep_following(self, tended: _TrackedJob, just_started: bool) -> None:
         job_id, progress = tended.course.record.id, self._machines.progress
         while True:
             try:
@@ -163,7 +169,7 @@ class Jobs:
                 just_started = False
                 await asyncio.sleep(5)
 
-    async def _see_attempt_out(self, tended: _Tended, just_started: bool) -> Outcome | None:
+    async def _see_attempt_out(self, tended: _TrackedJob, just_started: bool) -> Outcome | None:
         """None if the job is to wait in its queue for another attempt."""
         course = tended.course
         if not course.record.queue:
@@ -175,7 +181,9 @@ class Jobs:
             None if just_started else asyncio.create_task(self._finish_starting(course, attempts))
         )
         try:
-            verdict = await Watch(self._machines, course.record, attempts[-1]).until_ended()
+            verdict = await AttemptMonitor(
+                self._machines, course.record, attempts[-1]
+            ).until_ended()
         finally:
             if finishing:
                 finishing.cancel()
@@ -196,7 +204,7 @@ class Jobs:
             )
         return None
 
-    async def _finish_starting(self, course: Course, attempts: list[Attempt]) -> None:
+    async def _finish_starting(self, course: JobDriver, attempts: list[Attempt]) -> None:
         while True:
             try:
                 return await finish_starting(self._machines, await course.submission(), attempts)

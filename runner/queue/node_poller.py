@@ -5,18 +5,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from infra.model.errors import MusterError
-from runner.concurrency import together
+from runner.concurrency import gather_or_cancel
 from runner.domain.node import Node
-from runner.queue.scheduler import Machine
-from runner.remote.client import BootFailed, Machines
+from runner.queue.scheduler import NodeSlots
+from runner.remote.client import BootFailed, ClusterClient
 
 _ANSWER_WITHIN = 5.0
 
 
 @dataclass
-class Sight:
+class PolledNodes:
     nodes: dict[str, Node] = field(default_factory=dict)
-    machines: list[Machine] = field(default_factory=list)
+    machines: list[NodeSlots] = field(default_factory=list)
     claimed: set[str] = field(default_factory=set)
     """Jobs that hold a claim or a lease somewhere."""
     draining: list[Node] = field(default_factory=list)
@@ -26,16 +26,18 @@ class Sight:
     """Pools in which a node has just been seen to boot."""
 
 
-class Survey:
-    def __init__(self, machines: Machines, wake: Callable[[], None]) -> None:
+class NodePoller:
+    def __init__(self, machines: ClusterClient, wake: Callable[[], None]) -> None:
         self._machines = machines
         self._wake = wake
         self._readying: dict[str, asyncio.Task[list[Node]]] = {}
         self._seen_ready: set[str] = set()
         self._unreachable: set[str] = set()
 
-    async def look(self, pools: Sequence[str]) -> Sight:
-        sight = Sight({n.name: n for n in await self._machines.source.nodes() if n.pool in pools})
+    async def look(self, pools: Sequence[str]) -> PolledNodes:
+        sight = PolledNodes(
+            {n.name: n for n in await self._machines.source.nodes() if n.pool in pools}
+        )
         for name in self._readying.keys() - sight.nodes.keys():
             _dismiss(self._readying.pop(name))
             self._seen_ready.discard(name)
@@ -49,19 +51,21 @@ class Survey:
             )
         if new:  # most are up already, and should not be taken for booting
             await asyncio.wait([self._readying[node.name] for node in new], timeout=1.5)
-        sight.machines = await together(self._examine(node, sight) for node in sight.nodes.values())
+        sight.machines = await gather_or_cancel(
+            self._examine(node, sight) for node in sight.nodes.values()
+        )
         return sight
 
     async def close(self) -> None:
         for task in self._readying.values():
             _dismiss(task)
 
-    async def _examine(self, node: Node, sight: Sight) -> Machine:
+    async def _examine(self, node: Node, sight: PolledNodes) -> NodeSlots:
         readying, slots = self._readying[node.name], node.slots or 1
-        unusable = Machine(node.name, node.pool, slots, free=0, ready=False)
+        unusable = NodeSlots(node.name, node.pool, slots, free=0, ready=False)
         if not readying.done():
             booting = node.name not in self._unreachable
-            return Machine(node.name, node.pool, slots, free=slots * booting, ready=False)
+            return NodeSlots(node.name, node.pool, slots, free=slots * booting, ready=False)
         try:
             (node,) = readying.result()
             async with asyncio.timeout(_ANSWER_WITHIN):
@@ -85,7 +89,7 @@ class Survey:
             return unusable
         slots, taken = node.slots or 1, sum(len(claim["slots"]) for claim in said["claims"])
         idle_for = -1 if said["needed"] else said["idle_for"]
-        return Machine(node.name, node.pool, slots, max(slots - taken, 0), idle_for=idle_for)
+        return NodeSlots(node.name, node.pool, slots, max(slots - taken, 0), idle_for=idle_for)
 
 
 def _dismiss(task: asyncio.Task[list[Node]]) -> None:

@@ -11,7 +11,7 @@ from runner.domain.backend import Pool
 from runner.domain.job import Job
 from runner.domain.node import Node
 from runner.jobs.placement import share_of
-from runner.progress import counted
+from runner.text import plural
 
 DEFAULT_QUEUE = "default"
 LARGEST_SWEEP = 1000
@@ -53,7 +53,7 @@ def why_never(job: Job, pool: Pool, nodes: Sequence[Node]) -> str | None:
         else [n for n in nodes if n.pool == pool.name]
     )
     if len(possible) < count:
-        return f"it may have only {counted(len(possible), 'node')}"
+        return f"it may have only {plural(len(possible), 'node')}"
     need = slots_of(job) or 0
     if sum(node.slots is None or node.slots >= need for node in possible) < count:
         return f"too few of its nodes have {need} slots"

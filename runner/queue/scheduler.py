@@ -11,11 +11,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from runner.progress import counted
+from runner.text import plural
 
 
 @dataclass(frozen=True)
-class Waiting:
+class WaitingJob:
     id: str
     pools: tuple[str, ...]
     """Those that could ever fit it, most preferred first."""
@@ -27,7 +27,7 @@ class Waiting:
 
 
 @dataclass(frozen=True)
-class Machine:
+class NodeSlots:
     name: str
     pool: str
     slots: int
@@ -38,7 +38,7 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Budget:
+class PoolLimits:
     name: str
     slots: int
     """Of a new node."""
@@ -77,10 +77,10 @@ _Kind = tuple[bool, int, int]
 _Shape = tuple[int, int | None]
 
 
-class _Room:
+class _PoolSlots:
     """What is left of one pool as the jobs take from it. Like nodes are kept together."""
 
-    def __init__(self, budget: Budget, machines: Sequence[Machine]) -> None:
+    def __init__(self, budget: PoolLimits, machines: Sequence[NodeSlots]) -> None:
         self.budget = budget
         self.machines = machines
         self.size = max(budget.size, len(machines))
@@ -97,7 +97,7 @@ class _Room:
     def _add_unborn(self, count: int) -> None:
         self._kinds[False, self.budget.slots, self.budget.slots] += [""] * count
 
-    def take(self, job: Waiting, now: bool) -> tuple[str, ...] | None:
+    def take(self, job: WaitingJob, now: bool) -> tuple[str, ...] | None:
         """With `now`, from ready nodes only. The fullest go first, to leave others whole."""
         shape = ((job.nodes, job.slots), now)
         if shape in self._too_large:
@@ -121,7 +121,7 @@ class _Room:
             self._kinds[ready, slots, free - (job.slots or slots)].append(name)
         return tuple(name for _, name in chosen)
 
-    def hold(self, job: Waiting) -> bool:
+    def hold(self, job: WaitingJob) -> bool:
         """Sets aside the budget, and the emptiest nodes, that the job will need."""
         large_enough = [kind for kind in self._kinds if kind[1] >= (job.slots or 0)]
         within_reach = self.headroom + sum(len(self._kinds[kind]) for kind in large_enough)
@@ -162,16 +162,16 @@ class _Room:
             return f"{name} cannot grow: {budget.trouble}"
         if self.held_for:
             return f"{name} is being kept for job {self.held_for}"
-        return f"{name} is busy, and may have only {counted(budget.max_nodes, 'node')}"
+        return f"{name} is busy, and may have only {plural(budget.max_nodes, 'node')}"
 
 
 def decide(
-    jobs: Iterable[Waiting], machines: Iterable[Machine], budgets: Iterable[Budget]
+    jobs: Iterable[WaitingJob], machines: Iterable[NodeSlots], budgets: Iterable[PoolLimits]
 ) -> Decision:
     by_pool = defaultdict(list)
     for machine in machines:
         by_pool[machine.pool].append(machine)
-    rooms = {budget.name: _Room(budget, by_pool[budget.name]) for budget in budgets}
+    rooms = {budget.name: _PoolSlots(budget, by_pool[budget.name]) for budget in budgets}
     decision = Decision()
     for job in sorted(jobs, key=lambda job: (-job.priority, job.created, job.id)):
         _place(job, [rooms[name] for name in job.pools if name in rooms], decision)
@@ -185,7 +185,7 @@ def decide(
     return decision
 
 
-def _place(job: Waiting, rooms: Sequence[_Room], decision: Decision) -> None:
+def _place(job: WaitingJob, rooms: Sequence[_PoolSlots], decision: Decision) -> None:
     for room in rooms:
         if names := room.take(job, now=True):
             decision.starts.append(Placement(job.id, room.budget.name, names))

@@ -9,30 +9,30 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from infra.model.errors import BadInput, MusterError
-from runner.concurrency import together
+from runner.concurrency import gather_or_cancel
 from runner.domain.job import Job
-from runner.domain.records import Record
+from runner.domain.records import JobRecord
 from runner.domain.store import Store
 from runner.jobs import checks, outputs
-from runner.jobs.driver import Course
+from runner.jobs.driver import JobDriver
 from runner.jobs.handle import AsyncJobHandle
-from runner.jobs.job_store import JOB_ID, Ledger, new_id
-from runner.jobs.queue_store import Board
+from runner.jobs.job_store import JOB_ID, JobStore, new_id
+from runner.jobs.queue_store import QueueStore
 from runner.jobs.submission import Submission, prepare
 from runner.queue import routing
 from runner.remote import sync
-from runner.remote.client import Machines
+from runner.remote.client import ClusterClient
 
 GROUP_ID = re.compile(f"group-{JOB_ID.pattern}")
 
 
 async def plan(
-    machines: Machines,
+    machines: ClusterClient,
     job: Job,
     priority: int,
     sweep: Mapping[str, Sequence[object]] | None,
     down: bool = False,
-) -> tuple[Submission, list[Record]]:
+) -> tuple[Submission, list[JobRecord]]:
     """The code and secrets that the jobs share, and a record for each."""
     source = machines.source
     job = job.over(source.job_defaults)
@@ -56,7 +56,7 @@ async def plan(
             "queue": queue,
             "priority": priority,
             "group": group,
-            "marker": Board(source).marker(job_id),
+            "marker": QueueStore(source).marker(job_id),
         }
         records.append(
             shared.record.model_copy(
@@ -67,7 +67,7 @@ async def plan(
 
 
 async def submit(
-    machines: Machines, shared: Submission, records: Sequence[Record], resume: str | None
+    machines: ClusterClient, shared: Submission, records: Sequence[JobRecord], resume: str | None
 ) -> list[AsyncJobHandle]:
     """All of them, or if it is interrupted, none."""
     source = machines.source
@@ -76,10 +76,10 @@ async def submit(
     records = [
         record.model_copy(update={"resumed_from": earlier and earlier.id}) for record in records
     ]
-    ledgers = [Ledger(source.store, record.id) for record in records]
-    handles = [AsyncJobHandle(machines, Course(machines, record)) for record in records]
+    ledgers = [JobStore(source.store, record.id) for record in records]
+    handles = [AsyncJobHandle(machines, JobDriver(machines, record)) for record in records]
 
-    def stage(ledger: Ledger) -> None:
+    def stage(ledger: JobStore) -> None:
         if ledger is not ledgers[0]:
             source.store.copy(ledger.keys.code, source.store, ledgers[0].keys.code)
         if shared.secrets:
@@ -87,16 +87,16 @@ async def submit(
         if earlier:
             outputs.inherit(ledger, earlier, inherited)
 
-    async def enqueue(ledger: Ledger, record: Record) -> None:
+    async def enqueue(ledger: JobStore, record: JobRecord) -> None:
         # The marker first: a record without one would wait for ever, unseen.
-        await asyncio.to_thread(source.store.put, Board(source).marker(record.id), b"")
+        await asyncio.to_thread(source.store.put, QueueStore(source).marker(record.id), b"")
         await ledger.add_record(record)
 
-    async def withdraw(ledger: Ledger, handle: AsyncJobHandle) -> None:
+    async def withdraw(ledger: JobStore, handle: AsyncJobHandle) -> None:
         if await ledger.record():
             await handle.cancel()
             return
-        await Board(source).drop(ledger.id)
+        await QueueStore(source).drop(ledger.id)
         await asyncio.to_thread(source.store.delete_all, ledger.keys.root)
         if shared.secrets:
             await asyncio.to_thread(source.vault.forget, ledger.id)
@@ -104,19 +104,19 @@ async def submit(
     await asyncio.to_thread(source.store.prepare)
     try:
         await asyncio.to_thread(_store_code, shared, ledgers[0])
-        await together(asyncio.to_thread(stage, ledger) for ledger in ledgers)
+        await gather_or_cancel(asyncio.to_thread(stage, ledger) for ledger in ledgers)
         if group := records[0].group:
             members = json.dumps({"version": 1, "jobs": [record.id for record in records]})
             await asyncio.to_thread(source.store.put, f"groups/{group}.json", members.encode())
-        await together(map(enqueue, ledgers, records))
+        await gather_or_cancel(map(enqueue, ledgers, records))
     except BaseException:
         with suppress(MusterError):
-            await together(map(withdraw, ledgers, handles))
+            await gather_or_cancel(map(withdraw, ledgers, handles))
         raise
     return handles
 
 
-def _store_code(shared: Submission, ledger: Ledger) -> None:
+def _store_code(shared: Submission, ledger: JobStore) -> None:
     assert shared.snapshot
     with tempfile.TemporaryFile() as file:
         sync.pack(shared.snapshot, [shared.snapshot.id, *shared.snapshot.sources], file)
@@ -125,7 +125,7 @@ def _store_code(shared: Submission, ledger: Ledger) -> None:
         ledger.store.upload(ledger.keys.code, file, size)
 
 
-async def members_of(store: Store, group: str) -> list[Record]:
+async def members_of(store: Store, group: str) -> list[JobRecord]:
     data = (
         await asyncio.to_thread(store.get, f"groups/{group}.json")
         if GROUP_ID.fullmatch(group)
@@ -135,5 +135,7 @@ async def members_of(store: Store, group: str) -> list[Record]:
         raise BadInput(
             f"There is no group '{group}' in {store.url}.", "`jobs --json` shows each job's group."
         )
-    records = await together(Ledger(store, job_id).record() for job_id in json.loads(data)["jobs"])
+    records = await gather_or_cancel(
+        JobStore(store, job_id).record() for job_id in json.loads(data)["jobs"]
+    )
     return [record for record in records if record]

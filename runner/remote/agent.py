@@ -36,7 +36,7 @@ def package() -> tuple[str, bytes]:
     return hashlib.sha256(line).hexdigest()[:16], line + b"\n"
 
 
-class Agent:
+class AgentClient:
     def __init__(self, node: Node, session: Session) -> None:
         self._name = node.name
         self._session = session

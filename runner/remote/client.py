@@ -8,11 +8,11 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
 
 from infra.model.errors import BadInput, ClusterError, suggest
-from runner.concurrency import together
-from runner.domain.backend import NotYet, Source
+from runner.concurrency import gather_or_cancel
+from runner.domain.backend import Backend, NodeNotReady
 from runner.domain.node import Node
 from runner.progress import Progress
-from runner.remote.agent import Agent
+from runner.remote.agent import AgentClient
 from runner.remote.connections import Connections
 from runner.remote.errors import Unreachable
 
@@ -30,17 +30,17 @@ class BootFailed(ClusterError):
         self.node = node
 
 
-class Machines:
-    def __init__(self, source: Source, progress: Progress) -> None:
+class ClusterClient:
+    def __init__(self, source: Backend, progress: Progress) -> None:
         self.source = source
         self.progress = progress
         self.connections = Connections(source)
-        self._agents: dict[str, Agent] = {}
+        self._agents: dict[str, AgentClient] = {}
         self._starting: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._facts: dict[str, dict[str, Any]] = {}
 
     async def close(self) -> None:
-        await together(agent.close() for agent in self._agents.values())
+        await gather_or_cancel(agent.close() for agent in self._agents.values())
         await self.connections.close()
 
     async def forget(self, name: str) -> None:
@@ -73,11 +73,11 @@ class Machines:
             n for n in nodes if names & {n.name, n.pool} or ("chief" in names and n is nodes[0])
         ]
 
-    async def agent(self, node: Node) -> Agent:
+    async def agent(self, node: Node) -> AgentClient:
         """One try. `reach` is for callers who would rather wait for a node that is booting."""
         async with self._starting[node.name]:
             if node.name not in self._agents or not self._agents[node.name].alive:
-                self._agents[node.name] = await Agent.start(self.connections, node)
+                self._agents[node.name] = await AgentClient.start(self.connections, node)
             return self._agents[node.name]
 
     async def call(self, node: Node, name: str, payload: bytes = b"", /, **arguments: Any) -> Any:
@@ -99,7 +99,7 @@ class Machines:
         while True:
             try:
                 return await attempt()
-            except NotYet as error:
+            except NodeNotReady as error:
                 timed_out = isinstance(error, Unreachable) and error.timed_out
                 timeouts += timed_out
                 # Its key is on the console by now, so it is up, and something drops our packets.
@@ -135,7 +135,7 @@ class Machines:
             show(node.name, None)
 
         try:
-            await together(map(one, nodes))
+            await gather_or_cancel(map(one, nodes))
         finally:
             self.progress.waiting(None)
         return self._informed(nodes)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from infra.model.errors import BadInput, ClusterError
-from runner.concurrency import together
+from runner.concurrency import gather_or_cancel
 from runner.domain.node import Node
 from runner.node.logformat import NO_RANK, STDERR, STDOUT, Frame
 from runner.node.workspace.environment import AUTOMATIC_ACTIVATION
@@ -132,7 +132,7 @@ async def run(
         with suppress(OSError):  # a login that ends at once is explained below
             session.stdin.write(head + _wrapper() + b"\0")
         ending = asyncio.ensure_future(
-            together([pump(session, STDOUT), pump(session, STDERR), session.wait_closed()])
+            gather_or_cancel([pump(session, STDOUT), pump(session, STDERR), session.wait_closed()])
         )
         try:
             in_time, _ = await asyncio.wait([ending], timeout=timeout)

@@ -11,9 +11,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, TypeAlias
 
 from infra.model.errors import MusterError
-from runner.domain.backend import NotYet, Source
+from runner.domain.backend import Backend, NodeNotReady
 from runner.domain.node import Node
-from runner.remote.errors import Dropped, Unreachable, broken
+from runner.remote.errors import HandshakeDropped, Unreachable, broken
 from runner.remote.routes import Route, Routes
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ _Key = str | Route
 
 
 class Connections:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Backend) -> None:
         self.routes = Routes()
         self._source = source
         self._open: dict[_Key, Connection] = {}
@@ -46,7 +46,7 @@ class Connections:
         self._loading: asyncio.Future[object] | None = None
 
     async def get(self, node: Node) -> Connection:
-        """Raises `NotYet` for what may pass, and another `MusterError` for what will not."""
+        """Raises `NodeNotReady` for what may pass, and another `MusterError` for what will not."""
         return await self._shared(node.name, lambda: self._to_node(node))
 
     async def start(self, node: Node, command: str) -> Session:
@@ -133,7 +133,7 @@ class Connections:
             try:
                 async with self._handshakes:
                     return await dial(name, route, tunnel)
-            except Dropped:
+            except HandshakeDropped:
                 await asyncio.sleep(random.uniform(0, 0.1 * tries))
         return await dial(name, route, tunnel)
 
@@ -149,7 +149,7 @@ def _allow_open_files(count: int) -> None:
 async def _through(hop: str, connecting: Awaitable[Connection]) -> Connection:
     try:
         return await connecting
-    except NotYet as error:
+    except NodeNotReady as error:
         timed_out = isinstance(error, Unreachable) and error.timed_out
         raise Unreachable(f"through {hop}: {error.message}", timed_out) from None
 

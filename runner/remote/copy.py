@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from infra.model.errors import BadInput, ClusterError
-from runner.concurrency import together
+from runner.concurrency import gather_or_cancel
 from runner.domain.node import Node
 from runner.remote import trees
 from runner.remote.command import skip_greeting
@@ -137,7 +137,7 @@ async def _ask(
         with suppress(OSError):  # a login that ends at once is explained below
             session.stdin.write(json.dumps([_program(), [token, *request]]).encode() + b"\n")
         with suppress(*broken()):
-            await together([talk(session), listen(session), session.wait_closed()])
+            await gather_or_cancel([talk(session), listen(session), session.wait_closed()])
     if session.returncode is None:
         raise Unreachable("the connection was lost during the copy")
     return _report(node, said.decode(errors="replace").strip().rpartition("\n")[2])

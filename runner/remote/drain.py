@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from infra.model.errors import MusterError
-from runner.concurrency import together
-from runner.domain.backend import NotYet
+from runner.concurrency import gather_or_cancel
+from runner.domain.backend import NodeNotReady
 from runner.domain.node import Node
-from runner.jobs.job_store import Ledger
-from runner.progress import counted, named
-from runner.remote.client import Machines
+from runner.jobs.job_store import JobStore
+from runner.remote.client import ClusterClient
 from runner.remote.errors import Unreachable
+from runner.text import join_names, plural
 
 ANSWER_WITHIN = 30.0
 FLUSHED_WITHIN = 300.0
@@ -35,7 +35,7 @@ class Drained:
         return sorted({job for jobs in self.busy.values() for job in jobs})
 
 
-async def _ask(machines: Machines, node: Node, name: str, **arguments: Any) -> Any:
+async def _ask(machines: ClusterClient, node: Node, name: str, **arguments: Any) -> Any:
     """One try: a node that is about to go is not worth waiting for."""
     try:
         async with asyncio.timeout(ANSWER_WITHIN):
@@ -44,7 +44,7 @@ async def _ask(machines: Machines, node: Node, name: str, **arguments: Any) -> A
         raise Unreachable("it did not answer in time", timed_out=True) from None
 
 
-async def drain(machines: Machines, nodes: Sequence[Node], force: bool = False) -> Drained:
+async def drain(machines: ClusterClient, nodes: Sequence[Node], force: bool = False) -> Drained:
     """Marks the nodes that have no job, and with `force` the others too."""
     drained, turns = Drained(), asyncio.Semaphore(ASKED_AT_ONCE)
 
@@ -53,7 +53,7 @@ async def drain(machines: Machines, nodes: Sequence[Node], force: bool = False) 
             async with turns:
                 jobs = await _ask(machines, node, "drain", force=force)
         except MusterError as error:
-            if isinstance(error, Unreachable) or not isinstance(error, NotYet):
+            if isinstance(error, Unreachable) or not isinstance(error, NodeNotReady):
                 drained.silent[node.name] = error.message
                 return
             jobs = []  # nobody has been able to log in to it yet
@@ -63,22 +63,22 @@ async def drain(machines: Machines, nodes: Sequence[Node], force: bool = False) 
             drained.idle.append(node)
 
     try:
-        await together(map(one, nodes))
+        await gather_or_cancel(map(one, nodes))
     except BaseException:
         await undrain(machines, nodes)
         raise
     return drained
 
 
-async def undrain(machines: Machines, nodes: Sequence[Node]) -> None:
+async def undrain(machines: ClusterClient, nodes: Sequence[Node]) -> None:
     async def one(node: Node) -> None:
         with suppress(MusterError):
             await _ask(machines, node, "undrain")
 
-    await together(map(one, nodes))
+    await gather_or_cancel(map(one, nodes))
 
 
-async def stop_jobs(machines: Machines, nodes: Sequence[Node], why: str) -> None:
+async def stop_jobs(machines: ClusterClient, nodes: Sequence[Node], why: str) -> None:
     """Stops every job on nodes that were drained by force, and waits for their results to leave."""
     event = {"event": "stop", "cause": "shutdown", "text": why}
     give_up = time.monotonic() + FLUSHED_WITHIN
@@ -97,15 +97,15 @@ async def stop_jobs(machines: Machines, nodes: Sequence[Node], why: str) -> None
                     elif key not in told and await _ask(machines, node, "tell", **job, event=event):
                         told.add(key)
                         # Or whoever follows it would grow the pool again to restart it.
-                        await Ledger(machines.source.store, job_id).ask_to_cancel()
+                        await JobStore(machines.source.store, job_id).ask_to_cancel()
                 await asyncio.sleep(0.25)
             return True
         return False
 
-    machines.progress.waiting(f"Stopping the jobs on {counted(len(nodes), 'node')}")
+    machines.progress.waiting(f"Stopping the jobs on {plural(len(nodes), 'node')}")
     try:
-        done = await together(map(emptied, nodes))
+        done = await gather_or_cancel(map(emptied, nodes))
     finally:
         machines.progress.waiting(None)
     if late := [node.name for node, empty in zip(nodes, done, strict=True) if not empty]:
-        machines.progress.warn(f"The last results of {named(late)} may not be in the store.")
+        machines.progress.warn(f"The last results of {join_names(late)} may not be in the store.")

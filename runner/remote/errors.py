@@ -1,15 +1,15 @@
 """How an SSH connection fails."""
 
-from runner.domain.backend import NotYet
+from runner.domain.backend import NodeNotReady
 
 
-class Unreachable(NotYet):
+class Unreachable(NodeNotReady):
     def __init__(self, reason: str, timed_out: bool = False) -> None:
         super().__init__(reason)
         self.timed_out = timed_out
 
 
-class Dropped(Unreachable):
+class HandshakeDropped(Unreachable):
     """A busy server drops handshakes at random, so this is worth another try."""
 
 

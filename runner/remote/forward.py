@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
 
 from infra.model.errors import BadInput, ClusterError, MusterError
-from runner.concurrency import Blocking, together
+from runner.concurrency import Blocking, gather_or_cancel
 from runner.domain.node import Node
 from runner.progress import Progress
 from runner.remote.connections import Connections
@@ -110,7 +110,7 @@ class AsyncForward:
             return
         try:
             with suppress(*broken()):
-                await together([_pour(reader, far_writer), _pour(far_reader, writer)])
+                await gather_or_cancel([_pour(reader, far_writer), _pour(far_reader, writer)])
         finally:
             far_writer.close()
 

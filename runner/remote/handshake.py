@@ -15,7 +15,7 @@ import asyncssh
 
 from infra.model.errors import BadInput, ClusterError
 from runner.remote import keys
-from runner.remote.errors import Dropped, Unreachable
+from runner.remote.errors import HandshakeDropped, Unreachable
 from runner.remote.routes import Route, config_flags
 
 Connection = asyncssh.SSHClientConnection
@@ -112,8 +112,10 @@ def _explain(name: str, route: Route, error: Exception, proxy_said: str) -> Exce
     if isinstance(error, _DROPPED):
         if proxy_said:
             passing = "closed by" in proxy_said or "reset by" in proxy_said
-            return (Dropped if passing else Unreachable)(f"its proxy command said: {proxy_said}")
-        return Dropped("it closes every SSH connection before the handshake")
+            return (HandshakeDropped if passing else Unreachable)(
+                f"its proxy command said: {proxy_said}"
+            )
+        return HandshakeDropped("it closes every SSH connection before the handshake")
     timed_out = getattr(error, "errno", None) == errno.ETIMEDOUT or "timed out" in str(error)
     if timed_out or isinstance(error, TimeoutError):
         return Unreachable(f"SSH to {route.host} timed out", timed_out=True)

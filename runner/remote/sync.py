@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import IO
 
 from runner.node.workspace import snapshot as blobs
-from runner.progress import Progress, sized
-from runner.remote.agent import Agent
+from runner.progress import Progress
+from runner.remote.agent import AgentClient
 from runner.remote.workdir import Snapshot
+from runner.text import format_bytes
 
 _CHUNK = 1 << 20
 _IN_FLIGHT = 4
@@ -26,7 +27,7 @@ def pack(snapshot: Snapshot, wanted: Iterable[str], out: IO[bytes]) -> None:
         blobs.pack(out, [(name, Path(sources[name])) for name in wanted])
 
 
-async def send_snapshot(agent: Agent, snapshot: Snapshot, progress: Progress) -> None:
+async def send_snapshot(agent: AgentClient, snapshot: Snapshot, progress: Progress) -> None:
     """Only what the node lacks. The job's other nodes get it from this one."""
     missing = await agent.call("missing_blobs", snapshot_id=snapshot.id)
     if missing is None:
@@ -39,15 +40,15 @@ async def send_snapshot(agent: Agent, snapshot: Snapshot, progress: Progress) ->
             await send_archive(agent, file, progress)
 
 
-async def send_archive(agent: Agent, file: IO[bytes], progress: Progress) -> None:
+async def send_archive(agent: AgentClient, file: IO[bytes], progress: Progress) -> None:
     name = f"incoming/{os.urandom(8).hex()}"
-    progress.waiting(f"Sending code ({sized(file.seek(0, os.SEEK_END))})")
+    progress.waiting(f"Sending code ({format_bytes(file.seek(0, os.SEEK_END))})")
     await send_file(agent, file, name)
     await agent.call("unpack", path=name)
     progress.waiting(None)
 
 
-async def send_file(agent: Agent, file: IO[bytes], path: str) -> None:
+async def send_file(agent: AgentClient, file: IO[bytes], path: str) -> None:
     """`path` is within the node's own folder."""
     file.seek(0)
     await agent.call("write", file.read(_CHUNK), path=path, offset=0)
@@ -66,7 +67,7 @@ async def send_file(agent: Agent, file: IO[bytes], path: str) -> None:
         raise error
 
 
-async def receive_file(agent: Agent, path: str, file: IO[bytes]) -> None:
+async def receive_file(agent: AgentClient, path: str, file: IO[bytes]) -> None:
     size = _CHUNK * _IN_FLIGHT
     while (
         file.write((await agent.fetch("read", path=path, offset=file.tell(), size=size))[1]) == size

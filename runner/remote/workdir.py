@@ -18,7 +18,7 @@ from infra.model.errors import BadInput
 from infra.model.files import read_text
 from infra.model.paths import muster_home
 from runner.node import disk
-from runner.progress import sized
+from runner.text import format_bytes
 
 MOST_BYTES = 1 << 30
 MOST_FILES = 100_000
@@ -47,10 +47,11 @@ def take_snapshot(workdir: Path, files: Mapping[str, str]) -> Snapshot:
     if (total := sum(seen.st_size for _, seen in regular.values())) > MOST_BYTES:
         largest = sorted(regular, key=lambda name: -regular[name][1].st_size)[:5]
         lines = "".join(
-            f"\n  {sized(regular[n][1].st_size):>10}  {n.removeprefix('./')}" for n in largest
+            f"\n  {format_bytes(regular[n][1].st_size):>10}  {n.removeprefix('./')}"
+            for n in largest
         )
         raise BadInput(
-            f"{workdir} holds {sized(total)}, and the limit is 1 GiB. The largest files:{lines}",
+            f"{workdir} holds {format_bytes(total)}, and the limit is 1 GiB. The largest files:{lines}",
             _TRIM,
         )
     digests = _hash_all(workdir, regular)

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 
 from infra.model.errors import BadInput, ClusterError
 from infra.model.names import Names
-from runner.domain.backend import Source
+from runner.domain.backend import Backend
 from runner.domain.node import Node
 from runner.domain.status import on_aws
-from runner.remote.client import Machines
+from runner.remote.client import ClusterClient
 from runner.remote.errors import broken
 from runner.service import bundle
 
 if TYPE_CHECKING:
-    from runner.backends.aws.backend import AwsSource
+    from runner.backends.aws.backend import AwsBackend
 
 _INSTALLED_WITHIN = 1800
 _NO_ACCESS = 77  # from `python -m runner.service --check`, through install.sh
@@ -24,13 +24,13 @@ _UNPACK = (
 )
 
 
-def has_home(source: Source) -> bool:
+def has_home(source: Backend) -> bool:
     """Whether the stack has a gateway or a head on AWS. It asks nobody."""
     aws = on_aws(source)
     return bool(aws and aws.output.aws and (aws.output.aws.access == "gateway" or aws.head))
 
 
-async def install(machines: Machines) -> str:
+async def install(machines: ClusterClient) -> str:
     """Starts this version of the controller there, unless it runs already. Returns the machine.
 
     A controller that is running is left as it is until its successor is known to work.
@@ -70,7 +70,7 @@ async def install(machines: Machines) -> str:
     return node.name
 
 
-async def _home(source: "AwsSource") -> Node:
+async def _home(source: "AwsBackend") -> Node:
     if source.aws.access == "gateway":
         node, what = (await source.listing()).gateway, "gateway"
     else:
@@ -85,7 +85,9 @@ async def _home(source: "AwsSource") -> Node:
     return node
 
 
-async def _run(machines: Machines, node: Node, words: list[str], archive: bytes) -> tuple[int, str]:
+async def _run(
+    machines: ClusterClient, node: Node, words: list[str], archive: bytes
+) -> tuple[int, str]:
     command = shlex.join(["exec", "bash", "--norc", "-c", _UNPACK, "muster", *words])
     try:
         async with (

@@ -5,18 +5,19 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from infra.aws import published
+from infra.aws.account import Account
 from infra.aws.state import read_parameter
 from infra.model.errors import ClusterError, MusterError
 from infra.model.names import Names
 from infra.model.outputs import ClusterOutput
-from runner.backends.aws.backend import AwsSource
-from runner.backends.aws.calls import Account, ask
+from runner.backends.aws.backend import AwsBackend
+from runner.backends.aws.calls import call_aws
 from runner.progress import Progress
-from runner.remote.client import Machines
+from runner.remote.client import ClusterClient
 
 REREAD_EVERY = 20.0
 
-Work = Callable[[Machines], Coroutine[Any, Any, object]]
+Work = Callable[[ClusterClient], Coroutine[Any, Any, object]]
 
 
 def from_inside(output: ClusterOutput) -> ClusterOutput:
@@ -28,11 +29,11 @@ def from_inside(output: ClusterOutput) -> ClusterOutput:
 
 class Service:
     def __init__(self, region: str, creation_id: str, progress: Progress) -> None:
-        self._account, self._names = Account(region, None), Names(creation_id)
+        self._account, self._names = Account.signed_in(region, None), Names(creation_id)
         self._progress = progress
 
     async def _read(self, name: str) -> str:
-        if (text := await ask(read_parameter, self._account, name)) is None:
+        if (text := await call_aws(read_parameter, self._account, name)) is None:
             raise ClusterError(f"There is no SSM parameter {name}.")
         return text
 
@@ -40,9 +41,9 @@ class Service:
         name = self._names.output_parameter
         return from_inside(published.decode(await self._read(name), name))
 
-    async def open(self) -> AwsSource:
+    async def open(self) -> AwsBackend:
         output, key = await self._output(), await self._read(self._names.key_parameter)
-        return await ask(AwsSource, output, key.strip() + "\n")
+        return await call_aws(AwsBackend, output, key.strip() + "\n")
 
     async def check(self) -> None:
         """Raises unless this machine's role can see the stack."""
@@ -55,7 +56,7 @@ class Service:
         """Runs `work` until it ends, starting it anew whenever `pulumi up` changes the stack."""
         while True:
             source = await self.open()
-            machines = Machines(source, self._progress)
+            machines = ClusterClient(source, self._progress)
             working = asyncio.create_task(work(machines))
             watching = asyncio.create_task(self._changed(source.output))
             try:

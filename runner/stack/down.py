@@ -10,21 +10,22 @@ from typing import TYPE_CHECKING
 
 from infra.model.errors import BadInput, ClusterError, MusterError
 from runner.backends.open import open_stack
-from runner.domain.backend import Source
+from runner.domain.backend import Backend
 from runner.domain.status import on_aws
 from runner.domain.store import Store
 from runner.node.outputs.uploader import STATUS_EVERY
 from runner.node.paths import JobKeys
-from runner.progress import Progress, named
+from runner.progress import Progress
 from runner.pulumi_cli import operations
 from runner.pulumi_cli.config import values_in
-from runner.pulumi_cli.operations import State
-from runner.pulumi_cli.project import Project, StackIsLocked
-from runner.remote.client import Machines
+from runner.pulumi_cli.operations import StackState
+from runner.pulumi_cli.project import PulumiProject, StackIsLocked
+from runner.remote.client import ClusterClient
 from runner.remote.drain import drain, stop_jobs, undrain
+from runner.text import join_names
 
 if TYPE_CHECKING:
-    from runner.backends.aws.cleanup import Remains
+    from runner.backends.aws.cleanup import AwsCleanup
     from runner.backends.aws.inventory import Resource
 
 _TRIES = 3
@@ -50,11 +51,13 @@ class LeftBehind(ClusterError):
         self.teardown = teardown
 
 
-async def tear_down(project: Project, stack: str, force: bool, progress: Progress) -> Teardown:
-    state, result = await asyncio.to_thread(State.read, project, stack), Teardown(stack)
+async def tear_down(
+    project: PulumiProject, stack: str, force: bool, progress: Progress
+) -> Teardown:
+    state, result = await asyncio.to_thread(StackState.read, project, stack), Teardown(stack)
     if state.protected:
         raise BadInput(
-            f"Stack '{stack}' has protected resources: {named(state.protected)}.",
+            f"Stack '{stack}' has protected resources: {join_names(state.protected)}.",
             f"Run `pulumi state unprotect --all --stack {stack}` if they are to go.",
         )
     remains = await _remains(project, stack, state, progress)
@@ -96,7 +99,7 @@ async def tear_down(project: Project, stack: str, force: bool, progress: Progres
 
 @dataclass
 class _Pulumi:
-    project: Project
+    project: PulumiProject
     stack: str
     force: bool
     progress: Progress
@@ -108,7 +111,7 @@ class _Pulumi:
             await operations.break_lock(self.project, self.stack, locked, self.force, self.progress)
             await operations.operate(self.project, self.stack, self.progress, *words)
 
-    async def clear_up(self, remains: "Remains | None") -> None:
+    async def clear_up(self, remains: "AwsCleanup | None") -> None:
         """The first refresh takes the lock, which shows that no `up` is still at work."""
         try:
             await self.run("refresh", "--clear-pending-creates")
@@ -117,13 +120,13 @@ class _Pulumi:
         except ClusterError as error:  # a broken state must not keep machines billing
             self.progress.note(error.message)
         if remains:
-            await remains.sweep(await asyncio.to_thread(State.read, self.project, self.stack))
+            await remains.sweep(await asyncio.to_thread(StackState.read, self.project, self.stack))
             await self.run("refresh", "--clear-pending-creates")
 
 
 async def _remains(
-    project: Project, stack: str, state: State, progress: Progress
-) -> "Remains | None":
+    project: PulumiProject, stack: str, state: StackState, progress: Progress
+) -> "AwsCleanup | None":
     """None for a local stack. A config that no longer parses does not stand in the way."""
     values, file = {}, project.stack_file(stack)
     with suppress(BadInput):
@@ -134,20 +137,20 @@ async def _remains(
         on_this_machine = not values or str(values.get("muster:backend")).lower() == "local"
     if on_this_machine and not state.home:
         return None
-    from runner.backends.aws.cleanup import Remains
+    from runner.backends.aws.cleanup import AwsCleanup
 
-    return await asyncio.to_thread(Remains, project.name, stack, state, values, progress)
+    return await asyncio.to_thread(AwsCleanup, project.name, stack, state, values, progress)
 
 
 @asynccontextmanager
 async def _without_jobs(
-    source: Source | None, force: bool, progress: Progress, result: Teardown
+    source: Backend | None, force: bool, progress: Progress, result: Teardown
 ) -> AsyncIterator[None]:
     """No job runs or starts inside. If the block fails, nodes take jobs again."""
     if source is None:
         yield
         return
-    result.store, machines, nodes = source.store.url, Machines(source, progress), []
+    result.store, machines, nodes = source.store.url, ClusterClient(source, progress), []
     try:
         nodes = await source.nodes()
     except MusterError:
@@ -162,7 +165,7 @@ async def _without_jobs(
                 jobs = await asyncio.to_thread(jobs_that_report, source.store)
             if jobs and not force:
                 raise ClusterError(
-                    f"Jobs are running on {source.name}: {named(jobs)}.",
+                    f"Jobs are running on {source.name}: {join_names(jobs)}.",
                     f"Wait for them, or run `down --force {source.flags}`, which stops them and "
                     "keeps their results.",
                 )

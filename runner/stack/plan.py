@@ -12,9 +12,9 @@ from infra.model.hardware import Interface
 from infra.model.paths import PathLike
 from infra.model.plan import Plan
 from infra.model.record import Record
-from runner.pulumi_cli.config import Config, Settings, namespaced
-from runner.pulumi_cli.operations import State
-from runner.pulumi_cli.project import Project, short_name
+from runner.pulumi_cli.config import Config, StackSettings, namespaced
+from runner.pulumi_cli.operations import StackState
+from runner.pulumi_cli.project import PulumiProject, short_name
 
 
 class LocalPool(Record):
@@ -51,17 +51,17 @@ async def plan(
     """A `config` with no `stack` is planned as a new stack, and needs no Pulumi."""
     settings, state, name = None, None, "new"
     if isinstance(config, str | os.PathLike):
-        settings = Settings.of_file(Path(config))
+        settings = StackSettings.of_file(Path(config))
         name = named[1] if (named := re.fullmatch(r"Pulumi\.(.+)", Path(config).stem)) else name
         config = settings.values
     if stack is None and config is not None:
-        settings = settings or Settings.parse(namespaced(config), "The config")
+        settings = settings or StackSettings.parse(namespaced(config), "The config")
         project_name = _project_name(project_dir)
     else:
-        project = Project(project_dir)
+        project = PulumiProject(project_dir)
         project_name, name = project.name, await asyncio.to_thread(project.named, stack)
-        settings = await asyncio.to_thread(Settings.of_stack, project, name, config)
-        state = await asyncio.to_thread(State.find, project, name)
+        settings = await asyncio.to_thread(StackSettings.of_stack, project, name, config)
+        state = await asyncio.to_thread(StackState.find, project, name)
     if settings.config.backend == "local":
         return local_plan(settings.config, short_name(name))
     from runner.backends.aws.provision import AwsStack
@@ -71,6 +71,6 @@ async def plan(
 
 def _project_name(project_dir: PathLike | None) -> str:
     try:
-        return Project(project_dir).name
+        return PulumiProject(project_dir).name
     except BadInput:
         return NAMESPACE

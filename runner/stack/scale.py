@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from infra.model.errors import BadInput, ClusterError, suggest
-from runner.domain.backend import Source, StackSource
+from runner.domain.backend import Backend, StackBackend
 from runner.domain.node import Node
 from runner.domain.status import on_aws
-from runner.progress import counted, named
-from runner.remote.client import Machines
+from runner.remote.client import ClusterClient
 from runner.remote.drain import Drained, drain, undrain
+from runner.text import join_names, plural
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,8 @@ class Scaled:
     removed: list[Node]
 
 
-def checked_pool(source: Source, name: str | None, count: int) -> str:
-    if not isinstance(source, StackSource):
+def checked_pool(source: Backend, name: str | None, count: int) -> str:
+    if not isinstance(source, StackBackend):
         raise BadInput(f"The machines of {source.name} are not Muster's to resize.", "Edit it.")
     if name is None:
         workers = [each for each in source.pools if each != source.head] or list(source.pools)
@@ -35,7 +35,7 @@ def checked_pool(source: Source, name: str | None, count: int) -> str:
         raise BadInput(f"There is no pool '{name}' in {source.name}.", suggest(name, source.pools))
     if not pool.resizable and count != pool.nodes:
         raise BadInput(
-            f"Pool '{name}' is a fleet, which is fixed at {counted(pool.nodes, 'node')}.",
+            f"Pool '{name}' is a fleet, which is fixed at {plural(pool.nodes, 'node')}.",
             "Use `provision: asg` for a pool that can be resized.",
         )
     if not pool.min_nodes <= count <= pool.max_nodes:
@@ -52,7 +52,7 @@ def leaving_order(nodes: Sequence[Node]) -> list[Node]:
 
 
 async def scale(
-    machines: Machines, count: int, name: str | None, wait: float | None, force: bool
+    machines: ClusterClient, count: int, name: str | None, wait: float | None, force: bool
 ) -> Scaled:
     source, progress = machines.source, machines.progress
     pool, aws = checked_pool(source, name, count), on_aws(source)
@@ -70,12 +70,12 @@ async def scale(
     except BaseException:
         spared = (await drain(machines, added)).busy
         if gone := await source.remove([node for node in added if node.name not in spared]):
-            progress.note(f"Gave back {counted(len(gone), 'node')} of pool '{pool}'.")
+            progress.note(f"Gave back {plural(len(gone), 'node')} of pool '{pool}'.")
         raise
     return Scaled(pool, count, added, removed)
 
 
-async def shrink(machines: Machines, pool: str, count: int, force: bool = False) -> list[Node]:
+async def shrink(machines: ClusterClient, pool: str, count: int, force: bool = False) -> list[Node]:
     """Down to `count`, or not at all. `force` also takes nodes that cannot be asked."""
     source = machines.source
     nodes = [node for node in await source.nodes() if node.pool == pool]
@@ -90,14 +90,14 @@ async def shrink(machines: Machines, pool: str, count: int, force: bool = False)
         await undrain(machines, staying := [node for node in leaving if node.name not in gone])
     if staying:
         raise ClusterError(
-            f"{named([node.name for node in staying])} could not be removed from pool '{pool}'.",
+            f"{join_names([node.name for node in staying])} could not be removed from pool '{pool}'.",
             f"Its size changed meanwhile. See `status {source.flags}`, and try again.",
         )
     return removed
 
 
 async def _drain_some(
-    machines: Machines, candidates: Sequence[Node], wanted: int, force: bool
+    machines: ClusterClient, candidates: Sequence[Node], wanted: int, force: bool
 ) -> list[Node]:
     """Asks no more nodes than it must, since a drained one turns jobs away."""
     found, left = Drained(), list(candidates)
@@ -116,8 +116,8 @@ async def _drain_some(
     return leaving[: max(wanted, 0)]
 
 
-def too_busy(source: Source, found: Drained, wanted: int) -> ClusterError:
-    reasons = [f"  {node} runs {named(jobs)}" for node, jobs in found.busy.items()]
+def too_busy(source: Backend, found: Drained, wanted: int) -> ClusterError:
+    reasons = [f"  {node} runs {join_names(jobs)}" for node, jobs in found.busy.items()]
     reasons += [f"  {node} may be running a job: {why}" for node, why in found.silent.items()]
     fixes = [f"Wait for the jobs, or `cancel {source.flags} JOB`."] * bool(found.busy)
     if found.silent:
@@ -125,5 +125,5 @@ def too_busy(source: Source, found: Drained, wanted: int) -> ClusterError:
             f"If your address has changed, run `allow {source.flags}`. "
             "`scale --force` removes nodes that do not answer."
         )
-    summary = f"{counted(wanted, 'node')} would have to go, and {len(found.idle)} can:"
+    summary = f"{plural(wanted, 'node')} would have to go, and {len(found.idle)} can:"
     return ClusterError("\n".join([summary, *reasons[:12]]), " ".join(fixes))

@@ -9,16 +9,17 @@ from typing import TYPE_CHECKING
 from infra.model.config import StackConfig
 from infra.model.errors import BadInput, ClusterError
 from runner.backends.open import open_stack
-from runner.domain.backend import Source, StackSource
-from runner.progress import Progress, named
+from runner.domain.backend import Backend, StackBackend
+from runner.progress import Progress
 from runner.pulumi_cli import operations
-from runner.pulumi_cli.config import Config, Settings, write_config
-from runner.pulumi_cli.operations import State
-from runner.pulumi_cli.project import Project
-from runner.remote.client import Machines
+from runner.pulumi_cli.config import Config, StackSettings, write_config
+from runner.pulumi_cli.operations import StackState
+from runner.pulumi_cli.project import PulumiProject
+from runner.remote.client import ClusterClient
 from runner.remote.drain import drain, undrain
 from runner.stack.down import tear_down
 from runner.stack.scale import shrink
+from runner.text import join_names
 
 if TYPE_CHECKING:
     from runner.backends.aws.provision import Hunt
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class Up:
-    project: Project
+    project: PulumiProject
     stack: str
     progress: Progress
     ephemeral: bool = False
@@ -34,11 +35,11 @@ class Up:
     _created: bool = field(default=False, init=False)
     _file_before: bytes | None = field(default=None, init=False)
 
-    async def run(self, config: Config | None, wait: float | None) -> Source:
+    async def run(self, config: Config | None, wait: float | None) -> Backend:
         """All that can be refused is refused before the stack or its file is touched."""
         project, stack = self.project, self.stack
-        chosen = await asyncio.to_thread(Settings.of_stack, project, stack, config)
-        state = await asyncio.to_thread(State.find, project, stack)
+        chosen = await asyncio.to_thread(StackSettings.of_stack, project, stack, config)
+        state = await asyncio.to_thread(StackState.find, project, stack)
         if self.ephemeral and state and (state.ids or state.interrupted):
             raise BadInput(
                 f"Stack '{stack}' is in use, and an ephemeral cluster is destroyed at its end.",
@@ -77,27 +78,27 @@ class Up:
     async def pulumi_up(self, env: Mapping[str, str] | None = None) -> None:
         await operations.operate(self.project, self.stack, self.progress, "up", env=env)
 
-    async def open(self) -> Source:
+    async def open(self) -> Backend:
         return await asyncio.to_thread(open_stack, self.stack, self.project.root)
 
     @asynccontextmanager
-    async def machines(self, source: Source) -> AsyncIterator[Machines]:
-        machines = Machines(source, self.progress)
+    async def machines(self, source: Backend) -> AsyncIterator[ClusterClient]:
+        machines = ClusterClient(source, self.progress)
         try:
             yield machines
         finally:
             await machines.close()
 
-    async def booted(self, source: Source) -> None:
+    async def booted(self, source: Backend) -> None:
         async with self.machines(source) as machines:
             await machines.ready(await source.nodes())
 
     @asynccontextmanager
     async def _making_room(
-        self, source: Source | None, config: StackConfig, groups: Collection[str]
+        self, source: Backend | None, config: StackConfig, groups: Collection[str]
     ) -> AsyncIterator[None]:
         """Pulumi and AWS know nothing of jobs, so the nodes that an edit costs are chosen here."""
-        if not isinstance(source, StackSource):
+        if not isinstance(source, StackBackend):
             yield
             return
         async with self.machines(source) as machines:
@@ -112,8 +113,8 @@ class Up:
             try:
                 if drained.busy:
                     raise ClusterError(
-                        f"The new config removes {named(list(drained.busy))}, where jobs run: "
-                        f"{named(drained.jobs)}.",
+                        f"The new config removes {join_names(list(drained.busy))}, where jobs run: "
+                        f"{join_names(drained.jobs)}.",
                         f"Wait for them, or `cancel {source.flags} JOB`.",
                     )
                 sizes, staying = await source.sizes(), source.pools.keys() & config.pools.keys()
@@ -132,7 +133,7 @@ class Up:
         if not (self.ephemeral and self._begun):
             return
         self._begun = False
-        if await asyncio.to_thread(State.find, self.project, self.stack):
+        if await asyncio.to_thread(StackState.find, self.project, self.stack):
             await tear_down(self.project, self.stack, True, self.progress)
             if self._created:
                 await asyncio.to_thread(self.project.remove_stack, self.stack)

@@ -8,10 +8,10 @@ from pathlib import Path
 from infra.model.paths import muster_home
 from runner.domain.store import Store, StoreError
 from runner.node import disk
-from runner.node.outputs.folder_store import FolderStore
+from runner.node.outputs.folder_store import FolderObjects
 
 
-class Folder(FolderStore):
+class FolderStore(FolderObjects):
     def __init__(self, root: Path) -> None:
         super().__init__(root)
         self.url = str(root)
@@ -46,7 +46,7 @@ class Folder(FolderStore):
 
     def copy(self, key: str, source: Store, source_key: str) -> None:
         with disk.aside(self.path(key)) as temporary:
-            if isinstance(source, Folder):
+            if isinstance(source, FolderStore):
                 with suppress(OSError):
                     return os.link(source.path(source_key), temporary)  # objects never change
             source.download(source_key, temporary, 0)
@@ -61,7 +61,10 @@ class Folder(FolderStore):
             (muster_home() / "store").glob("*/jobs"),
         )
         return [
-            Folder(jobs.parent) for found in everyone for jobs in found if jobs.parent != self.root
+            FolderStore(jobs.parent)
+            for found in everyone
+            for jobs in found
+            if jobs.parent != self.root
         ]
 
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, Self
 
 from boto3.exceptions import RetriesExceededError
 from botocore.exceptions import (
@@ -18,9 +18,10 @@ from botocore.exceptions import (
 )
 from botocore.exceptions import ConnectionError as NoConnection
 
-from infra.aws.account import error_code
+from infra.aws.account import Account, error_code
+from infra.model.paths import default_bucket
 from runner.domain.store import Store, StoreError, StoreOutage
-from runner.node.outputs.folder_store import Entry
+from runner.node.outputs.folder_store import ObjectInfo
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 _BROKE_OFF = (ResponseStreamingError, IncompleteReadError, RetriesExceededError)
 
 
-class S3:
+class S3Store:
     def __init__(self, url: str, client: "S3Client", owner: str | None = None) -> None:
         """With `owner`, the bucket is Muster's own: made on first use, and in that account only."""
         self.url = url.rstrip("/")
@@ -40,6 +41,11 @@ class S3:
         self._owned: dict[str, Any] = {"ExpectedBucketOwner": owner} if owner else {}
         self._at: dict[str, Any] = {"Bucket": self._bucket, **self._owned}
         self._region = ""
+
+    @classmethod
+    def on(cls, account: Account, url: str) -> Self:
+        ours = url.startswith(f"s3://{default_bucket(account.id, account.region)}/")
+        return cls(url, account.client("s3"), account.id if ours else None)
 
     def prepare(self) -> str:
         with self._explained():
@@ -125,11 +131,11 @@ class S3:
         # A retry after a lost reply is refused by our own first try.
         return self.get(key) == data
 
-    def list(self, prefix: str) -> Iterator[Entry]:
+    def list(self, prefix: str) -> Iterator[ObjectInfo]:
         for page in self._pages(prefix):
             for item in page.get("Contents", []):
                 key = item["Key"].removeprefix(self._prefix)
-                yield Entry(key, item["Size"], item["LastModified"].timestamp())
+                yield ObjectInfo(key, item["Size"], item["LastModified"].timestamp())
 
     def folders(self, prefix: str) -> builtins.list[str]:
         pages = self._pages(prefix, Delimiter="/")
@@ -160,7 +166,7 @@ class S3:
             )
 
     def copy(self, key: str, source: Store, source_key: str) -> None:
-        if isinstance(source, S3):
+        if isinstance(source, S3Store):
             origin: Any = {"Bucket": source._bucket, "Key": source._prefix + source_key}
             with self._explained():
                 self._client.copy(
@@ -177,9 +183,9 @@ class S3:
                 self.upload(key, file, 0)
 
     def neighbours(self) -> builtins.list[Store]:
-        parent = S3(self.url.rpartition("/")[0], self._client, self._owner)
+        parent = S3Store(self.url.rpartition("/")[0], self._client, self._owner)
         urls = (f"{parent.url}/{name}" for name in parent.folders(""))
-        return [S3(url, self._client, self._owner) for url in urls if url != self.url]
+        return [S3Store(url, self._client, self._owner) for url in urls if url != self.url]
 
     def _pages(self, prefix: str, **options: Any) -> Iterator[Any]:
         with self._explained(ignoring=("NoSuchBucket",)):

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 from infra.model.durations import parse_duration
 from infra.model.errors import BadInput
-from runner.domain.backend import Source, StackSource
+from runner.domain.backend import Backend, StackBackend
 from runner.domain.status import on_aws
 from runner.progress import Progress
 
@@ -33,32 +33,34 @@ def seconds_in(span: Span, least: float = 0) -> float:
     return seconds
 
 
-async def extend(source: Source, by: Span) -> datetime:
+async def extend(source: Backend, by: Span) -> datetime:
     added, aws = timedelta(seconds=round(seconds_in(by, least=1))), on_aws(source)
     if aws is None:
         raise BadInput(f"There is no deadline on {source.name}.", "Only a stack on AWS has one.")
     from infra.aws.schedules import postpone
-    from runner.backends.aws.calls import change
+    from runner.backends.aws.calls import call_aws_shielded
 
     await aws.capacity.check_deadline()
     if (deadline := await aws.deadline()) is None:
         raise BadInput(
             f"There is no deadline on {source.name}.", f"Set `ttl`, and run `up {source.flags}`."
         )
-    await change(postpone, aws.account, aws.aws, deadline + added)
+    await call_aws_shielded(postpone, aws.account, aws.aws, deadline + added)
     return deadline + added
 
 
-async def allow(source: Source, address: str | None, duration: Span, progress: Progress) -> Allowed:
+async def allow(
+    source: Backend, address: str | None, duration: Span, progress: Progress
+) -> Allowed:
     until = datetime.now(UTC).replace(microsecond=0) + timedelta(seconds=seconds_in(duration, 60))
     cidr = None if address is None else _cidr(address)
-    if not isinstance(source, StackSource):
+    if not isinstance(source, StackBackend):
         raise BadInput(f"The firewall of {source.name} is not Muster's to open.")
     if (aws := on_aws(source)) is None:
         return Allowed(None, None)
     from infra.aws.lookups import caller_address
     from infra.aws.schedules import admit
-    from runner.backends.aws.calls import change
+    from runner.backends.aws.calls import call_aws_shielded
 
     if cidr is None and aws.aws.access != "private":
         cidr = await asyncio.to_thread(caller_address)
@@ -70,7 +72,7 @@ async def allow(source: Source, address: str | None, duration: Span, progress: P
     if cidr.endswith("/0"):
         progress.warn("This opens SSH to the whole internet.")
     port = aws.output.ssh_port
-    return Allowed(cidr, await change(admit, aws.account, aws.aws, port, cidr, until))
+    return Allowed(cidr, await call_aws_shielded(admit, aws.account, aws.aws, port, cidr, until))
 
 
 def _cidr(address: str) -> str:

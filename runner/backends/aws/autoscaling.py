@@ -9,13 +9,15 @@ from botocore.exceptions import ClientError
 
 from infra.aws.account import Account, error_code, filters
 from infra.model.outputs import TAG_CLUSTER, TAG_POOL
-from runner.backends.aws.sizing import Activity, Group
+from runner.backends.aws.sizing import Activity, ScalingGroup
 
 _BUSY = ("ScalingActivityInProgress", "ResourceContention")
 _PROTECTED_PER_CALL = 50
 
 
-def describe(account: Account, creation_id: str, pool: str | None = None) -> dict[str, Group]:
+def describe(
+    account: Account, creation_id: str, pool: str | None = None
+) -> dict[str, ScalingGroup]:
     """A cluster's groups by name, without those that are being deleted."""
     tags = {f"tag:{TAG_CLUSTER}": creation_id} | ({f"tag:{TAG_POOL}": pool} if pool else {})
     found = account.pages(
@@ -24,13 +26,13 @@ def describe(account: Account, creation_id: str, pool: str | None = None) -> dic
     return {each["AutoScalingGroupName"]: _group(each) for each in found if not each.get("Status")}
 
 
-def _group(described: Mapping[str, Any]) -> Group:
+def _group(described: Mapping[str, Any]) -> ScalingGroup:
     members = [
         each
         for each in described["Instances"]
         if each["LifecycleState"].startswith(("Pending", "InService"))
     ]
-    return Group(
+    return ScalingGroup(
         name=described["AutoScalingGroupName"],
         desired=described["DesiredCapacity"],
         minimum=described["MinSize"],
@@ -131,7 +133,7 @@ def _protect(account: Account, group: str, instance_ids: Sequence[str], protecte
 
 
 def drop_unfilled(
-    account: Account, creation_id: str, group: Group, size: int, protect: bool
+    account: Account, creation_id: str, group: ScalingGroup, size: int, protect: bool
 ) -> None:
     """Lowers a group's size to no less than its members.
 

@@ -7,33 +7,35 @@ from dataclasses import replace
 from datetime import datetime
 
 from infra.aws import state
+from infra.aws.account import Account
 from infra.model.errors import ClusterError
 from infra.model.outputs import TAG_CLUSTER, TAG_POOL, ClusterOutput
 from runner.backends.aws import host_keys
-from runner.backends.aws.calls import Account, ask
+from runner.backends.aws.calls import call_aws
 from runner.backends.aws.capacity import Capacity
-from runner.backends.aws.instances import GATEWAY, Listing, node_name, sample_node
+from runner.backends.aws.instances import GATEWAY, InstanceListing, node_name, sample_node
 from runner.backends.aws.topology import switches_above
-from runner.domain.backend import Login, NotYet, StackSource
+from runner.domain.backend import Login, NodeNotReady, StackBackend
 from runner.domain.node import Node
-from runner.node.protocol import Aws, Cause
+from runner.node.protocol import AwsSettings, Cause
 from runner.progress import Progress
 from runner.remote.errors import Unreachable
+from runner.store.s3 import S3Store
 from runner.store.ssm_vault import SsmVault
 
 _ENDED = ("shutting-down", "terminated", "stopping", "stopped")
 _KEYS_AT_ONCE = 24  # or thousands of waits on a throttled EC2 would take every thread
 
 
-class AwsSource(StackSource):
+class AwsBackend(StackBackend):
     boots = True
 
     def __init__(self, output: ClusterOutput, private_key: str) -> None:
         super().__init__(output, private_key)
         assert output.aws
         self.aws = output.aws
-        self.account = Account(self.aws.region, self.aws.profile, self.aws.account)
-        self.store = self.account.store(output.store)
+        self.account = Account.signed_in(self.aws.region, self.aws.profile, self.aws.account)
+        self.store = S3Store.on(self.account, output.store)
         self.vault = SsmVault(self.account.client("ssm"), output.creation_id)
         self.capacity = Capacity(self)
         self.ended: set[str] = set()
@@ -42,14 +44,14 @@ class AwsSource(StackSource):
         self._host_keys: dict[str, tuple[str, ...]] = {}
         self._reading_keys = asyncio.Semaphore(_KEYS_AT_ONCE)
         self._store_region: str | None = None
-        self._listing = Listing(output, [])
+        self._listing = InstanceListing(output, [])
         self._asked = self._answered = float("-inf")
         self._describing = asyncio.Lock()
 
     def sample(self, pool: str) -> Node:
         return sample_node(self.output, pool)
 
-    async def listing(self, no_older_than: float = 0) -> Listing:
+    async def listing(self, no_older_than: float = 0) -> InstanceListing:
         """With those that ended in the last hour. Callers that arrive together share one.
 
         Its age counts from the last page, or that of a large cluster would never be young enough.
@@ -57,8 +59,8 @@ class AwsSource(StackSource):
         now, ours = time.monotonic(), {f"tag:{TAG_CLUSTER}": self.identity}
         async with self._describing:
             if (self._answered + no_older_than if no_older_than else self._asked) < now:
-                asked, found = time.monotonic(), await ask(state.instances, self.account, ours)
-                self._listing = Listing(self.output, found)
+                asked, found = time.monotonic(), await call_aws(state.instances, self.account, ours)
+                self._listing = InstanceListing(self.output, found)
                 self._asked, self._answered = asked, time.monotonic()
             return self._listing
 
@@ -93,7 +95,7 @@ class AwsSource(StackSource):
         """Why the pool's fleet got no nodes, if it got none."""
         fleet_id = self.output.pools[pool].fleet_id or ""
         try:
-            return " ".join(await ask(state.fleet_errors, self.account, fleet_id)) or None
+            return " ".join(await call_aws(state.fleet_errors, self.account, fleet_id)) or None
         except ClusterError:  # AWS forgets a fleet some hours after its last instance
             return None
 
@@ -104,7 +106,7 @@ class AwsSource(StackSource):
         if now is None or now.state == "leaving":
             raise ClusterError(f"{node.name} ({node.instance_id}) has been terminated.")
         if now.state == "pending" or not now.ssh_host:
-            raise NotYet(
+            raise NodeNotReady(
                 "EC2 is starting it" if now.state == "pending" else "it has no address for SSH"
             )
         if self.aws.access == "gateway" and gateway is None:
@@ -125,10 +127,10 @@ class AwsSource(StackSource):
         if not self._host_keys.get(node.instance_id):
             ec2 = self.account.client("ec2")
             async with self._reading_keys:
-                keys = await ask(host_keys.host_keys, ec2, self.store, node.instance_id)
+                keys = await call_aws(host_keys.host_keys, ec2, self.store, node.instance_id)
             self._host_keys[node.instance_id] = keys
         if not self._host_keys[node.instance_id]:
-            raise NotYet("its host key is not on its console yet")
+            raise NodeNotReady("its host key is not on its console yet")
         return self._host_keys[node.instance_id]
 
     async def gone(self, names: Collection[str], identity: str) -> dict[str, tuple[Cause, str]]:
@@ -152,16 +154,16 @@ class AwsSource(StackSource):
         return found
 
     async def why_unreachable(self, node: Node, timed_out: bool) -> str:
-        console = await ask(
+        console = await call_aws(
             host_keys.console_of, self.account.client("ec2"), node.instance_id or ""
         )
         tail = "\n".join(f"  {line}" for line in console.strip().splitlines()[-15:])
         fix = f"If your address has changed, run `allow {self.flags}`.\n" if timed_out else ""
         return fix + (f"The end of its boot log:\n{tail}" if tail else "Its boot log is empty.")
 
-    async def aws_for(self, node: Node) -> Aws:
+    async def aws_for(self, node: Node) -> AwsSettings:
         self._store_region = self._store_region or await asyncio.to_thread(self.store.prepare)
-        return Aws(
+        return AwsSettings(
             region=self.aws.region,
             store_region=self._store_region,
             instance_id=node.instance_id or "",
@@ -171,4 +173,4 @@ class AwsSource(StackSource):
         )
 
     async def deadline(self) -> datetime | None:
-        return await ask(state.read_deadline, self.account, self.aws.deadline_parameter)
+        return await call_aws(state.read_deadline, self.account, self.aws.deadline_parameter)

@@ -10,17 +10,18 @@ from typing import TYPE_CHECKING
 from infra.model.errors import BadInput, ClusterError, MusterError
 from infra.model.pinned import format_deadline
 from runner.backends.aws import autoscaling, sizing
-from runner.backends.aws.calls import ask, change
-from runner.backends.aws.scale_requests import Board, Wish
-from runner.backends.aws.sizing import Group
+from runner.backends.aws.calls import call_aws, call_aws_shielded
+from runner.backends.aws.scale_requests import ScaleRequest, ScaleRequests
+from runner.backends.aws.sizing import ScalingGroup
 from runner.domain.backend import NoCapacity
 from runner.domain.node import Node
-from runner.progress import Progress, counted, named
-from runner.remote.client import Machines
+from runner.progress import Progress
+from runner.remote.client import ClusterClient
 from runner.remote.drain import drain
+from runner.text import join_names, plural
 
 if TYPE_CHECKING:
-    from runner.backends.aws.backend import AwsSource
+    from runner.backends.aws.backend import AwsBackend
 
 PATIENCE = 600.0
 """Seconds to wait for nodes that AWS neither launches nor refuses."""
@@ -31,13 +32,13 @@ def poll_interval(waited: float) -> float:
 
 
 class Capacity:
-    def __init__(self, source: "AwsSource") -> None:
+    def __init__(self, source: "AwsBackend") -> None:
         self._source = source
         self._account = source.account
         self._pools = source.output.pools
 
     async def sizes(self) -> dict[str, int]:
-        live = await ask(autoscaling.describe, self._account, self._source.identity)
+        live = await call_aws(autoscaling.describe, self._account, self._source.identity)
         return {
             name: pool.nodes
             if pool.fleet_id
@@ -45,9 +46,9 @@ class Capacity:
             for name, pool in self._pools.items()
         }
 
-    async def groups(self, pool: str) -> list[Group]:
+    async def groups(self, pool: str) -> list[ScalingGroup]:
         """In the order in which to fill them."""
-        live = await ask(autoscaling.describe, self._account, self._source.identity, pool)
+        live = await call_aws(autoscaling.describe, self._account, self._source.identity, pool)
         names = [group.name for group in self._pools[pool].groups]
         if not live.keys() >= set(names):
             await self.check_deadline()
@@ -87,12 +88,12 @@ class Capacity:
         if len(usable) >= count:
             return []
         kept = [member for group in found for member in group.members]
-        wish = Wish(size, sizing.total(found), kept)
-        board = Board(self._source.store, self._source.identity, pool, wish)
+        wish = ScaleRequest(size, sizing.total(found), kept)
+        board = ScaleRequests(self._source.store, self._source.identity, pool, wish)
         try:
-            await change(board.join)
+            await call_aws_shielded(board.join)
             nodes = await self._fill(pool, count, without, board, progress, wait)
-            await change(board.grant)
+            await call_aws_shielded(board.grant)
         except BaseException:
             await self._withdraw(pool, board, progress)
             raise
@@ -105,7 +106,7 @@ class Capacity:
 
     async def _look(
         self, pool: str, count: int, without: Collection[str]
-    ) -> tuple[list[Group], list[Node], int]:
+    ) -> tuple[list[ScalingGroup], list[Node], int]:
         """The groups, the nodes that count, and the size at which there would be enough."""
         found = await self.groups(pool)
         members = {member for group in found for member in group.members}
@@ -124,7 +125,7 @@ class Capacity:
         pool: str,
         count: int,
         without: Collection[str],
-        board: Board,
+        board: ScaleRequests,
         progress: Progress,
         wait: float | None,
     ) -> list[Node]:
@@ -134,10 +135,10 @@ class Capacity:
             found, usable, size = await self._look(pool, count, without)
             if len(usable) >= count:
                 return usable
-            await change(board.renew, size)
+            await call_aws_shielded(board.renew, size)
             fresh: list[str] = []
             for group in (each for each in found if each.unfilled):
-                history = await ask(autoscaling.activities, self._account, group.name)
+                history = await call_aws(autoscaling.activities, self._account, group.name)
                 fresh = sizing.failures(history, old)
                 # What stopped the group last is news too, if we asked it for nothing more.
                 known = fresh or sizing.failures(history[:1]) * (size <= board.wish.base)
@@ -165,7 +166,7 @@ class Capacity:
             # A group that spreads over zones goes on to the next one by itself.
             spreads = len(self._pools[pool].zones) > 1
             for group in (each for each in await self.groups(pool) if each.unfilled):
-                history = await ask(autoscaling.activities, self._account, group.name)
+                history = await call_aws(autoscaling.activities, self._account, group.name)
                 fresh = sizing.failures(history, old)
                 if len(fresh) >= sizing.FAILURES_TOLERATED or (
                     sizing.is_refused(fresh) and not spreads
@@ -182,7 +183,7 @@ class Capacity:
         return {
             activity.id
             for group in self._pools[pool].groups
-            for activity in await ask(autoscaling.activities, self._account, group.name)
+            for activity in await call_aws(autoscaling.activities, self._account, group.name)
         }
 
     def _short(self, pool: str, have: int, count: int, reason: str) -> ClusterError:
@@ -195,18 +196,18 @@ class Capacity:
             "its `nodes`: scale that to 0 first."
         )
         return NoCapacity(
-            f"Pool '{pool}' got {have} of {counted(count, 'node')}. "
+            f"Pool '{pool}' got {have} of {plural(count, 'node')}. "
             f"{reason or 'AWS has given no reason.'}",
             fix,
         )
 
-    async def _set(self, found: Sequence[Group], sizes: dict[str, int]) -> None:
+    async def _set(self, found: Sequence[ScalingGroup], sizes: dict[str, int]) -> None:
         """Lowers before it raises, so that the pool never asks for more than its maximum."""
         for group in sorted(found, key=lambda each: sizes.get(each.name, 0) > each.desired):
             if (size := sizes.get(group.name)) is None:
                 continue
             if size > group.desired:
-                await change(autoscaling.resize, self._account, group.name, size)
+                await call_aws_shielded(autoscaling.resize, self._account, group.name, size)
             else:
                 # Where AWS scales in, jobs hold the protection, and it is not ours to clear.
                 protect = not any(
@@ -214,7 +215,7 @@ class Capacity:
                     for pool in self._pools.values()
                 )
                 identity = self._source.identity
-                await change(
+                await call_aws_shielded(
                     autoscaling.drop_unfilled, self._account, identity, group, size, protect
                 )
 
@@ -223,10 +224,10 @@ class Capacity:
         found = await self.groups(pool)
         await self._set(found, sizing.trimmed(found, size))
 
-    async def _withdraw(self, pool: str, board: Board, progress: Progress) -> None:
+    async def _withdraw(self, pool: str, board: ScaleRequests, progress: Progress) -> None:
         size = board.wish.base
         with suppress(MusterError):
-            size = await change(board.withdraw)
+            size = await call_aws_shielded(board.withdraw)
         try:
             await self.give_back(pool, size, board.wish.kept, progress)
         except MusterError as error:
@@ -254,17 +255,17 @@ class Capacity:
             for instance_id in (each for each in leaving if each not in busy):
                 ended += await self._end(instance_id, shrink=True)
         if ended:
-            progress.note(f"Gave back {counted(ended, 'node')} of pool '{pool}'.")
+            progress.note(f"Gave back {plural(ended, 'node')} of pool '{pool}'.")
 
     async def _busy(self, nodes: Sequence[Node], progress: Progress) -> set[str | None]:
         """Drains new nodes. One that cannot be reached yet has taken no job."""
-        machines = Machines(self._source, progress)
+        machines = ClusterClient(self._source, progress)
         try:
             busy = (await drain(machines, nodes)).busy
         finally:
             await machines.close()
         if busy:
-            progress.note(f"Keeping {named(list(busy))}, where a job has started.")
+            progress.note(f"Keeping {join_names(list(busy))}, where a job has started.")
         return {node.instance_id for node in nodes if node.name in busy}
 
     async def remove(self, nodes: Sequence[Node], replace: bool) -> list[Node]:
@@ -272,7 +273,7 @@ class Capacity:
         for pool in dict.fromkeys(node.pool for node in nodes):
             if self._pools[pool].fleet_id:
                 continue
-            live = await ask(autoscaling.describe, self._account, self._source.identity, pool)
+            live = await call_aws(autoscaling.describe, self._account, self._source.identity, pool)
             group_of = {member: group for group in live.values() for member in group.members}
             spare = sizing.total(list(live.values())) - self._pools[pool].min_nodes
             # Members that outlived a scale-in, being protected, no longer count in the size.
@@ -290,7 +291,9 @@ class Capacity:
         return removed
 
     async def _end(self, instance_id: str, shrink: bool) -> bool:
-        if ended := await change(autoscaling.terminate, self._account, instance_id, shrink):
+        if ended := await call_aws_shielded(
+            autoscaling.terminate, self._account, instance_id, shrink
+        ):
             self._source.ended.add(instance_id)
         return ended
 
@@ -300,7 +303,7 @@ class Capacity:
         if have < count:
             reason = await self._source.fleet_reason(pool)
             raise ClusterError(
-                f"Pool '{pool}' has {have} of {counted(count, 'node')}, and a fleet can neither "
+                f"Pool '{pool}' has {have} of {plural(count, 'node')}, and a fleet can neither "
                 f"grow nor replace one. {reason or ''}".strip(),
                 f"`up {self._source.flags}` asks for the whole fleet again. "
                 "A pool with `provision: asg` can be resized.",

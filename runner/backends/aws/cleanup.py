@@ -7,20 +7,29 @@ from typing import Any
 
 from botocore.exceptions import ClientError
 
-from infra.aws.account import error_code, is_missing
+from infra.aws.account import Account, error_code, is_missing
 from infra.aws.state import ALIVE, creation_id_in
 from infra.model.names import identity_path
 from infra.model.outputs import TAG_CLUSTER, TAG_POOL
 from runner.backends.aws import autoscaling, cleanup, inventory
-from runner.backends.aws.calls import Account, ask, change
+from runner.backends.aws.calls import call_aws, call_aws_shielded
 from runner.backends.aws.inventory import Resource
-from runner.progress import Progress, named
-from runner.pulumi_cli.operations import State
+from runner.progress import Progress
+from runner.pulumi_cli.operations import StackState
 from runner.pulumi_cli.project import short_name
+from runner.text import join_names
 
 MACHINES = ("auto-scaling-group", "fleet", "instance")
 _TERMINATED_PER_CALL = 500
-_PASSING = ("Dependency", "InUse", "InProgress", "Conflict", "Contention", "State", "AuthFailure")
+_PASSING = (
+    "Dependency",
+    "InUse",
+    "InProgress",
+    "Conflict",
+    "Contention",
+    "StackState",
+    "AuthFailure",
+)
 
 Delete = Callable[[Account, str], None]
 
@@ -149,7 +158,7 @@ def is_empty(account: Account, creation_id: str, pool: str) -> bool:
 
 def _states(account: Account, creation_id: str, pool: str) -> dict[str, str]:
     found = inventory.tagged(account, "instance", {TAG_CLUSTER: creation_id, TAG_POOL: pool})
-    return {key: each["State"]["Name"] for key, each in found.items()}
+    return {key: each["StackState"]["Name"] for key, each in found.items()}
 
 
 _GONE_WITHIN = 2400.0
@@ -160,15 +169,20 @@ _NEVER_RECORDED = ("instance", "volume", "network-interface", "parameter")
 _PULUMI_TYPES = {"auto-scaling-group": "group", "elastic-ip": "eip"}
 
 
-class Remains:
+class AwsCleanup:
     def __init__(
-        self, project: str, stack: str, state: State, values: Mapping[str, Any], progress: Progress
+        self,
+        project: str,
+        stack: str,
+        state: StackState,
+        values: Mapping[str, Any],
+        progress: Progress,
     ) -> None:
         # In another account or region everything would seem to be gone already.
         region, expected = state.home or (values.get("aws:region"), None)
         applied = (state.cluster or {}).get("aws") or {}
         profile = applied.get("profile") or values.get("aws:profile")
-        self._account = Account(region, profile, expected)
+        self._account = Account.signed_in(region, profile, expected)
         self._names, self._progress = (project, short_name(stack)), progress
         self._creation_id = creation_id_in(state.deployment, *self._names)
         self.swept: list[Resource] = []
@@ -180,11 +194,11 @@ class Remains:
         """Pulumi would only wait on what AWS has refused to us."""
         return bool(self.left)
 
-    async def unrecorded(self, state: State) -> list[Resource]:
+    async def unrecorded(self, state: StackState) -> list[Resource]:
         if self._creation_id is None:
             return []
         kinds = [kind for kind in cleanup.KINDS if kind not in _NEVER_RECORDED]
-        found = await ask(inventory.find, self._account, self._creation_id, kinds)
+        found = await call_aws(inventory.find, self._account, self._creation_id, kinds)
         # An id alone says too little: a role and its instance profile, for one, share theirs.
         recorded = {(r["type"].rpartition(":")[2].lower(), r.get("id")) for r in state.resources}
         return [
@@ -193,7 +207,7 @@ class Remains:
             if (_PULUMI_TYPES.get(each.kind, each.kind.replace("-", "")), each.id) not in recorded
         ]
 
-    async def sweep(self, state: State) -> None:
+    async def sweep(self, state: StackState) -> None:
         """Removes all but the identity, by which a later `down` would find the rest."""
         if self._creation_id:
             self.swept += await self.unrecorded(state)
@@ -203,37 +217,37 @@ class Remains:
         """Also takes what an earlier stack of this name left after a plain `pulumi destroy`."""
         if self.is_stuck:
             return
-        orphans = await ask(inventory.orphaned_clusters, self._account, *self._names)
+        orphans = await call_aws(inventory.orphaned_clusters, self._account, *self._names)
         for creation_id in dict.fromkeys(filter(None, [self._creation_id, *orphans])):
-            if found := await ask(inventory.find, self._account, creation_id):
+            if found := await call_aws(inventory.find, self._account, creation_id):
                 self.swept += [each for each in found if each.kind != "parameter"]
                 self.left |= await self._remove_cluster(creation_id)
         if self._creation_id and not self.left:
             # It is still there if `up` was killed while making it.
             identity = Resource("parameter", f"{identity_path(*self._names)}/{self._creation_id}")
-            refusals = await change(cleanup.delete, self._account, [identity])
+            refusals = await call_aws_shielded(cleanup.delete, self._account, [identity])
             self.left |= {resource: str(error) for resource, error in refusals.items()}
         self.swept = [each for each in dict.fromkeys(self.swept) if each not in self.left]
 
     async def _remove_cluster(self, creation_id: str) -> dict[Resource, str]:
         """The deadline stays armed for as long as a machine is left."""
         if left := await self._remove(creation_id, cleanup.MACHINES):
-            rest = await ask(inventory.find, self._account, creation_id)
+            rest = await call_aws(inventory.find, self._account, creation_id)
             return dict.fromkeys(rest, "kept while machines remain") | left
         return await self._remove(creation_id, None)
 
     async def _remove(self, creation_id: str, kinds: Collection[str] | None) -> dict[Resource, str]:
         started, blocked, pause = time.monotonic(), 0, 0.25
         try:
-            while found := await ask(inventory.find, self._account, creation_id, kinds):
-                self._progress.waiting(f"Removing {named(list(map(str, found)), 3)}")
-                refusals = await change(cleanup.delete, self._account, found)
+            while found := await call_aws(inventory.find, self._account, creation_id, kinds):
+                self._progress.waiting(f"Removing {join_names(list(map(str, found)), 3)}")
+                refusals = await call_aws_shielded(cleanup.delete, self._account, found)
                 blocked = blocked + 1 if len(refusals) == len(found) else 0
                 hopeless = blocked and not any(map(cleanup.may_pass, refusals.values()))
                 late = time.monotonic() - started > _GONE_WITHIN
                 if hopeless or late or blocked > _BLOCKED_ROUNDS:
                     # A refusal may also mean that the thing has just gone.
-                    found = await ask(inventory.find, self._account, creation_id, kinds)
+                    found = await call_aws(inventory.find, self._account, creation_id, kinds)
                     return {each: str(refusals.get(each, "still being deleted")) for each in found}
                 await asyncio.sleep(pause)
                 pause = min(pause * 2, 15)

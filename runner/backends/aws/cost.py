@@ -16,7 +16,7 @@ _TRANSITION = re.compile(r"\((\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)")
 
 
 @dataclass(frozen=True)
-class Kind:
+class PriceKey:
     """What sets a machine's price."""
 
     instance_type: str
@@ -32,8 +32,8 @@ class Kind:
 
 
 @dataclass(frozen=True)
-class Run:
-    kind: Kind
+class InstanceRun:
+    kind: PriceKey
     start: datetime
     end: datetime | None
     """None while it runs."""
@@ -41,14 +41,14 @@ class Run:
 
 def runs(
     instances: Iterable[Instance],
-    histories: Iterable[tuple[Kind, Iterable[Activity]]],
+    histories: Iterable[tuple[PriceKey, Iterable[Activity]]],
     latest_end: datetime,
-) -> dict[str, Run]:
+) -> dict[str, InstanceRun]:
     """By instance id. EC2 forgets an instance an hour after its end, and its group does not.
 
     One whose end is recorded nowhere counts until `latest_end`.
     """
-    launched: dict[str, tuple[Kind, datetime]] = {}
+    launched: dict[str, tuple[PriceKey, datetime]] = {}
     ended: dict[str, datetime] = {}
     for kind, activities in histories:
         for activity in activities:
@@ -57,24 +57,29 @@ def runs(
                     launched[event[2]] = (kind, activity.at)
                 else:
                     ended[event[2]] = activity.at
-    found = {key: Run(kind, at, ended.get(key, latest_end)) for key, (kind, at) in launched.items()}
+    found = {
+        key: InstanceRun(kind, at, ended.get(key, latest_end))
+        for key, (kind, at) in launched.items()
+    }
     for each in instances:
-        kind = Kind(each["InstanceType"], market_of(each), each["Placement"]["AvailabilityZone"])
+        kind = PriceKey(
+            each["InstanceType"], market_of(each), each["Placement"]["AvailabilityZone"]
+        )
         end = None
         if each["State"]["Name"] not in ALIVE:
             said = _TRANSITION.search(each.get("StateTransitionReason", ""))
             end = said and datetime.fromisoformat(said[1]).replace(tzinfo=UTC)
             end = end or ended.get(each["InstanceId"], latest_end)
-        found[each["InstanceId"]] = Run(kind, each["LaunchTime"], end)
+        found[each["InstanceId"]] = InstanceRun(kind, each["LaunchTime"], end)
     return found
 
 
-def hourly(found: Mapping[str, Run], prices: Prices) -> float | None:
+def hourly(found: Mapping[str, InstanceRun], prices: Prices) -> float | None:
     return costs.total(run.kind.price(prices) for run in found.values() if run.end is None)
 
 
-def spent(found: Mapping[str, Run], prices: Prices, now: datetime) -> float | None:
-    def cost(run: Run) -> float | None:
+def spent(found: Mapping[str, InstanceRun], prices: Prices, now: datetime) -> float | None:
+    def cost(run: InstanceRun) -> float | None:
         seconds = max(60, ((run.end or now) - run.start).total_seconds())  # EC2's least charge
         price = run.kind.price(prices)
         return None if price is None else price * seconds / 3600

@@ -7,7 +7,7 @@ from infra.model.pinned import Choice
 
 
 @dataclass
-class Search:
+class FallbackSearch:
     choices: Mapping[str, Sequence[Choice]]
     """For each pool that may move, best first."""
     refused: set[tuple[str, Choice]] = field(default_factory=set)

@@ -15,7 +15,7 @@ _STATES: dict[str, NodeState] = {"pending": "pending", "running": "running"}
 
 
 @dataclass
-class Listing:
+class InstanceListing:
     """What EC2 said at one moment. It is indexed once, since every node's login looks in it."""
 
     output: ClusterOutput

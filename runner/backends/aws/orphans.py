@@ -32,13 +32,12 @@ class Orphan:
 
 def find(project: str, region: str, profile: str | None, live: Collection[str]) -> list[Orphan]:
     """`live` names the stacks that Pulumi holds resources for."""
-    from infra.aws.account import explained
+    from infra.aws.account import Account, explained
     from infra.aws.state import read_parameter, tags_of
     from runner.backends.aws import inventory
-    from runner.backends.aws.calls import Account
 
     with explained(), ThreadPoolExecutor(8) as threads:
-        account, ours = Account(region, profile), {TAG_PROJECT: project}
+        account, ours = Account.signed_in(region, profile), {TAG_PROJECT: project}
         found = threads.map(lambda kind: inventory.tagged(account, kind, ours), _TELLING_KINDS)
         tags = [tags_of(each) for described in found for each in described.values()]
         clusters = {

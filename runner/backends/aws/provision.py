@@ -19,24 +19,26 @@ from infra.model.outputs import TAG_CLUSTER, TAG_POOL
 from infra.model.pinned import Choice, steering_env
 from infra.model.plan import Plan
 from runner.backends.aws import autoscaling, cleanup, sizing
-from runner.backends.aws.backend import AwsSource
-from runner.backends.aws.calls import ask, change
+from runner.backends.aws.backend import AwsBackend
+from runner.backends.aws.calls import call_aws, call_aws_shielded
 from runner.backends.aws.capacity import poll_interval
-from runner.backends.aws.fallback import Search
-from runner.concurrency import together
-from runner.domain.backend import Source
-from runner.progress import counted, named
-from runner.pulumi_cli.config import Settings
-from runner.pulumi_cli.operations import State
+from runner.backends.aws.fallback import FallbackSearch
+from runner.concurrency import gather_or_cancel
+from runner.domain.backend import Backend
+from runner.pulumi_cli.config import StackSettings
+from runner.pulumi_cli.operations import StackState
 from runner.pulumi_cli.project import StackIsLocked, short_name
 from runner.remote.drain import drain, undrain
+from runner.text import join_names, plural
 
 if TYPE_CHECKING:
     from runner.stack.up import Up
 
 
 class AwsStack:
-    def __init__(self, settings: Settings, project: str, stack: str, state: State | None) -> None:
+    def __init__(
+        self, settings: StackSettings, project: str, stack: str, state: StackState | None
+    ) -> None:
         self.config = settings.config
         self.account = Account.from_pulumi(settings.values)
         self._project, self._stack = project, short_name(stack)
@@ -45,11 +47,11 @@ class AwsStack:
         if state:
             self.learn(state)
 
-    def learn(self, state: State) -> None:
+    def learn(self, state: StackState) -> None:
         self.creation_id = creation_id_in(state.deployment, self._project, self._stack)
 
     async def plan(self, steering: Mapping[str, Choice] | None = None) -> Plan:
-        return await ask(self._plan, steering)
+        return await call_aws(self._plan, steering)
 
     def _plan(self, steering: Mapping[str, Choice] | None) -> Plan:
         here = (self.account.region, self.account.id)
@@ -84,8 +86,8 @@ class Hunt:
     def __init__(self, up: "Up", aws: AwsStack, plan: Plan, wait: float | None) -> None:
         self._up, self._aws, self._plan, self._progress = up, aws, plan, up.progress
         self._until = None if wait is None else time.monotonic() + wait
-        self._source: AwsSource | None = None
-        self._search = Search({})
+        self._source: AwsBackend | None = None
+        self._search = FallbackSearch({})
         self._current = {name: pool.choice for name, pool in plan.pools.items()}
         self._anchored: dict[str, tuple[int, list[str]]] = {}
         """Pool → the size and the instances to go back to."""
@@ -95,8 +97,8 @@ class Hunt:
     def group_names(self) -> list[str]:
         return [group.name for pool in self._plan.pools.values() for group in pool.groups]
 
-    async def run(self, before: Source | None) -> AwsSource:
-        self._source = cast(AwsSource | None, before)
+    async def run(self, before: Backend | None) -> AwsBackend:
+        self._source = cast(AwsBackend | None, before)
         self._progress.note(costs.summary(self._plan))
         for warning in self._plan.warnings:
             self._progress.warn(warning)
@@ -119,8 +121,8 @@ class Hunt:
         account, creation_id, empty = self._aws.account, self._aws.creation_id, set()
         live, running = {}, []
         if creation_id:
-            live = await ask(autoscaling.describe, account, creation_id)
-            running = await ask(live_instances, account, {f"tag:{TAG_CLUSTER}": creation_id})
+            live = await call_aws(autoscaling.describe, account, creation_id)
+            running = await call_aws(live_instances, account, {f"tag:{TAG_CLUSTER}": creation_id})
         for name, pool in self._plan.pools.items():
             had = [each["InstanceId"] for each in running if tags_of(each).get(TAG_POOL) == name]
             asked = sum(live[group.name].desired for group in pool.groups if group.name in live)
@@ -131,7 +133,9 @@ class Hunt:
             elif creation_id and not (pool.groups and pool.nodes):
                 empty.add(name)
         movable = self._plan.pools.keys() - self._anchored.keys()
-        self._search = Search({name: self._plan.pools[name].choices for name in sorted(movable)})
+        self._search = FallbackSearch(
+            {name: self._plan.pools[name].choices for name in sorted(movable)}
+        )
         return empty
 
     async def _may_be_in_use(self, pool: str) -> bool:
@@ -144,13 +148,13 @@ class Hunt:
             await undrain(machines, drained.idle)
         return bool(drained.busy or drained.silent)
 
-    async def _fill(self, empty: set[str]) -> AwsSource:
+    async def _fill(self, empty: set[str]) -> AwsBackend:
         while True:
             steering = await self._next_move(empty) if empty else {}
             old = await self._activity_ids()
             source = await self._apply(steering)
             sizes, pools = await source.sizes(), list(self._search.choices)
-            reasons = await together(
+            reasons = await gather_or_cancel(
                 source.capacity.refusal(pool, sizes[pool], old, self._progress) for pool in pools
             )
             self._progress.waiting(None)
@@ -163,11 +167,11 @@ class Hunt:
             if self._until is not None and time.monotonic() >= self._until:
                 raise self._no_capacity("--wait ran out")
 
-    async def _apply(self, steering: dict[str, Choice]) -> AwsSource:
+    async def _apply(self, steering: dict[str, Choice]) -> AwsBackend:
         await self._up.pulumi_up(steering_env(steering))
-        self._source = source = cast(AwsSource, await self._up.open())
+        self._source = source = cast(AwsBackend, await self._up.open())
         self._aws.creation_id = source.identity
-        held = await ask(read_held, self._aws.account, Names(source.identity))
+        held = await call_aws(read_held, self._aws.account, Names(source.identity))
         self._current = {name: pool.choice for name, pool in held.pools.items()}
         return source
 
@@ -218,15 +222,15 @@ class Hunt:
         for pool in sorted(pools):
             if self._source and (jobs := await self._drain(self._source, pool)):
                 in_use += jobs
-            elif count := await change(cleanup.empty_pool, *where, pool):
-                self._progress.note(f"Gave back {counted(count, 'node')} of pool '{pool}'.")
+            elif count := await call_aws_shielded(cleanup.empty_pool, *where, pool):
+                self._progress.note(f"Gave back {plural(count, 'node')} of pool '{pool}'.")
         if in_use:
             raise ClusterError(
-                f"Nodes cannot be given back, because jobs have started on them: {named(in_use)}.",
+                f"Nodes cannot be given back, because jobs have started on them: {join_names(in_use)}.",
                 "Run `up` again when they have ended.",
             )
 
-    async def _drain(self, source: AwsSource, pool: str) -> list[str]:
+    async def _drain(self, source: AwsBackend, pool: str) -> list[str]:
         async with self._up.machines(source) as machines:
             drained = await drain(machines, [n for n in await source.nodes() if n.pool == pool])
             await undrain(machines, drained.idle if drained.busy else [])
@@ -235,19 +239,21 @@ class Hunt:
     async def _emptied(self, pools: Collection[str]) -> None:
         started, where = time.monotonic(), (self._aws.account, self._aws.creation_id or "")
         for pool in pools:
-            while not await ask(cleanup.is_empty, *where, pool):
+            while not await call_aws(cleanup.is_empty, *where, pool):
                 if (waited := time.monotonic() - started) > _EMPTIED_WITHIN:
                     raise ClusterError(f"The nodes of pool '{pool}' have not ended in 30 minutes.")
                 self._progress.waiting(f"Waiting for the nodes of pool '{pool}' to end")
                 await asyncio.sleep(poll_interval(waited))
-                await change(cleanup.empty_pool, *where, pool)  # a launch may have been under way
+                await call_aws_shielded(
+                    cleanup.empty_pool, *where, pool
+                )  # a launch may have been under way
         self._progress.waiting(None)
 
-    async def _restore_minimums(self) -> AwsSource | None:
+    async def _restore_minimums(self) -> AwsBackend | None:
         """Emptying a pool lowers its minimum behind Pulumi's back, and its state may have seen."""
         assert self._source
         account, source = self._aws.account, self._source
-        live = await ask(autoscaling.describe, account, source.identity)
+        live = await call_aws(autoscaling.describe, account, source.identity)
         lowered = {
             name: group.min_size
             for pool, planned in self._plan.pools.items()
@@ -256,10 +262,10 @@ class Hunt:
             and live[name].minimum < group.min_size
         }
         for name, minimum in lowered.items():
-            await change(autoscaling.set_minimum, account, name, minimum)
+            await call_aws_shielded(autoscaling.set_minimum, account, name, minimum)
         return await self._apply({}) if lowered else None
 
-    async def _grow_in_place(self, source: AwsSource) -> None:
+    async def _grow_in_place(self, source: AwsBackend) -> None:
         sizes = await source.sizes()
         for name, pool in source.output.pools.items():
             count = sizes[name] if pool.aws_scales_in else max(sizes[name], pool.nodes)
@@ -283,7 +289,7 @@ class Hunt:
         try:
             if self._aws.creation_id is None:
                 self._aws.learn(
-                    await asyncio.to_thread(State.read, self._up.project, self._up.stack)
+                    await asyncio.to_thread(StackState.read, self._up.project, self._up.stack)
                 )
             try:
                 await self._release(self._search.choices)

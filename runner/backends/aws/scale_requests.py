@@ -18,7 +18,7 @@ _FORGOTTEN_AFTER = 86400
 
 
 @dataclass(frozen=True)
-class Wish:
+class ScaleRequest:
     size: int
     base: int
     """The size to go back to."""
@@ -27,20 +27,20 @@ class Wish:
     state: Literal["waiting", "granted", "withdrawn"] = "waiting"
 
 
-def joined(mine: Wish, others: Iterable[Wish]) -> Wish:
+def joined(mine: ScaleRequest, others: Iterable[ScaleRequest]) -> ScaleRequest:
     """A size that another waiter has raised is not the one to go back to."""
     first = min([mine, *(w for w in others if w.state == "waiting")], key=lambda w: w.base)
     return replace(mine, base=first.base, kept=first.kept)
 
 
-def floor(mine: Wish, others: Iterable[Wish]) -> int:
+def floor(mine: ScaleRequest, others: Iterable[ScaleRequest]) -> int:
     return max([mine.base, *(wish.size for wish in others if wish.state != "withdrawn")])
 
 
-class Board:
+class ScaleRequests:
     """One caller's view of a pool's wishes. Calls block."""
 
-    def __init__(self, store: Store, creation_id: str, pool: str, wish: Wish) -> None:
+    def __init__(self, store: Store, creation_id: str, pool: str, wish: ScaleRequest) -> None:
         self.wish = wish
         self._store = store
         self._folder = f"growing/{creation_id}/{pool}/"
@@ -69,18 +69,18 @@ class Board:
         others = self._others()
         return floor(self.wish, (others[key] for key in others.keys() - self._over_before_ours))
 
-    def _post(self, wish: Wish) -> None:
+    def _post(self, wish: ScaleRequest) -> None:
         self.wish, self._posted = wish, time.monotonic()
         self._store.put(self._key, json.dumps({"version": 1, "wish": asdict(wish)}).encode())
 
-    def _others(self) -> dict[str, Wish]:
+    def _others(self) -> dict[str, ScaleRequest]:
         written = {key: modified for key, _, modified in self._store.list(self._folder)}
         now, found = written.pop(self._key, 0), {}
         for key, modified in written.items():
             if now - modified > _FORGOTTEN_AFTER:
                 self._store.delete(key)
             elif (data := json.loads(self._store.get(key) or b"{}")).get("version") == 1:
-                wish = Wish(**data["wish"])
+                wish = ScaleRequest(**data["wish"])
                 if wish.state != "waiting" or now - modified < _ABANDONED_AFTER:
                     found[key] = wish
         return found

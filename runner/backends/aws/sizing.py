@@ -17,7 +17,7 @@ _SHORTAGE = re.compile(
 
 
 @dataclass(frozen=True)
-class Group:
+class ScalingGroup:
     name: str
     desired: int
     minimum: int = 0
@@ -58,11 +58,11 @@ def is_refused(reasons: Sequence[str]) -> bool:
     return len(reasons) >= FAILURES_TOLERATED or any(map(is_shortage, reasons))
 
 
-def total(groups: Sequence[Group]) -> int:
+def total(groups: Sequence[ScalingGroup]) -> int:
     return sum(group.desired for group in groups)
 
 
-def raised(groups: Sequence[Group], size: int, refused: Collection[str]) -> dict[str, int]:
+def raised(groups: Sequence[ScalingGroup], size: int, refused: Collection[str]) -> dict[str, int]:
     """The sizes to set so that at least `size` is asked for, in the first group that AWS fills.
 
     They are absolute, so two callers who want the same end up asking for it once.
@@ -74,7 +74,7 @@ def raised(groups: Sequence[Group], size: int, refused: Collection[str]) -> dict
     return {g.name: sizes[g.name] for g in groups if sizes[g.name] != g.desired}
 
 
-def trimmed(groups: Sequence[Group], size: int) -> dict[str, int]:
+def trimmed(groups: Sequence[ScalingGroup], size: int) -> dict[str, int]:
     """The sizes to set to come down towards `size` by dropping only what AWS has not granted."""
     sizes, surplus = {}, total(groups) - size
     for group in reversed(groups):

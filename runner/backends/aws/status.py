@@ -11,13 +11,13 @@ from infra.model.facts import Prices
 from infra.model.names import Names
 from infra.model.subnets import GATEWAY_TYPE
 from runner.backends.aws import autoscaling, cost, inventory, sizing
-from runner.backends.aws.backend import AwsSource
-from runner.backends.aws.calls import ask
-from runner.backends.aws.cost import Kind
+from runner.backends.aws.backend import AwsBackend
+from runner.backends.aws.calls import call_aws
+from runner.backends.aws.cost import PriceKey
 from runner.backends.aws.instances import gateway_of, nodes_of
 from runner.backends.aws.inventory import Resource
 from runner.backends.aws.sizing import Activity
-from runner.concurrency import together
+from runner.concurrency import gather_or_cancel
 from runner.domain.status import Status, basic_status
 from runner.progress import Progress
 
@@ -25,13 +25,15 @@ _HISTORY = 3000
 _BILLED = ("auto-scaling-group", "instance", "nat-gateway", "elastic-ip", "volume")
 
 
-async def report(source: AwsSource, progress: Progress) -> Status:
+async def report(source: AwsBackend, progress: Progress) -> Status:
     kinds = _group_kinds(source)
     listing, sizes, deadline, read = await asyncio.gather(
         source.listing(),
         source.sizes(),
         source.deadline(),
-        together(ask(autoscaling.activities, source.account, name, _HISTORY) for name in kinds),
+        gather_or_cancel(
+            call_aws(autoscaling.activities, source.account, name, _HISTORY) for name in kinds
+        ),
     )
     now, histories = datetime.now(UTC), dict(zip(kinds, read, strict=True))
     instances = listing.instances
@@ -64,9 +66,9 @@ async def report(source: AwsSource, progress: Progress) -> Status:
     )
 
 
-def _group_kinds(source: AwsSource) -> dict[str, Kind]:
+def _group_kinds(source: AwsBackend) -> dict[str, PriceKey]:
     kinds = {
-        group.name: Kind(
+        group.name: PriceKey(
             pool.instance_type or pool.instance_types[0],
             group.market,
             min(pool.zones, default=None),
@@ -75,41 +77,43 @@ def _group_kinds(source: AwsSource) -> dict[str, Kind]:
         for group in pool.groups
     }
     if source.aws.access == "gateway":
-        kinds[Names(source.identity).gateway] = Kind(GATEWAY_TYPE, "on-demand")
+        kinds[Names(source.identity).gateway] = PriceKey(GATEWAY_TYPE, "on-demand")
     return kinds
 
 
 async def _why_short(
-    source: AwsSource, pool: str, histories: dict[str, list[Activity]]
+    source: AwsBackend, pool: str, histories: dict[str, list[Activity]]
 ) -> str | None:
     settings = source.output.pools[pool]
     if settings.fleet_id:
         return await source.fleet_reason(pool)
-    live = await ask(autoscaling.describe, source.account, source.identity, pool)
+    live = await call_aws(autoscaling.describe, source.account, source.identity, pool)
     unfilled = [name for name, group in live.items() if group.unfilled]
     reasons = [reason for name in unfilled for reason in sizing.failures(histories[name][:1])]
     return " ".join(dict.fromkeys(reasons)) or None
 
 
-async def _prices(source: AwsSource, kinds: Collection[Kind], progress: Progress) -> Prices:
+async def _prices(source: AwsBackend, kinds: Collection[PriceKey], progress: Progress) -> Prices:
     def types(market: str) -> set[str]:
         return {kind.instance_type for kind in kinds if kind.market == market}
 
     account = source.account
-    prices, warnings = await ask(limits.read_prices, account, types("on-demand"), types("spot"))
+    prices, warnings = await call_aws(
+        limits.read_prices, account, types("on-demand"), types("spot")
+    )
     for warning in warnings:
         progress.warn(warning)
     return prices
 
 
-async def _outlasting(source: AwsSource, expired: bool) -> list[Resource]:
+async def _outlasting(source: AwsBackend, expired: bool) -> list[Resource]:
     """Once expired, whatever still bills. Until then, whatever no schedule would remove."""
     store = Resource("store", source.store.url)
     if expired:
-        return [*await ask(inventory.find, source.account, source.identity, _BILLED), store]
+        return [*await call_aws(inventory.find, source.account, source.identity, _BILLED), store]
     found, targets = await asyncio.gather(
-        ask(inventory.find, source.account, source.identity, ("nat-gateway", "elastic-ip")),
-        ask(_scheduled_requests, source),
+        call_aws(inventory.find, source.account, source.identity, ("nat-gateway", "elastic-ip")),
+        call_aws(_scheduled_requests, source),
     )
     for each in (await source.listing(no_older_than=60)).instances:
         tags = tags_of(each)
@@ -119,6 +123,6 @@ async def _outlasting(source: AwsSource, expired: bool) -> list[Resource]:
     return [*(each for each in found if f'"{each.id}"' not in targets), store]
 
 
-def _scheduled_requests(source: AwsSource) -> str:
+def _scheduled_requests(source: AwsBackend) -> str:
     found = schedules.deadline_schedules(source.account, source.aws)
     return " ".join(each["Target"]["Input"] for each in found if each["State"] == "ENABLED")

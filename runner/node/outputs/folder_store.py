@@ -12,24 +12,24 @@ from typing import BinaryIO, NamedTuple, Protocol
 from .. import disk
 
 
-class Entry(NamedTuple):
+class ObjectInfo(NamedTuple):
     key: str
     size: int
     modified: float
 
 
-class Objects(Protocol):
+class ObjectStore(Protocol):
     """A reader sees an object whole or not at all."""
 
     def get(self, key: str) -> bytes | None: ...
     def put(self, key: str, data: bytes) -> None: ...
-    def list(self, prefix: str) -> Iterator[Entry]: ...
+    def list(self, prefix: str) -> Iterator[ObjectInfo]: ...
     def delete(self, key: str) -> None: ...
     def upload(self, key: str, file: BinaryIO, size: int) -> None: ...
     def download(self, key: str, path: Path, size: int) -> None: ...
 
 
-class FolderStore:
+class FolderObjects:
     def __init__(self, root: Path) -> None:
         self.root = root
 
@@ -42,13 +42,13 @@ class FolderStore:
     def put(self, key: str, data: bytes) -> None:
         disk.write_bytes(self.path(key), data)
 
-    def list(self, prefix: str) -> Iterator[Entry]:
+    def list(self, prefix: str) -> Iterator[ObjectInfo]:
         """`prefix` is a folder: empty, or ending in a slash."""
         for folder, _, names in os.walk(self.path(prefix)):
             for path in (Path(folder, name) for name in names if not name.startswith(disk.ASIDE)):
                 with suppress(FileNotFoundError):
                     stat = path.stat()
-                    yield Entry(str(path.relative_to(self.root)), stat.st_size, stat.st_mtime)
+                    yield ObjectInfo(str(path.relative_to(self.root)), stat.st_size, stat.st_mtime)
 
     def delete(self, key: str) -> None:
         disk.remove(self.path(key))

@@ -14,7 +14,7 @@ from typing import TypedDict, TypeVar
 
 from .. import disk
 from ..paths import JobKeys
-from .folder_store import Objects
+from .folder_store import ObjectStore
 
 VERSION = 1
 T = TypeVar("T")
@@ -61,7 +61,7 @@ def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
         return list(pool.map(work, listed))
 
 
-def load(store: Objects, keys: JobKeys) -> list[Manifest]:
+def load(store: ObjectStore, keys: JobKeys) -> list[Manifest]:
     texts = in_parallel(store.get, (entry.key for entry in store.list(keys.manifests)))
     manifests: list[Manifest] = [json.loads(text) for text in texts if text]
     if any(manifest["version"] > VERSION for manifest in manifests):
@@ -82,7 +82,7 @@ def merge(manifests: Iterable[Manifest]) -> dict[str, File]:
     return files
 
 
-def write_out(store: Objects, keys: JobKeys, files: Mapping[str, File], folder: Path) -> None:
+def write_out(store: ObjectStore, keys: JobKeys, files: Mapping[str, File], folder: Path) -> None:
     root = Path(os.path.realpath(folder))
     root.mkdir(parents=True, exist_ok=True)
 

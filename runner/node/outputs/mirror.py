@@ -14,7 +14,7 @@ from pathlib import Path
 from .. import disk
 from ..paths import AttemptDir, JobKeys
 from . import manifests
-from .folder_store import Objects
+from .folder_store import ObjectStore
 from .manifests import File, Manifest
 
 PARTIAL_LIMIT = 64 << 20
@@ -37,8 +37,8 @@ def _version(seen: os.stat_result) -> list[int]:
     return [seen.st_size, seen.st_mtime_ns, seen.st_ino]
 
 
-class Outputs:
-    def __init__(self, store: Objects, paths: AttemptDir, node_rank: int) -> None:
+class OutputMirror:
+    def __init__(self, store: ObjectStore, paths: AttemptDir, node_rank: int) -> None:
         self._store = store
         self._paths = paths
         self._keys = JobKeys(paths.job_id)

@@ -18,7 +18,7 @@ _EVENT = struct.Struct("iIII")
 _REMEMBERED = 20_000
 
 
-class Renames:
+class RenameWatcher:
     def __init__(self, folder: Path) -> None:
         self._root = str(folder)
         self._folders: dict[int, str] = {}

@@ -16,14 +16,14 @@ from typing import BinaryIO
 from xml.etree import ElementTree
 
 from .. import aws
-from .folder_store import Entry
+from .folder_store import ObjectInfo
 
 PART = 8 << 20
 _MOST_PARTS = 10_000
 _PARALLEL = 12
 
 
-class S3Store:
+class S3Objects:
     def __init__(self, url: str, region: str) -> None:
         self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
         self._prefix = prefix + "/"
@@ -43,7 +43,7 @@ class S3Store:
     def put(self, key: str, data: bytes) -> None:
         self._call("PUT", key, body=data)
 
-    def list(self, prefix: str) -> Iterator[Entry]:
+    def list(self, prefix: str) -> Iterator[ObjectInfo]:
         query = {"list-type": "2", "prefix": self._prefix + prefix}
         while True:
             reply = aws.call("s3", self._region, "GET", f"/{self._bucket}", query)[1]
@@ -53,7 +53,7 @@ class S3Store:
                     item.findtext("{*}" + n, "") for n in ("Key", "Size", "LastModified")
                 )
                 modified = datetime.fromisoformat(when[:19] + "+00:00").timestamp()
-                yield Entry(key[len(self._prefix) :], int(size), modified)
+                yield ObjectInfo(key[len(self._prefix) :], int(size), modified)
             query["continuation-token"] = page.findtext("{*}NextContinuationToken", "")
             if not query["continuation-token"]:
                 return

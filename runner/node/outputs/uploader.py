@@ -11,25 +11,25 @@ from pathlib import Path
 from .. import disk
 from ..logformat import PAGE
 from ..paths import AttemptDir, JobKeys
-from ..protocol import Status, Task
+from ..protocol import NodeStatus, Task
 from ..workspace import snapshot
-from .folder_store import FolderStore, Objects
-from .mirror import Outputs
+from .folder_store import FolderObjects, ObjectStore
+from .mirror import OutputMirror
 
 STATUS_EVERY = 30.0
 """A status is sent again this often, so that its age shows whether its node is alive."""
 _S3_PATIENCE = 600.0
 
 
-def open_store(url: str, region: str) -> Objects:
+def open_store(url: str, region: str) -> ObjectStore:
     if url.startswith("s3://"):
-        from .s3_store import S3Store
+        from .s3_store import S3Objects
 
-        return S3Store(url, region)
-    return FolderStore(Path(url))
+        return S3Objects(url, region)
+    return FolderObjects(Path(url))
 
 
-class Results:
+class Uploader:
     def __init__(self, task: Task, paths: AttemptDir, warn: Callable[[str], None]) -> None:
         self._task = task
         self._paths = paths
@@ -37,8 +37,8 @@ class Results:
         self._keys = JobKeys(task["job_id"])
         region = task["aws"]["store_region"] if task["aws"] else ""
         self._store = open_store(task["store"] or str(paths.node.results), region)
-        self._remote = not isinstance(self._store, FolderStore)
-        self.outputs = Outputs(self._store, paths, task["node_rank"])
+        self._remote = not isinstance(self._store, FolderObjects)
+        self.outputs = OutputMirror(self._store, paths, task["node_rank"])
         self._log_sent = 0
         self._status_sent = (b"", 0.0)
         self._repeating: dict[str, tuple[threading.Event, threading.Thread]] = {}
@@ -99,7 +99,7 @@ class Results:
             self._store.put(key, data)
             self._log_sent = page * PAGE + len(data)
 
-    def send_status(self, status: Status) -> None:
+    def send_status(self, status: NodeStatus) -> None:
         text = json.dumps(status).encode()
         self._send_log()  # first, so that the log is whole by the time the status says `done`
         if not self._task["store"]:

@@ -8,20 +8,20 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
-from ..supervisor.workers import Crew
+from ..supervisor.workers import Workers
 from .mirror import SETTLE, scan
-from .renames import Renames
+from .renames import RenameWatcher
 
 
-class Writes:
-    def __init__(self, crew: Crew, folder: Path) -> None:
+class WriteTracker:
+    def __init__(self, crew: Workers, folder: Path) -> None:
         self._crew = crew
         self._folder = folder
         # Two, since the last may have been taken between a death and our hearing of it.
         self._samples: deque[set[str]] = deque([set(), set()], maxlen=2)
         self._open_at_term: set[str] = set()
         self._unfinished: set[str] = set()
-        self.renames = Renames(folder)
+        self.renames = RenameWatcher(folder)
 
     @property
     def unfinished(self) -> set[str]:

@@ -14,17 +14,17 @@ from typing import Any
 from .. import causes, disk, facts, stacks
 from ..logformat import NO_RANK
 from ..outputs.mirror import SETTLE
-from ..outputs.uploader import Results
-from ..outputs.writes import Writes
+from ..outputs.uploader import Uploader
+from ..outputs.writes import WriteTracker
 from ..paths import AttemptDir
-from ..protocol import Cause, Failure, Process, Start, Status, failure
+from ..protocol import Cause, FailureReport, NodeStatus, ProcessSpec, StartRequest, failure
 from ..workspace.environment import Environment
 from ..workspace.prepare import Preparation, StepFailed, protect_from_scale_in
 from . import efa
-from .coordination import Report
+from .coordination import NodeReport
 from .heartbeat import Follower, Leader
-from .log_writer import Relay
-from .workers import Crew
+from .log_writer import LogWriter
+from .workers import Workers
 
 # What is left of AWS's or systemd's patience once results have had time to be sent.
 _SHORT_NOTICE: dict[Cause, float] = {"spot_reclaim": 75.0, "shutdown": 45.0}
@@ -32,15 +32,20 @@ _SHORT_NOTICE: dict[Cause, float] = {"spot_reclaim": 75.0, "shutdown": 45.0}
 
 class Supervisor:
     def __init__(
-        self, start: Start, paths: AttemptDir, status: Status, relay: Relay, results: Results
+        self,
+        start: StartRequest,
+        paths: AttemptDir,
+        status: NodeStatus,
+        relay: LogWriter,
+        results: Uploader,
     ) -> None:
         self._start, self._task = start, start["task"]
         self._name = self._task["node"]["name"]
         self._paths, self._relay, self._results = paths, relay, results
         self.status = status
-        self.crew = Crew(self._task, paths)
-        self.writes = Writes(self.crew, paths.output)
-        self._own: list[Failure] = list(status["failures"])
+        self.crew = Workers(self._task, paths)
+        self.writes = WriteTracker(self.crew, paths.output)
+        self._own: list[FailureReport] = list(status["failures"])
         self._saved = ""
         self._events = b""
         self._leave_at: float | None = None
@@ -50,7 +55,7 @@ class Supervisor:
         await self._connect()
         self._environment = Environment(self._start, self._paths, slots)
         interfaces, nccl_files = self._task["efa_interfaces"], self._paths.run.nccl
-        self._nccl = efa.NcclWatch(nccl_files, interfaces, self.warn, self._relay.note)
+        self._nccl = efa.NcclLogChecker(nccl_files, interfaces, self.warn, self._relay.note)
         self._relay.observer = self._nccl.check if interfaces else None
         self._watch()
         preparing = asyncio.ensure_future(self._prepare())
@@ -108,7 +113,7 @@ class Supervisor:
             self._check_launchers()
             silence = time.monotonic() - self._relay.last_output
             self._team.exchange(
-                Report(
+                NodeReport(
                     phase=self.status["phase"],
                     failures=self._own,
                     silent_for=silence,
@@ -129,7 +134,7 @@ class Supervisor:
             return 0.02 if waited < 1 else 0.2
         return 0.2 if self._team.failures else min(1, self._team.beat / 2)
 
-    def _daemon_process(self) -> Process:
+    def _daemon_process(self) -> ProcessSpec:
         return self._environment.shell_command(self._team.daemon_command or "")
 
     def _save_status(self) -> None:
@@ -257,7 +262,7 @@ class Supervisor:
         if all(each["cause"] != cause for each in self._own):
             self._fail(failure(self._name, cause, text))
 
-    def _fail(self, found: Failure) -> None:
+    def _fail(self, found: FailureReport) -> None:
         found["after_stop"] = self.crew.stopping
         self._own.append(found)
         self._woken.set()
@@ -274,7 +279,7 @@ class Supervisor:
             self._on_exit(vanished, -signal.SIGKILL)
         if code is not None and all(each["cause"] != "launcher" for each in self._own):
             found = causes.diagnose(self._name, None, code, self._relay.tail(NO_RANK), False)
-            self._fail(Failure(**{**found, "cause": "launcher"}))
+            self._fail(FailureReport(**{**found, "cause": "launcher"}))
 
     def _read_events(self) -> None:
         with suppress(BlockingIOError):

@@ -9,15 +9,15 @@ from collections.abc import Sequence
 from typing import TypedDict
 
 from ..causes import doubt
-from ..protocol import Cause, Failure, Phase
+from ..protocol import Cause, FailureReport, Phase
 
 PATIENCE = 3.0
 """How long failures that look like consequences wait for their cause to show itself."""
 
 
-class Report(TypedDict):
+class NodeReport(TypedDict):
     phase: Phase
-    failures: list[Failure]
+    failures: list[FailureReport]
     silent_for: float
     daemon_over: bool
     """The MPI daemon that this node was asked to start has ended."""
@@ -43,7 +43,7 @@ def no_directive() -> Directive:
 def decide(
     previous: Directive,
     phases: Sequence[Phase | None],
-    failures: Sequence[Failure],
+    failures: Sequence[FailureReport],
     first_failure_age: float,
 ) -> Directive:
     """`phases` has an entry for each node that is not lost: None until it has reported."""
@@ -60,7 +60,7 @@ def decide(
     )
 
 
-def is_hung(reports: Sequence[Report | None], hang_timeout: float | None) -> bool:
+def is_hung(reports: Sequence[NodeReport | None], hang_timeout: float | None) -> bool:
     """Whether ranks are still running, and none on any node has written for that long."""
     if hang_timeout is None or not all(reports):
         return False

@@ -30,7 +30,7 @@ def complaints(log: bytes, interfaces: int) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-class NcclWatch:
+class NcclLogChecker:
     """Reads the job's output, and the files into which we have NCCL write its INFO lines."""
 
     def __init__(

@@ -20,14 +20,14 @@ from pathlib import Path
 
 from .. import claims, disk, processes
 from ..paths import AttemptDir, RunDir
-from ..protocol import Start, Status, failure, new_status
+from ..protocol import NodeStatus, StartRequest, failure, new_status
 from . import log_writer
 
 NAME = "muster-job"
 """Its name in `top`, and the supervisor's. Their command line is the agent's."""
 
 
-def main(paths: AttemptDir, start: Start | None) -> None:
+def main(paths: AttemptDir, start: StartRequest | None) -> None:
     """Without `start`, it takes over from a guardian that died."""
     processes.call_this_one(NAME)
     paths.root.mkdir(parents=True, exist_ok=True)
@@ -53,7 +53,7 @@ def main(paths: AttemptDir, start: Start | None) -> None:
         _guard(disk.read_json(paths.start), paths, {}, [], crash)
 
 
-def _furnish(start: Start, paths: AttemptDir) -> log_writer.Pipes:
+def _furnish(start: StartRequest, paths: AttemptDir) -> log_writer.Pipes:
     """All that can fail for want of space, while the runner is still there to be told."""
     for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK):
         with suppress(ValueError, OSError):
@@ -90,7 +90,11 @@ def _detach(paths: AttemptDir) -> None:
 
 
 def _guard(
-    start: Start, paths: AttemptDir, pipes: log_writer.Pipes, slots: list[int], crash: str | None
+    start: StartRequest,
+    paths: AttemptDir,
+    pipes: log_writer.Pipes,
+    slots: list[int],
+    crash: str | None,
 ) -> None:
     processes.adopt_orphans()
     for _ in range(2):
@@ -108,7 +112,11 @@ def _guard(
 
 
 def _supervise(
-    start: Start, paths: AttemptDir, pipes: log_writer.Pipes, slots: list[int], crash: str | None
+    start: StartRequest,
+    paths: AttemptDir,
+    pipes: log_writer.Pipes,
+    slots: list[int],
+    crash: str | None,
 ) -> None:
     try:
         with suppress(OSError):
@@ -123,12 +131,12 @@ def _supervise(
         os._exit(0)
 
 
-def _give_up(start: Start, paths: AttemptDir, crash: str) -> None:
+def _give_up(start: StartRequest, paths: AttemptDir, crash: str) -> None:
     from . import main
 
     processes.sweep(processes.marker_of(paths), os.getpid())
     disk.remove(paths.ballast)
-    status: Status = disk.read_json(paths.status) or new_status()
+    status: NodeStatus = disk.read_json(paths.status) or new_status()
     status["failures"].append(failure(start["task"]["node"]["name"], "supervisor", crash))
     status["phase"], status["succeeded"] = "done", False
     status["log_size"] = paths.log.stat().st_size

@@ -12,21 +12,21 @@ from typing import IO, TYPE_CHECKING
 
 from .. import disk
 from ..paths import AttemptDir
-from ..protocol import Cause, Failure, Start, failure
+from ..protocol import Cause, FailureReport, StartRequest, failure
 from ..workspace import snapshot
 from . import coordination
-from .coordination import Directive, Report
+from .coordination import Directive, NodeReport
 
 if TYPE_CHECKING:
-    from .tls import Link
+    from .tls import TlsConnection
 
 
-def _news(report: Report) -> object:
+def _news(report: NodeReport) -> object:
     return report["phase"], len(report["failures"]), report["daemon_over"]
 
 
-class Team:
-    def __init__(self, start: Start, paths: AttemptDir, wake: Callable[[], None]) -> None:
+class Heartbeat:
+    def __init__(self, start: StartRequest, paths: AttemptDir, wake: Callable[[], None]) -> None:
         self._task = start["task"]
         self._port = start["ports"]["heartbeat_port"]
         self._paths = paths
@@ -35,7 +35,7 @@ class Team:
         self.beat = min(coordination.pace(len(self._task["nodes"])), self._lost_after / 6)
         self._last_beat = 0.0
         self._lost: set[int] = set()
-        self.failures: list[Failure] = []
+        self.failures: list[FailureReport] = []
         """Those to record in this node's status."""
         self.directive = coordination.no_directive()
         self.daemon_command: str | None = None
@@ -47,16 +47,16 @@ class Team:
     async def get_code(self) -> None:
         raise NotImplementedError
 
-    def exchange(self, report: Report) -> None:
+    def exchange(self, report: NodeReport) -> None:
         """Shares this node's state, and brings `directive` and `failures` up to date."""
         raise NotImplementedError
 
-    def lose(self, node_rank: int, found: Failure) -> None:
+    def lose(self, node_rank: int, found: FailureReport) -> None:
         if node_rank not in self._lost and node_rank != self._task["node_rank"]:
             self._lost.add(node_rank)
             self._add([found])
 
-    def _add(self, failures: list[Failure]) -> None:
+    def _add(self, failures: list[FailureReport]) -> None:
         self.failures += [each for each in failures if each not in self.failures]
 
     def _lose_if_silent(self, node_rank: int, heard: float, port_hint: bool) -> None:
@@ -75,13 +75,13 @@ class Team:
         return due
 
 
-class Leader(Team):
-    def __init__(self, start: Start, paths: AttemptDir, wake: Callable[[], None]) -> None:
+class Leader(Heartbeat):
+    def __init__(self, start: StartRequest, paths: AttemptDir, wake: Callable[[], None]) -> None:
         super().__init__(start, paths, wake)
         count = len(self._task["nodes"])
-        self._reports: list[Report | None] = [None] * count
+        self._reports: list[NodeReport | None] = [None] * count
         self._heard = [time.monotonic()] * count
-        self._links: dict[int, Link] = {}
+        self._links: dict[int, TlsConnection] = {}
         self._daemons: dict[int, str] = {}
         self._packs: dict[tuple[str, ...], asyncio.Future[IO[bytes]]] = {}
         self._first_failure: float | None = None
@@ -103,7 +103,7 @@ class Leader(Team):
         self.daemon_command = self._daemons.get(0)
         self._direct(node_rank)
 
-    def exchange(self, report: Report) -> None:
+    def exchange(self, report: NodeReport) -> None:
         self._note(0, report)
         for rank, theirs in enumerate(self._reports):
             if not (theirs and theirs["phase"] == "ended"):
@@ -129,7 +129,7 @@ class Leader(Team):
             for rank in self._links:
                 self._direct(rank)
 
-    def _note(self, node_rank: int, report: Report) -> None:
+    def _note(self, node_rank: int, report: NodeReport) -> None:
         self._reports[node_rank], self._heard[node_rank] = report, time.monotonic()
         self._add(report["failures"])
         if report["daemon_over"] and self._daemons.pop(node_rank, ""):
@@ -148,7 +148,7 @@ class Leader(Team):
         file.flush()
         return file
 
-    async def _serve(self, link: Link) -> None:
+    async def _serve(self, link: TlsConnection) -> None:
         hello, _ = await link.receive(self._lost_after)
         if "blobs" in hello:
             # Most nodes lack the same files, and one pack serves them all.
@@ -175,10 +175,10 @@ class Leader(Team):
                 self._wake()
 
 
-class Follower(Team):
-    def __init__(self, start: Start, paths: AttemptDir, wake: Callable[[], None]) -> None:
+class Follower(Heartbeat):
+    def __init__(self, start: StartRequest, paths: AttemptDir, wake: Callable[[], None]) -> None:
         super().__init__(start, paths, wake)
-        self._link: Link | None = None
+        self._link: TlsConnection | None = None
         self._heard = self._joined = time.monotonic()
         self._sent: object = None
         self._refusals = self._timeouts = 0
@@ -208,7 +208,7 @@ class Follower(Team):
             if wanted:  # else that was the listing
                 return
 
-    def exchange(self, report: Report) -> None:
+    def exchange(self, report: NodeReport) -> None:
         self._add(report["failures"])
         news = _news(report)
         if self._link and (news != self._sent or self._beat_is_due()):
@@ -223,7 +223,7 @@ class Follower(Team):
             over = report["phase"] in ("finished", "ended")
             self.directive = Directive(go=False, stop=stop, sweep=over, over=over)
 
-    async def _connect(self) -> Link:
+    async def _connect(self) -> TlsConnection:
         from .tls import connect
 
         address, identity = self._task["chief_address"], self._paths.run.identity

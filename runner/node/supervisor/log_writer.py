@@ -40,7 +40,7 @@ def open_pipes(run: RunDir, ranks: Iterable[int]) -> Pipes:
     return pipes
 
 
-class Relay:
+class LogWriter:
     def __init__(self, log: Path, pipes: Pipes, secrets: Iterable[str]) -> None:
         self._log = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         self._pipes = pipes

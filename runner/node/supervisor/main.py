@@ -8,26 +8,26 @@ import shutil
 from contextlib import suppress
 
 from .. import claims, disk, logformat
-from ..outputs.uploader import Results
+from ..outputs.uploader import Uploader
 from ..paths import AttemptDir
-from ..protocol import Start, Status, Task, failure, new_status
+from ..protocol import NodeStatus, StartRequest, Task, failure, new_status
 from ..workspace import snapshot, worktree
 from ..workspace.prepare import protect_from_scale_in
 from .attempt import Supervisor
-from .log_writer import Pipes, Relay
+from .log_writer import LogWriter, Pipes
 
 
 def work(
-    start: Start, paths: AttemptDir, pipes: Pipes, slots: list[int], crash: str | None
+    start: StartRequest, paths: AttemptDir, pipes: Pipes, slots: list[int], crash: str | None
 ) -> None:
     """`crash` says how an earlier supervisor of this attempt ended, if there was one."""
     task = start["task"]
-    status: Status = disk.read_json(paths.status) or new_status()
+    status: NodeStatus = disk.read_json(paths.status) or new_status()
     if crash and paths.log.exists():
         os.truncate(paths.log, logformat.whole_size(str(paths.log)))
-    relay = Relay(paths.log, pipes, start["secrets"].values())
+    relay = LogWriter(paths.log, pipes, start["secrets"].values())
     relay.start()
-    results = Results(task, paths, lambda text: supervisor.warn(text))
+    results = Uploader(task, paths, lambda text: supervisor.warn(text))
     supervisor = Supervisor(start, paths, status, relay, results)
     # Not asyncio.run, which would wait for threads that are restoring files nobody needs now.
     loop = asyncio.new_event_loop()
@@ -54,7 +54,7 @@ def work(
 
 
 def _send_outputs(
-    supervisor: Supervisor, results: Results, paths: AttemptDir, task: Task, crash: str | None
+    supervisor: Supervisor, results: Uploader, paths: AttemptDir, task: Task, crash: str | None
 ) -> bool:
     """Whether anything is left that the store lacks."""
     unsent: set[str] = set()
@@ -88,7 +88,7 @@ def _tidy(paths: AttemptDir, keep_outputs: bool) -> str:
     return ", ".join(made[:3]) + (f" and {len(made) - 3} more" if len(made) > 3 else "")
 
 
-def release(task: Task, paths: AttemptDir, status: Status) -> None:
+def release(task: Task, paths: AttemptDir, status: NodeStatus) -> None:
     """Says `done` under the claims' lock, so that whoever reads it finds the slots free."""
     with claims.releasing(paths) as last:
         if last:

@@ -15,7 +15,7 @@ from .. import protocol
 BROKEN = (OSError, EOFError, asyncio.TimeoutError, ValueError)
 
 
-class Link:
+class TlsConnection:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
@@ -54,18 +54,18 @@ def _context(protocol: ssl._SSLMethod, identity: Path) -> ssl.SSLContext:
     return context
 
 
-async def connect(address: str, port: int, identity: Path, timeout: float) -> Link:
+async def connect(address: str, port: int, identity: Path, timeout: float) -> TlsConnection:
     context = _context(ssl.PROTOCOL_TLS_CLIENT, identity)
-    return Link(
+    return TlsConnection(
         *await asyncio.wait_for(asyncio.open_connection(address, port, ssl=context), timeout)
     )
 
 
 async def listen(
-    address: str, port: int, identity: Path, serve: Callable[[Link], Awaitable[None]]
+    address: str, port: int, identity: Path, serve: Callable[[TlsConnection], Awaitable[None]]
 ) -> asyncio.AbstractServer:
     async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        link = Link(reader, writer)
+        link = TlsConnection(reader, writer)
         try:
             await serve(link)
         except BROKEN:

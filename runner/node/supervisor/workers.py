@@ -12,12 +12,12 @@ from pathlib import Path
 from .. import disk, processes
 from ..logformat import NO_RANK, STDERR, STDOUT
 from ..paths import AttemptDir
-from ..protocol import Process, Task
+from ..protocol import ProcessSpec, Task
 
 _LEFTOVER_GRACE = 3.0
 
 
-class Crew:
+class Workers:
     def __init__(self, task: Task, paths: AttemptDir) -> None:
         self._task = task
         self._paths = paths
@@ -38,7 +38,7 @@ class Crew:
     def stopping(self) -> bool:
         return self._kill_at is not None
 
-    def spawn(self, process: Process, folder: Path) -> subprocess.Popen[bytes]:
+    def spawn(self, process: ProcessSpec, folder: Path) -> subprocess.Popen[bytes]:
         run = self._paths.run
         with (
             run.pipe(NO_RANK, STDOUT).open("wb") as out,
@@ -54,12 +54,12 @@ class Crew:
                 start_new_session=True,
             )
 
-    def start(self, process: Process, service: bool = False) -> None:
+    def start(self, process: ProcessSpec, service: bool = False) -> None:
         (self._services if service else self._launchers).append(
             self.spawn(process, self._paths.work)
         )
 
-    def start_daemon(self, process: Callable[[], Process]) -> None:
+    def start_daemon(self, process: Callable[[], ProcessSpec]) -> None:
         """MPI's daemon for this node. The first node keeps asking, and it starts once."""
         if self._daemon is None and not self.stopping:
             self.start(process())

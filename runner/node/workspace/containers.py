@@ -9,7 +9,7 @@ import shutil
 from typing import NamedTuple
 
 from ..facts import output_of
-from ..protocol import Container
+from ..protocol import ContainerSpec
 
 _ECR = re.compile(r"(\d{12}\.dkr\.ecr\.([a-z0-9-]+)\.amazonaws\.com(?:\.cn)?)/")
 
@@ -32,9 +32,9 @@ def ecr_registry(image: str) -> tuple[str, str] | None:
     return (match[1], match[2]) if match else None
 
 
-class Plan(NamedTuple):
+class ContainerPlan(NamedTuple):
     engine: str
-    container: Container
+    container: ContainerSpec
     name: str
     mounts: list[str]
     variables: list[str]

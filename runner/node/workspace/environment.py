@@ -10,7 +10,7 @@ import sys
 from .. import facts
 from ..paths import CODE, AttemptDir
 from ..processes import MARKER, marker_of
-from ..protocol import Process, Start, fill
+from ..protocol import ProcessSpec, StartRequest, fill
 from . import containers, snapshot
 
 # An SSH command reads no profile, so what a Deep Learning AMI offers has to be switched on.
@@ -55,7 +55,7 @@ def devices_for(slots: list[int], node_slots: int, devices: int) -> list[int]:
 
 
 class Environment:
-    def __init__(self, start: Start, paths: AttemptDir, slots: list[int]) -> None:
+    def __init__(self, start: StartRequest, paths: AttemptDir, slots: list[int]) -> None:
         self._task = task = start["task"]
         self._paths = paths
         self._secrets = start["secrets"]
@@ -95,25 +95,25 @@ class Environment:
         ours = self._filled(self._task["launch"]["env"])
         return {**defaults, **self._devices(), **self._task["env"], **self._secrets, **ours}
 
-    def command(self, process: Process) -> Process:
+    def command(self, process: ProcessSpec) -> ProcessSpec:
         """`process` as it is really started: placeholders filled, activated, in its container."""
         argv = [fill(word, self._values) for word in process["argv"]]
         own = {**self._filled(process["env"]), **self._marker}
         return self._wrap(self._bash(_ACTIVATE_THEN_EXEC, *argv), own)
 
-    def shell_command(self, text: str) -> Process:
+    def shell_command(self, text: str) -> ProcessSpec:
         return self._wrap(self._bash(_ACTIVATE_THEN_EXEC, "/bin/sh", "-c", text), self._marker)
 
-    def setup_command(self, script: str) -> Process:
+    def setup_command(self, script: str) -> ProcessSpec:
         """Activation is tried first, quietly, since setup may be what makes it possible."""
         return self._wrap(self._bash(_ACTIVATE_THEN_SETUP, script), self._marker)
 
-    def container(self) -> containers.Plan:
+    def container(self) -> containers.ContainerPlan:
         assert self._task["container"]
         self._engine = self._engine or containers.find_engine(self._task["container"]["engine"])
         paths = self._paths
         mounts = [CODE, paths.node.root, paths.run.root, paths.scratch]
-        return containers.Plan(
+        return containers.ContainerPlan(
             engine=self._engine,
             container=self._task["container"],
             name=containers.name_for(marker_of(paths)),
@@ -142,10 +142,10 @@ class Environment:
             *words,
         ]
 
-    def _wrap(self, argv: list[str], own: dict[str, str]) -> Process:
+    def _wrap(self, argv: list[str], own: dict[str, str]) -> ProcessSpec:
         if self._task["container"]:
             argv, own = self.container().run_inside(argv, own), {}
-        return Process(argv=argv, env={**os.environ, **self.variables(), **own})
+        return ProcessSpec(argv=argv, env={**os.environ, **self.variables(), **own})
 
     def _devices(self) -> dict[str, str]:
         task = self._task

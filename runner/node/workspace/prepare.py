@@ -11,11 +11,11 @@ from pathlib import Path
 
 from .. import disk
 from ..paths import AttemptDir
-from ..protocol import Process, Setup, Task
+from ..protocol import ProcessSpec, SetupSpec, Task
 from . import containers, snapshot, worktree
 from .environment import Environment
 
-Spawn = Callable[[Process, Path], "subprocess.Popen[bytes]"]
+Spawn = Callable[[ProcessSpec, Path], "subprocess.Popen[bytes]"]
 
 
 class StepFailed(Exception):
@@ -54,7 +54,7 @@ class Preparation:
         elif task["activate"]:
             await self._step("`activate`", ["true"])
 
-    async def _set_up(self, setup: Setup) -> str | None:
+    async def _set_up(self, setup: SetupSpec) -> str | None:
         """Runs setup in the project's own folder, unless it has. Returns the image that it made."""
         home = self._paths.node.setups / setup["project"]
         home.mkdir(parents=True, exist_ok=True)
@@ -113,13 +113,13 @@ class Preparation:
 
     async def _engine(self, argv: list[str]) -> None:
         # Its standard output is only an id.
-        quiet = Process(
+        quiet = ProcessSpec(
             argv=["sh", "-c", 'exec "$@" >/dev/null', "sh", *argv], env=dict(os.environ)
         )
         await self._wait(f"`{Path(argv[0]).name} {argv[1]}`", self._spawn(quiet, self._paths.work))
 
     async def _step(self, what: str, argv: list[str]) -> None:
-        command = self._environment.command(Process(argv=argv, env={}))
+        command = self._environment.command(ProcessSpec(argv=argv, env={}))
         await self._wait(what, self._spawn(command, self._paths.work))
 
     async def _wait(self, what: str, process: subprocess.Popen[bytes]) -> None:

@@ -42,7 +42,7 @@ def retire(paths: AttemptDir) -> list[str]:
     record = disk.read_json(paths.laid_out)
     if record is None or not paths.work.is_dir():
         return []
-    survey = _Survey(paths, record)
+    survey = _Changes(paths, record)
     survey.visit(".")
     if survey.made or survey.disturbed:
         for name in survey.untouched:
@@ -55,7 +55,7 @@ def retire(paths: AttemptDir) -> list[str]:
     return sorted(name[2:] for name in survey.made)
 
 
-class _Survey:
+class _Changes:
     """Sorts what is in the folder, and removes what is neither the job's nor fit to hand on."""
 
     def __init__(self, paths: AttemptDir, record: dict[str, Any]) -> None:

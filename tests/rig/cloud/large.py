@@ -29,7 +29,7 @@ from infra.model.config import StackConfig
 from infra.model.names import TAG_APPLIED_NODES, Names
 from infra.model.outputs import TAG_CLUSTER, TAG_POOL, TAG_PROJECT, TAG_ROLE, TAG_STACK
 from infra.model.pinned import format_deadline
-from runner.backends.aws.backend import AwsSource
+from runner.backends.aws.backend import AwsBackend
 
 from .prices import HOURLY_USD, product
 
@@ -92,7 +92,7 @@ class LargeAccount:
         self._patches.close()
 
     def source(self):
-        return AwsSource(self.output, "no key")
+        return AwsBackend(self.output, "no key")
 
     def plan(self, account):
         return prepare(account, self.config, "muster", "large", self.output.creation_id)

@@ -1,11 +1,11 @@
-"""`AwsSource` growing and shrinking a spot-first pool on simulated EC2."""
+"""`AwsBackend` growing and shrinking a spot-first pool on simulated EC2."""
 
 import asyncio
 
 import pytest
 
 from infra.model.errors import BadInput, ClusterError
-from runner.backends.aws.backend import AwsSource
+from runner.backends.aws.backend import AwsBackend
 from runner.backends.open import open_stack
 from runner.progress import Progress
 from tests.runner.aws.stacks import GPU, simulated_stack
@@ -21,7 +21,7 @@ def stack():
         made.project.up("dev")
         made.project.activate(patch)
         opened = open_stack("dev")
-        made.source = lambda: AwsSource(opened.output, opened.private_key)
+        made.source = lambda: AwsBackend(opened.output, opened.private_key)
         yield made
 
 

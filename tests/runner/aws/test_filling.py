@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runner.backends.aws import sizing
-from runner.backends.aws.sizing import Group
+from runner.backends.aws.sizing import ScalingGroup
 
 
 def group(name, desired, members, minimum=0):
-    return Group(name, desired, minimum, tuple(f"{name}-{n}" for n in range(members)))
+    return ScalingGroup(name, desired, minimum, tuple(f"{name}-{n}" for n in range(members)))
 
 
 def applied(groups, sizes):

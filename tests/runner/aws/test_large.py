@@ -10,7 +10,7 @@ from infra.model.errors import BadInput, ClusterError
 from runner import AsyncCluster
 from runner.backends.aws import cleanup, instances
 from runner.backends.aws.inventory import Resource
-from runner.concurrency import together
+from runner.concurrency import gather_or_cancel
 from runner.domain.store import Damaged
 from tests.rig.cloud.large import LargeAccount
 
@@ -18,7 +18,7 @@ from tests.rig.cloud.large import LargeAccount
 def logins(cloud):
     async def of_all(source):
         nodes = await source.nodes()
-        found = await together(map(source.login, nodes))
+        found = await gather_or_cancel(map(source.login, nodes))
         return {node.instance_id: login.host_keys for node, login in zip(nodes, found, strict=True)}
 
     cloud.calls.clear()

@@ -2,7 +2,7 @@ from datetime import UTC, datetime, timedelta
 
 from infra.model.facts import Prices
 from runner.backends.aws import cost
-from runner.backends.aws.cost import Kind
+from runner.backends.aws.cost import PriceKey
 from runner.backends.aws.sizing import Activity
 
 PRICES = Prices(on_demand={"big": 10}, spot={"big": {"a": 4}})
@@ -28,7 +28,7 @@ def launch(name, at):
 
 
 def figures(instances, activities=(), latest_end=10):
-    runs = cost.runs(instances, [(Kind("big", "on-demand"), activities)], hour(latest_end))
+    runs = cost.runs(instances, [(PriceKey("big", "on-demand"), activities)], hour(latest_end))
     return cost.hourly(runs, PRICES), cost.spent(runs, PRICES, hour(10))
 
 

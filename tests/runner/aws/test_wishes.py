@@ -3,14 +3,16 @@ import time
 
 import pytest
 
-from runner.backends.aws.scale_requests import Board, Wish
-from runner.store.folder import Folder
+from runner.backends.aws.scale_requests import ScaleRequest, ScaleRequests
+from runner.store.folder import FolderStore
 
 
 @pytest.fixture
 def join(tmp_path):
     def joined(size, base, kept=()):
-        board = Board(Folder(tmp_path), "cluster", "gpu", Wish(size, base, list(kept)))
+        board = ScaleRequests(
+            FolderStore(tmp_path), "cluster", "gpu", ScaleRequest(size, base, list(kept))
+        )
         board.join()
         return board
 

@@ -1,7 +1,7 @@
 import pytest
 
 from infra.model.errors import BadInput
-from runner.branches.ci import Run
+from runner.branches.ci import CiRun
 from runner.branches.record import RunRecord
 from runner.branches.settings import CiSettings
 from runner.branches.summary import summary
@@ -43,7 +43,7 @@ def test_a_wrong_setting_is_named(env, wrong):
 @pytest.mark.slow
 def test_without_its_label_a_run_is_priced_and_makes_nothing(env, project, monkeypatch):
     project.activate(monkeypatch)
-    run = Run(CiSettings.from_env(env | {"MUSTER_LABEL": "gpu"}))
+    run = CiRun(CiSettings.from_env(env | {"MUSTER_LABEL": "gpu"}))
     for step in (run.plan, run.up, run.launch, run.down):
         step()
     text = run.report()
@@ -56,9 +56,9 @@ def test_a_bad_job_file_fails_the_plan_and_reaches_the_summary(env, tmp_path):
     (tmp_path / "job.yaml").write_text("lanucher: env")
     settings = CiSettings.from_env(env | {"MUSTER_JOB": str(tmp_path / "job.yaml")})
     with pytest.raises(BadInput):
-        Run(settings).plan()
-    Run(settings).down()
-    text = Run(settings).report()
+        CiRun(settings).plan()
+    CiRun(settings).down()
+    text = CiRun(settings).report()
     assert "## Muster: failed" in text
     assert "lanucher" in text
 

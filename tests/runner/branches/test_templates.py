@@ -6,8 +6,8 @@ from infra.model.errors import BadInput
 from runner.branches.files import secrets_settings
 from runner.branches.templates import Recipe, derive
 from runner.project.scaffold import init
-from runner.pulumi_cli.operations import State
-from runner.pulumi_cli.project import Project
+from runner.pulumi_cli.operations import StackState
+from runner.pulumi_cli.project import PulumiProject
 
 VPC = "vpc-0123456789abcdef0"
 POOLS = {"muster:pools": {"cpu": {"instanceType": "c7i.large"}}}
@@ -19,7 +19,7 @@ def template(tmp_path):
         (init(tmp_path).root / "Pulumi.dev.yaml").write_text(
             yaml.safe_dump({"config": POOLS | keys})
         )
-        return Project(tmp_path)
+        return PulumiProject(tmp_path)
 
     return write
 
@@ -29,7 +29,7 @@ def state_of(branch=None):
     if branch:
         outputs = {"mark": mark.Mark(branch, 1000, 600).text}
         resources.append({"type": mark.RESOURCE_TYPE, "outputs": outputs})
-    return State({"resources": resources})
+    return StackState({"resources": resources})
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from runner.jobs import logs
-from runner.jobs.logs import Backlog
+from runner.jobs.logs import OutputBuffer
 from runner.node.logformat import STDOUT, Frame
 
 PIECES = [b"%d\n" % number * 100 for number in range(300)]
@@ -36,7 +36,7 @@ async def write(held, pieces, then=lambda: None):
 
 
 def test_the_writer_finishes_before_a_stalled_reader_gets_every_piece_in_order():
-    held, reader = Backlog(), Reader()
+    held, reader = OutputBuffer(), Reader()
     assert asyncio.run(held.feeding(reader, write(held, PIECES, reader.awake.set))) == "outcome"
     assert reader.seen == PIECES
 
@@ -46,14 +46,14 @@ def test_with_no_room_the_writer_waits_and_nothing_is_lost(monkeypatch, tmp_path
     monkeypatch.setattr(logs, "MOST_ON_DISK", 5000)
     if room == "no file":
         monkeypatch.setenv("MUSTER_HOME", str(tmp_path / "absent"))
-    held, reader = Backlog(), Reader()
+    held, reader = OutputBuffer(), Reader()
     threading.Timer(0.05, reader.awake.set).start()
     asyncio.run(held.feeding(reader, write(held, PIECES)))
     assert reader.seen == PIECES
 
 
 def test_an_interrupted_wait_leaves_the_rest_for_the_next():
-    held, reader = Backlog(), Reader()
+    held, reader = OutputBuffer(), Reader()
     with pytest.raises(ZeroDivisionError):
         asyncio.run(held.feeding(reader, write(held, PIECES[:200], lambda: 1 / 0)))
     reader.awake.set()
@@ -62,7 +62,7 @@ def test_an_interrupted_wait_leaves_the_rest_for_the_next():
 
 
 def test_the_readers_error_ends_the_wait():
-    held, reader = Backlog(), Reader()
+    held, reader = OutputBuffer(), Reader()
     reader.write = lambda *_: 1 / 0
 
     async def for_ever():

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from runner import BadInput, Job, Node
 from runner.domain.backend import Pool
-from runner.domain.records import Record
+from runner.domain.records import JobRecord
 from runner.jobs import checks, placement
 from runner.jobs.tasks import LAUNCHERS, tasks_for
 
@@ -37,7 +37,7 @@ def test_the_head_is_left_out_unless_it_is_asked_for_or_the_job_is_ray():
 @given(st.sampled_from(sorted(LAUNCHERS)), st.lists(st.integers(1, 8), min_size=1, max_size=6))
 def test_every_rank_is_on_exactly_one_node_and_no_launcher_sees_the_users_text(launcher, slots):
     job = Job(run=["USER-TEXT"], env={"A": "USER-TEXT"}, launcher=launcher)
-    record = Record(
+    record = JobRecord(
         id="j",
         created=0,
         cluster="c",

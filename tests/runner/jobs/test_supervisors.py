@@ -5,10 +5,10 @@ import pytest
 
 from runner import ClusterError
 from runner.domain.records import Attempt
-from runner.jobs.job_store import Ledger
+from runner.jobs.job_store import JobStore
 from runner.jobs.supervisors import start_supervisors
 from runner.remote.agent import NodeError
-from runner.store.folder import Folder
+from runner.store.folder import FolderStore
 
 
 @pytest.mark.parametrize(
@@ -25,10 +25,10 @@ def test_why_a_node_could_not_start_is_stored(tmp_path, error, cause):
     async def refuse(*_, **__):
         raise error
 
-    store = Folder(tmp_path)
+    store = FolderStore(tmp_path)
     machines = SimpleNamespace(source=SimpleNamespace(store=store), call=refuse)
     submission = SimpleNamespace(record=SimpleNamespace(id="j", queue=None), secrets={})
     attempt, nodes = Attempt(number=0, started=0, nodes=[]), [SimpleNamespace(name="n0")]
     asyncio.run(start_supervisors(machines, submission, attempt, nodes, [{}]))
-    [failure] = asyncio.run(Ledger(store, "j").status(0, 0))["failures"]
+    [failure] = asyncio.run(JobStore(store, "j").status(0, 0))["failures"]
     assert (failure["node"], failure["cause"]) == ("n0", cause)

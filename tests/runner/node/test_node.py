@@ -91,7 +91,7 @@ def test_a_rank_speaks_through_its_outermost_python_that_is_not_a_launcher():
 )
 def test_a_container_gets_gpus_efa_and_the_host_network_and_secrets_by_name(engine, gpus):
     container = {"image": "image", "engine": engine, "args": []}
-    plan = containers.Plan(
+    plan = containers.ContainerPlan(
         engine, container, "c", ["/w"], ["TOKEN"], True, ["/dev/infiniband/uverbs0"], "1:1", "/w"
     )
     started = " ".join(plan.start("image"))

@@ -4,8 +4,8 @@ import time
 import pytest
 
 from runner.node.outputs import manifests
-from runner.node.outputs.folder_store import FolderStore
-from runner.node.outputs.mirror import Outputs
+from runner.node.outputs.folder_store import FolderObjects
+from runner.node.outputs.mirror import OutputMirror
 from runner.node.paths import JobKeys, NodeDir
 
 KEYS = JobKeys("job")
@@ -14,7 +14,7 @@ KEYS = JobKeys("job")
 class Node:
     def __init__(self, folder, store, attempt=0, rank=0):
         paths = NodeDir(folder / f"node{rank}").attempt("job", attempt)
-        self.folder, self.outputs = paths.output, Outputs(store, paths, rank)
+        self.folder, self.outputs = paths.output, OutputMirror(store, paths, rank)
         self.outputs.restore()
 
     def write(self, name, text="whole"):
@@ -30,7 +30,7 @@ class Node:
 
 @pytest.fixture
 def store(tmp_path):
-    return FolderStore(tmp_path / "store")
+    return FolderObjects(tmp_path / "store")
 
 
 def stored(store):

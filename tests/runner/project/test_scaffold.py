@@ -7,7 +7,7 @@ from infra.model.errors import BadInput
 from runner import Job
 from runner.project.origin import requirement_of
 from runner.project.scaffold import init
-from runner.pulumi_cli.config import Settings
+from runner.pulumi_cli.config import StackSettings
 
 
 def contents(folder):
@@ -20,8 +20,8 @@ def contents(folder):
 def test_what_it_writes_is_valid(tmp_path, folder, name):
     root = init(tmp_path / folder).root
     assert yaml.safe_load((root / "Pulumi.yaml").read_text())["name"] == name
-    assert Settings.of_file(root / "Pulumi.dev.yaml").config.ttl
-    assert Settings.of_file(root / "Pulumi.local.yaml").config.backend == "local"
+    assert StackSettings.of_file(root / "Pulumi.dev.yaml").config.ttl
+    assert StackSettings.of_file(root / "Pulumi.local.yaml").config.backend == "local"
     assert Job.from_file(root / "job.yaml").run
 
 

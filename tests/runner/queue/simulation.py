@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from runner.queue.scheduler import Budget, Machine, decide
+from runner.queue.scheduler import NodeSlots, PoolLimits, decide
 
 
 @dataclass
@@ -53,7 +53,7 @@ class Simulation:
         decision = decide(
             [job for job, _ in self.waiting.values()],
             [
-                Machine(
+                NodeSlots(
                     name,
                     n.pool,
                     self.pools[n.pool].slots,
@@ -64,7 +64,9 @@ class Simulation:
                 for name, n in self.nodes.items()
             ],
             [
-                Budget(name, p.slots, p.size, p.max_nodes, p.min_nodes, p.idle_timeout, p.trouble)
+                PoolLimits(
+                    name, p.slots, p.size, p.max_nodes, p.min_nodes, p.idle_timeout, p.trouble
+                )
                 for name, p in self.pools.items()
             ],
         )

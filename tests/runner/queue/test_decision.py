@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from runner.queue.scheduler import Budget, Machine, Placement, Waiting, decide
+from runner.queue.scheduler import NodeSlots, Placement, PoolLimits, WaitingJob, decide
 from tests.runner.queue.simulation import Pool, Simulation
 
 BOTH = ("spot", "backup")
@@ -10,49 +10,49 @@ BOTH = ("spot", "backup")
 
 def budgets(spot=0, backup=0, **spot_keys):
     return [
-        Budget("spot", 4, spot, 3, idle_timeout=60, **spot_keys),
-        Budget("backup", 4, backup, 3),
+        PoolLimits("spot", 4, spot, 3, idle_timeout=60, **spot_keys),
+        PoolLimits("backup", 4, backup, 3),
     ]
 
 
 def test_an_idle_node_in_a_later_pool_beats_a_new_one_in_the_first():
-    decision = decide([Waiting("a", BOTH)], [Machine("b0", "backup", 4, 4)], budgets(backup=1))
+    decision = decide([WaitingJob("a", BOTH)], [NodeSlots("b0", "backup", 4, 4)], budgets(backup=1))
     assert (decision.starts, decision.sizes) == ([Placement("a", "backup", ("b0",))], {})
 
 
 def test_booting_and_unborn_nodes_are_supply_and_small_jobs_share_one():
-    jobs = [Waiting(str(n), BOTH, slots=1) for n in range(9)]
-    decision = decide(jobs, [Machine("s0", "spot", 4, 4, ready=False)], budgets(spot=2))
+    jobs = [WaitingJob(str(n), BOTH, slots=1) for n in range(9)]
+    decision = decide(jobs, [NodeSlots("s0", "spot", 4, 4, ready=False)], budgets(spot=2))
     assert (decision.starts, decision.sizes) == ([], {"spot": 3})
 
 
 def test_a_job_is_never_split_over_pools():
-    machines = [Machine("s0", "spot", 4, 4), Machine("b0", "backup", 4, 4)]
-    decision = decide([Waiting("a", BOTH, nodes=2)], machines, budgets(1, 1))
+    machines = [NodeSlots("s0", "spot", 4, 4), NodeSlots("b0", "backup", 4, 4)]
+    decision = decide([WaitingJob("a", BOTH, nodes=2)], machines, budgets(1, 1))
     assert (decision.starts, decision.sizes, decision.kept) == ([], {"spot": 2}, ["s0"])
 
 
 def test_a_pool_without_capacity_yields_and_says_why():
-    jobs = [Waiting("a", BOTH, nodes=3), Waiting("b", BOTH, created=1)]
+    jobs = [WaitingJob("a", BOTH, nodes=3), WaitingJob("b", BOTH, created=1)]
     decision = decide(jobs, [], budgets(trouble="AWS has none"))
     assert decision.sizes == {"backup": 3}
     assert "pool 'spot' cannot grow: AWS has none" in decision.reasons["b"]
 
 
 def test_priority_beats_age():
-    jobs = [Waiting("old", ("spot",)), Waiting("urgent", ("spot",), priority=1, created=9)]
-    assert decide(jobs, [Machine("s0", "spot", 4, 4)], budgets(1)).starts[0].job == "urgent"
+    jobs = [WaitingJob("old", ("spot",)), WaitingJob("urgent", ("spot",), priority=1, created=9)]
+    assert decide(jobs, [NodeSlots("s0", "spot", 4, 4)], budgets(1)).starts[0].job == "urgent"
 
 
 def test_small_jobs_fill_the_slots_that_a_large_one_is_not_waiting_for():
     machines = [
-        Machine("s0", "spot", 4, 1),
-        Machine("s1", "spot", 4, 3),
-        Machine("s2", "spot", 4, 2),
+        NodeSlots("s0", "spot", 4, 1),
+        NodeSlots("s1", "spot", 4, 3),
+        NodeSlots("s2", "spot", 4, 2),
     ]
     jobs = [
-        Waiting("large", ("spot",), nodes=2),
-        *(Waiting(n, ("spot",), slots=1, created=1) for n in "xy"),
+        WaitingJob("large", ("spot",), nodes=2),
+        *(WaitingJob(n, ("spot",), slots=1, created=1) for n in "xy"),
     ]
     decision = decide(jobs, machines, budgets(3))
     assert decision.starts == [Placement("x", "spot", ("s0",))]
@@ -60,8 +60,10 @@ def test_small_jobs_fill_the_slots_that_a_large_one_is_not_waiting_for():
 
 
 def test_only_a_node_that_is_idle_and_unwanted_leaves():
-    machines = [Machine(f"s{n}", "spot", 4, free, idle_for=99) for n, free in enumerate((4, 4, 3))]
-    decision = decide([Waiting("a", ("spot",))], machines, budgets(3))
+    machines = [
+        NodeSlots(f"s{n}", "spot", 4, free, idle_for=99) for n, free in enumerate((4, 4, 3))
+    ]
+    decision = decide([WaitingJob("a", ("spot",))], machines, budgets(3))
     assert (decision.starts[0].nodes, decision.removals) == (("s0",), ["s1"])
     assert decide([], machines, budgets(3, min_nodes=3)).removals == []
 
@@ -76,7 +78,7 @@ def random_job(chance, name, pools, now):
     fitting = tuple(
         p for p in queue if pools[p].max_nodes >= nodes and pools[p].slots >= (slots or 0)
     )
-    return Waiting(name, fitting, nodes, slots, chance.randint(0, 1), now)
+    return WaitingJob(name, fitting, nodes, slots, chance.randint(0, 1), now)
 
 
 @pytest.mark.parametrize("batch", range(4))
@@ -111,10 +113,12 @@ def test_an_endless_stream_of_small_jobs_does_not_starve_a_large_one():
         world = Simulation({"a": Pool(slots=4, max_nodes=4)})
         for tick in range(20):
             if tick == 8:
-                world.submit(Waiting("large", ("a",), chance.randint(2, 4), created=world.now), 1)
+                world.submit(
+                    WaitingJob("large", ("a",), chance.randint(2, 4), created=world.now), 1
+                )
             for small in range(2):
                 world.submit(
-                    Waiting(f"{tick}.{small}", ("a",), slots=1, created=world.now + 0.5),
+                    WaitingJob(f"{tick}.{small}", ("a",), slots=1, created=world.now + 0.5),
                     chance.randint(1, 5),
                 )
             world.step()

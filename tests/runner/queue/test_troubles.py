@@ -2,12 +2,12 @@ import time
 
 from runner.domain.backend import NoCapacity
 from runner.domain.node import Node
-from runner.queue.backoff import NO_CAPACITY_PAUSE, Troubles
+from runner.queue.backoff import NO_CAPACITY_PAUSE, PoolBackoff
 from runner.remote.client import BootFailed
 
 
 def after_failed_boots(names):
-    troubles = Troubles("--stack dev")
+    troubles = PoolBackoff("--stack dev")
     for name in names:
         troubles.failed_to_boot(BootFailed(Node(name, "gpu", ""), "It broke.", ""), "first")
     return troubles
@@ -19,7 +19,7 @@ def pass_the_pause(monkeypatch):
 
 
 def test_a_refusal_pauses_a_pool(monkeypatch):
-    troubles = Troubles("")
+    troubles = PoolBackoff("")
     troubles.could_not_grow("gpu", NoCapacity("None left."))
     assert (troubles.of("gpu"), troubles.halted) == ("None left.", set())
     pass_the_pause(monkeypatch)

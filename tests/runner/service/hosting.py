@@ -6,9 +6,9 @@ import sysconfig
 from pathlib import Path
 
 from infra.model.outputs import read_cluster_output
-from runner.backends.aws.backend import AwsSource
+from runner.backends.aws.backend import AwsBackend
 from runner.progress import Progress
-from runner.remote.client import Machines
+from runner.remote.client import ClusterClient
 from runner.service.install import install
 from tests.infra.aws.accounts import account_of
 from tests.rig.paths import NODE_PATH
@@ -40,7 +40,7 @@ def installed(stack):
 
     async def run():
         output = read_cluster_output(outputs["cluster"], stack.name)
-        machines = Machines(AwsSource(output, outputs["ssh_private_key"]), Progress())
+        machines = ClusterClient(AwsBackend(output, outputs["ssh_private_key"]), Progress())
         try:
             return await install(machines)
         finally:

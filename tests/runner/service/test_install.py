@@ -12,9 +12,9 @@ import pytest
 from infra.aws.describe import Made, describe
 from infra.model.errors import BadInput
 from runner.backends.aws.instances import sample_node
-from runner.domain.backend import StackSource
+from runner.domain.backend import StackBackend
 from runner.progress import Progress
-from runner.remote.client import Machines
+from runner.remote.client import ClusterClient
 from runner.service import bundle, install
 from runner.service.server import from_inside
 from tests.infra.model.planning import config, plan
@@ -23,7 +23,7 @@ from tests.rig.paths import ROOT
 SCRIPT = Path(install.__file__).with_name("install.sh")
 
 
-class Described(StackSource):
+class Described(StackBackend):
     nodes = login = None
 
     def sample(self, pool):
@@ -51,7 +51,7 @@ def test_a_stack_with_no_home_is_told_what_to_do(described, said):
     source = Described(described, "")
     assert not install.has_home(source)
     with pytest.raises(BadInput, match=said) as refusal:
-        asyncio.run(install.install(Machines(source, Progress())))
+        asyncio.run(install.install(ClusterClient(source, Progress())))
     assert "`controller --stack dev`" in refusal.value.fix
 
 

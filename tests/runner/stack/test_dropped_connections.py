@@ -9,8 +9,8 @@ from runner import Cluster, ClusterError
 from runner.progress import Progress
 from runner.pulumi_cli import operations
 from runner.pulumi_cli import project as cli
-from runner.pulumi_cli.operations import State
-from runner.pulumi_cli.project import Project
+from runner.pulumi_cli.operations import StackState
+from runner.pulumi_cli.project import PulumiProject
 
 _buckets = (f"state-{number}" for number in itertools.count())
 
@@ -36,7 +36,7 @@ def key(cloud, cloud_project, monkeypatch):
 
 @pytest.mark.slow
 def test_a_stack_is_made_read_and_destroyed_through_lost_replies(cloud, cloud_project, key):
-    project = Project()
+    project = PulumiProject()
 
     def despite(action, work):
         cloud.cut_replies(action, 2)
@@ -48,7 +48,7 @@ def test_a_stack_is_made_read_and_destroyed_through_lost_replies(cloud, cloud_pr
     despite(
         "kms:Decrypt", lambda: asyncio.run(operations.operate(project, "local", Progress(), "up"))
     )
-    assert State.read(project, "local").deployment["secrets_providers"]["state"]["url"] == key
+    assert StackState.read(project, "local").deployment["secrets_providers"]["state"]["url"] == key
     for action in ("kms:Decrypt", "s3:GetObject"):
         assert despite(action, lambda: project.outputs("local"))["cluster"]["stack"] == "local"
     assert cloud_project.processes() != []
@@ -60,26 +60,26 @@ def test_a_stack_is_made_read_and_destroyed_through_lost_replies(cloud, cloud_pr
 def test_a_stack_that_never_gets_its_key_is_not_left_half_made(cloud, key):
     cloud.cut_replies("kms:Encrypt", 99)
     with pytest.raises(ClusterError, match=r"(?s)KMS: Encrypt.*connection dropped"):
-        Project().create_stack("local", key)
+        PulumiProject().create_stack("local", key)
     assert len(cloud.calls("kms:Encrypt")) == 3
-    assert State.find(Project(), "local") is None
+    assert StackState.find(PulumiProject(), "local") is None
 
 
 @pytest.mark.slow
 def test_a_stack_that_is_refused_its_key_is_not_left_half_made(cloud, key):
     cloud.fail("kms:Encrypt", "AccessDeniedException")
     with pytest.raises(ClusterError, match="AccessDenied"):
-        Project().create_stack("local", key)
+        PulumiProject().create_stack("local", key)
     assert len(cloud.calls("kms:Encrypt")) == 1
-    assert State.find(Project(), "local") is None
+    assert StackState.find(PulumiProject(), "local") is None
 
 
 @pytest.mark.slow
 def test_a_stack_that_was_there_already_is_kept(key):
-    Project().create_stack("local", key)
+    PulumiProject().create_stack("local", key)
     with pytest.raises(ClusterError, match="already exists"):
-        Project().create_stack("local", key)
-    assert State.find(Project(), "local") is not None
+        PulumiProject().create_stack("local", key)
+    assert StackState.find(PulumiProject(), "local") is not None
 
 
 CLOSED = "error: read tcp 127.0.0.1:1->127.0.0.1:2: use of closed network connection"
@@ -103,5 +103,5 @@ def test_only_a_drop_before_any_step_is_tried_again(tmp_path, monkeypatch, said,
     (tmp_path / "pulumi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     with pytest.raises(ClusterError, match=said.rpartition(": ")[2]):
-        asyncio.run(operations.operate(Project(tmp_path), "dev", Progress(), "up"))
+        asyncio.run(operations.operate(PulumiProject(tmp_path), "dev", Progress(), "up"))
     assert (tmp_path / "tries").read_text().count("try") == tries

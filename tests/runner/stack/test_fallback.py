@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from infra.model.pinned import Choice
-from runner.backends.aws.fallback import Search
+from runner.backends.aws.fallback import FallbackSearch
 
 
 def at(zone, kind="big", market="on-demand"):
@@ -14,7 +14,7 @@ def everywhere(zones, *kind):
 
 
 def test_zones_come_before_types_and_a_quota_skips_the_type():
-    search = Search({"gpu": everywhere("abc") + everywhere("abc", "small")})
+    search = FallbackSearch({"gpu": everywhere("abc") + everywhere("abc", "small")})
     search.refuse("gpu", at("a"))
     assert search.move({"gpu": at("a")}, {"gpu"}) == {"gpu": at("b")}
     search.refuse("gpu", at("b"), in_every_zone=True)
@@ -22,28 +22,28 @@ def test_zones_come_before_types_and_a_quota_skips_the_type():
 
 
 def test_the_head_follows_to_a_zone_that_suits_both():
-    search = Search({"gpu": everywhere("abc"), "head": everywhere("ac"), "web": [at(None)]})
+    search = FallbackSearch({"gpu": everywhere("abc"), "head": everywhere("ac"), "web": [at(None)]})
     search.refuse("gpu", at("a"))
     current = {"gpu": at("a"), "head": at("a"), "web": at(None)}
     assert search.move(current, {"gpu"}) == {"gpu": at("c"), "head": at("c")}
 
 
 def test_the_head_keeps_its_nodes_when_only_the_market_changes():
-    search = Search({"gpu": [at("a", market="spot"), at("a")], "head": everywhere("ab")})
+    search = FallbackSearch({"gpu": [at("a", market="spot"), at("a")], "head": everywhere("ab")})
     current = {"gpu": at("a", market="spot"), "head": at("a")}
     search.refuse("gpu", current["gpu"])
     assert search.move(current, {"gpu"}) == {"gpu": at("a")}
 
 
 def test_pools_part_only_when_no_zone_suits_both():
-    search = Search({"gpu": everywhere("ab"), "head": everywhere("a")})
+    search = FallbackSearch({"gpu": everywhere("ab"), "head": everywhere("a")})
     search.refuse("gpu", at("a"))
     assert search.move({"gpu": at("a"), "head": at("a")}, {"gpu"}) == {"gpu": at("b")}
 
 
 @given(st.dictionaries(st.sampled_from("xyz"), st.sets(st.sampled_from("abcd")), min_size=1))
 def test_it_ends_and_finds_a_common_zone_whenever_there_is_one(has_room):
-    search = Search({pool: everywhere("abcd") for pool in has_room})
+    search = FallbackSearch({pool: everywhere("abcd") for pool in has_room})
     current, tried = dict.fromkeys(has_room, at("a")), set()
     while short := {pool for pool in has_room if current[pool].zone not in has_room[pool]}:
         for pool in short:

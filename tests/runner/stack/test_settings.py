@@ -6,8 +6,8 @@ import yaml
 from infra.model.errors import BadInput
 from runner.backends.aws.access import seconds_in
 from runner.pulumi_cli import config
-from runner.pulumi_cli.config import Settings
-from runner.pulumi_cli.project import Project, check_name
+from runner.pulumi_cli.config import StackSettings
+from runner.pulumi_cli.project import PulumiProject, check_name
 
 POOLS = {"gpu": {"instanceType": "g6.8xlarge", "nodes": 2}}
 
@@ -22,7 +22,7 @@ POOLS = {"gpu": {"instanceType": "g6.8xlarge", "nodes": 2}}
 )
 def test_a_config_file_may_have_any_of_three_shapes(tmp_path, document):
     (tmp_path / "file").write_text(json.dumps(document))
-    read = Settings.of_file(tmp_path / "file")
+    read = StackSettings.of_file(tmp_path / "file")
     assert (read.values["aws:region"], read.config.pools["gpu"].nodes) == ("eu-west-1", 2)
 
 
@@ -30,7 +30,7 @@ def test_a_config_file_may_have_any_of_three_shapes(tmp_path, document):
 def test_a_file_that_is_no_config_is_named(tmp_path, text):
     (tmp_path / "file").write_text(text)
     with pytest.raises(BadInput, match=str(tmp_path / "file")):
-        Settings.of_file(tmp_path / "file")
+        StackSettings.of_file(tmp_path / "file")
 
 
 def test_writing_replaces_our_keys_alone_and_reads_back_the_same(tmp_path):
@@ -42,9 +42,9 @@ def test_writing_replaces_our_keys_alone_and_reads_back_the_same(tmp_path):
         "pools": {"gpu": POOLS["gpu"] | {"efa": False, "disk": 500, "idle_timeout": "5m"}},
         "job_defaults": {"env": {"PYTHON": "3.10"}},
     }
-    checked = Settings.parse(config.namespaced(given), "here").config
-    config.write_config(Project(tmp_path), "dev", given, checked)
-    read = Settings.of_file(file)
+    checked = StackSettings.parse(config.namespaced(given), "here").config
+    config.write_config(PulumiProject(tmp_path), "dev", given, checked)
+    read = StackSettings.of_file(file)
     assert read.config == checked
     assert (read.values["aws:profile"], read.values["aws:region"]) == ("lab", "eu-west-1")
     assert yaml.safe_load(file.read_text())["encryptionsalt"] == "salt"

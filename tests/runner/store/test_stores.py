@@ -10,24 +10,24 @@ import pytest
 
 from infra.model.paths import muster_home
 from runner import BadInput, Cluster
-from runner.backends.store_only import ArchiveSource
+from runner.backends.store_only import StoreOnlyBackend
 from runner.domain.records import Attempt
 from runner.domain.store import StoreError, StoreOutage
 from runner.jobs import outputs
-from runner.jobs.job_store import Ledger
-from runner.jobs.queue_store import Board, Notes
+from runner.jobs.job_store import JobStore
+from runner.jobs.queue_store import ControllerNotes, QueueStore
 from runner.node import logformat
-from runner.store.folder import Folder
-from runner.store.s3 import S3
+from runner.store.folder import FolderStore
+from runner.store.s3 import S3Store
 
 
 @pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.slow)])
 def store(request):
     if request.param == "folder":
-        made = Folder(muster_home() / "store" / "project" / "stack")
+        made = FolderStore(muster_home() / "store" / "project" / "stack")
     else:
         cloud = request.getfixturevalue("shared_cloud")
-        made = S3(f"s3://ours/{os.urandom(4).hex()}/stack", cloud.client("s3"), cloud.account)
+        made = S3Store(f"s3://ours/{os.urandom(4).hex()}/stack", cloud.client("s3"), cloud.account)
     made.prepare()
     return made
 
@@ -47,7 +47,10 @@ def test_objects_are_put_listed_copied_and_deleted(store):
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["get", "download"])
 def test_a_reply_that_breaks_off_is_asked_for_again_and_then_is_an_outage(cloud, tmp_path, how):
-    store, file = S3(f"s3://cut-{how}/stack", cloud.client("s3"), cloud.account), tmp_path / "log"
+    store, file = (
+        S3Store(f"s3://cut-{how}/stack", cloud.client("s3"), cloud.account),
+        tmp_path / "log",
+    )
     store.prepare()
     store.put("log", b"every line")
 
@@ -69,25 +72,26 @@ def test_a_reply_that_breaks_off_is_asked_for_again_and_then_is_an_outage(cloud,
 def test_of_many_who_race_for_an_attempt_exactly_one_wins(store):
     def race(token):
         return asyncio.run(
-            Ledger(store, "j").win(Attempt(number=0, started=0, nodes=[], token=str(token)))
+            JobStore(store, "j").win(Attempt(number=0, started=0, nodes=[], token=str(token)))
         )
 
     with ThreadPoolExecutor(8) as pool:
         won = list(pool.map(race, range(8)))
     assert won.count(True) == 1
-    assert asyncio.run(Ledger(store, "j").attempt(0)).token == str(won.index(True))
+    assert asyncio.run(JobStore(store, "j").attempt(0)).token == str(won.index(True))
 
 
 def test_the_queue_lists_only_its_own_unfinished_jobs(store):
     ours, recreated = (
-        Board(SimpleNamespace(store=store, identity=name, nodes_reach_store=True)) for name in "ab"
+        QueueStore(SimpleNamespace(store=store, identity=name, nodes_reach_store=True))
+        for name in "ab"
     )
 
     async def use():
         for job_id in ("1", "2"):
             store.put(ours.marker(job_id), b"")
         await ours.drop("1")
-        await ours.put_notes(Notes(reasons={"why": ["2"]}))
+        await ours.put_notes(ControllerNotes(reasons={"why": ["2"]}))
         return await ours.job_ids(), await recreated.job_ids(), (await ours.notes()).reasons
 
     assert asyncio.run(use()) == ({"2"}, set(), {"why": ["2"]})
@@ -138,20 +142,20 @@ def put_version_1(store):
 
 def test_a_job_resumes_from_another_stack_and_keeps_its_own_copy(store, tmp_path):
     put_version_1(store)
-    if isinstance(store, S3):
-        other = S3(store.url + "2", store._client, store._owner)
+    if isinstance(store, S3Store):
+        other = S3Store(store.url + "2", store._client, store._owner)
     else:
-        other = Folder(store.root.with_name("other"))
+        other = FolderStore(store.root.with_name("other"))
     earlier = asyncio.run(outputs.find_earlier(other, "20260101-000000-aaaaaa"))
-    outputs.inherit(Ledger(other, "new"), earlier, outputs.outputs_to_resume(earlier))
+    outputs.inherit(JobStore(other, "new"), earlier, outputs.outputs_to_resume(earlier))
     store.delete_all(ROOT)
-    (file,) = outputs.fetch(Ledger(other, "new"), tmp_path / "out")
+    (file,) = outputs.fetch(JobStore(other, "new"), tmp_path / "out")
     assert file.read_bytes() == b"42"
 
 
 def test_version_1_of_a_job_opens_and_a_later_one_is_refused(store, tmp_path):
     put_version_1(store)
-    source = ArchiveSource((store, None), "", BadInput("no nodes"), "")
+    source = StoreOnlyBackend((store, None), "", BadInput("no nodes"), "")
     with Cluster(Cluster._async_class(source)) as cluster:
         handle = cluster.job()
         assert (handle.text(), handle.wait().state) == ("[n rank 0] hello\n", "succeeded")
@@ -164,7 +168,7 @@ def test_version_1_of_a_job_opens_and_a_later_one_is_refused(store, tmp_path):
 @pytest.mark.slow
 def test_our_bucket_is_made_private_and_encrypted_and_nobody_elses_is_made(shared_cloud):
     client = shared_cloud.client("s3")
-    S3("s3://fresh/p", client, shared_cloud.account).prepare()
+    S3Store("s3://fresh/p", client, shared_cloud.account).prepare()
     assert all(
         client.get_public_access_block(Bucket="fresh")["PublicAccessBlockConfiguration"].values()
     )
@@ -172,4 +176,4 @@ def test_our_bucket_is_made_private_and_encrypted_and_nobody_elses_is_made(share
         "Rules"
     ]
     with pytest.raises(StoreError, match="s3://theirs/p"):
-        S3("s3://theirs/p", client).prepare()
+        S3Store("s3://theirs/p", client).prepare()
