@@ -64,7 +64,7 @@ def calls_per_round(finished_jobs: tuple[int, ...]) -> list[int]:
         async def measure() -> list[int]:
             counts, made = [], 0
             async with AsyncCluster.from_stack("dev") as cluster:
-                board, controller = QueueStore(cluster._source), Controller(cluster._machines)
+                board, controller = QueueStore(cluster._backend), Controller(cluster._client)
                 await cluster.wait_ready()
                 for count in finished_jobs:
                     job = Job(run=["echo", "{n}"], workdir="examples")

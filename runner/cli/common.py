@@ -104,11 +104,11 @@ def open_cluster(
     from runner.cli.display import progress
 
     # Before the import, which it overlaps with its wait for Pulumi.
-    source = None if hosts or store else open_stack(stack, results_only=results_only)
+    backend = None if hosts or store else open_stack(stack, results_only=results_only)
     from runner import AsyncCluster, Cluster
 
-    if source:
-        return Cluster(AsyncCluster(source, progress()))
+    if backend:
+        return Cluster(AsyncCluster(backend, progress()))
     if hosts:
         return Cluster.from_hosts(hosts, ssh_config=ssh_config, progress=progress())
     return Cluster.from_store(str(store), progress=progress())

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _SHOWN_AFTER = 0.3
 _LINE_EVERY = 3.0
-_READER_PATIENCE = 1.0
+_READER_TIMEOUT = 1.0
 
 
 class TerminalProgress(Progress):
@@ -65,7 +65,7 @@ class TerminalProgress(Progress):
         with suppress(RuntimeError):  # the program is ending
             doing = self._writer.submit(step)
             stalled = self._overdue and not self._overdue.done()
-            if not stalled and wait([doing], _READER_PATIENCE).not_done:
+            if not stalled and wait([doing], _READER_TIMEOUT).not_done:
                 self._overdue = doing
 
     def _draw(self) -> None:

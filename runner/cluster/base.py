@@ -19,37 +19,37 @@ from runner.remote.command import Result
 
 
 class AsyncBase:
-    def __init__(self, source: Backend, progress: Progress | None = None) -> None:
-        self._source = source
+    def __init__(self, backend: Backend, progress: Progress | None = None) -> None:
+        self._backend = backend
         self._progress = progress or Progress()
-        self._machines = ClusterClient(source, self._progress)
+        self._client = ClusterClient(backend, self._progress)
         self._closing = AsyncExitStack()
 
     @property
     def flags(self) -> str:
         """What names this cluster on the command line."""
-        return self._source.flags
+        return self._backend.flags
 
     async def close(self) -> None:
         await self._closing.aclose()
-        await self._machines.close()
+        await self._client.close()
 
     async def nodes(self) -> list[Node]:
         """The live nodes, each once, in a stable order with the chief first."""
-        return await self._source.nodes()
+        return await self._backend.nodes()
 
     async def chief(self) -> Node:
-        return (await self._machines.select(None))[0]
+        return (await self._client.select(None))[0]
 
     async def wait_ready(self, on: str | Iterable[str] | None = None) -> list[Node]:
         """Waits until the nodes have booted, and names the one that cannot."""
-        return await self._machines.ready(await self._machines.select(on))
+        return await self._client.ready(await self._client.select(on))
 
     async def hostfile(self, format: str = "openmpi", on: str | Iterable[str] | None = None) -> str:
         """`openmpi`, `mpich`, `deepspeed`, `plain` or `json`. Connects only to count slots."""
-        render, nodes = renderer(format), ring_order(await self._machines.select(on))
+        render, nodes = renderer(format), ring_order(await self._client.select(on))
         unknown = [node for node in nodes if node.slots is None and format.lower() != "plain"]
-        counted = {node.name: node.slots for node in await self._machines.ready(unknown)}
+        counted = {node.name: node.slots for node in await self._client.ready(unknown)}
         return render([node.with_slots(counted.get(node.name, node.slots)) for node in nodes])
 
     async def run(
@@ -73,18 +73,18 @@ class AsyncBase:
             script = remote.script_for(command, variables, node.activate)
             try:
                 await self._connect(node)
-                return await remote.run(self._machines.connections, node, script, output, timeout)
+                return await remote.run(self._client.connections, node, script, output, timeout)
             except ClusterError as error:
                 return Result(node, error.exit_code, error=about(node, error))
 
-        nodes = await self._machines.select(on)
+        nodes = await self._client.select(on)
         async with flushing(output):
             return await gather_or_cancel(map(on_node, nodes))
 
     async def _connect(self, node: Node) -> None:
         """Waits for a node that is booting."""
         try:
-            await self._machines.reach(node, lambda: self._machines.connections.get(node))
+            await self._client.reach(node, lambda: self._client.connections.get(node))
         finally:
             self._progress.waiting(None)
 

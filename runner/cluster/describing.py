@@ -10,12 +10,12 @@ from runner.spec.resource_spec import ResourceSpec
 class AsyncDescribing(AsyncBase):
     async def spec(self) -> ResourceSpec:
         """What is known without connecting to any node."""
-        nodes = await self._machines.select(None)
-        return ResourceSpec.of(await probe.stated(self._machines, nodes))
+        nodes = await self._client.select(None)
+        return ResourceSpec.of(await probe.stated(self._client, nodes))
 
     async def probe(self) -> ResourceSpec:
         """The spec, after asking each node for its devices and their links."""
-        specs, _ = await probe.probed(self._machines, await self._machines.select(None))
+        specs, _ = await probe.probed(self._client, await self._client.select(None))
         return ResourceSpec.of(specs)
 
     async def measure(self, *, seconds: float = 0.5, rounds: int = 15) -> ResourceSpec:
@@ -25,9 +25,9 @@ class AsyncDescribing(AsyncBase):
         """
         if not 0 < seconds <= 600 or rounds < 1:
             raise BadInput("Measuring needs 1 or more rounds, of above 0 and up to 600 seconds.")
-        specs, ready = await probe.probed(self._machines, await self._machines.select(None))
+        specs, ready = await probe.probed(self._client, await self._client.select(None))
         nodes = {spec.host: node for spec, node in zip(specs, ready, strict=True)}
-        results = await measure.measure(self._machines, nodes, seconds, rounds)
+        results = await measure.measure(self._client, nodes, seconds, rounds)
         return ResourceSpec.of(specs, results)
 
 

@@ -30,14 +30,14 @@ class AsyncEveryday(AsyncBase):
     ) -> list[Copied]:
         """Copies a file or folder to every node, to where `cp -r` would put it."""
         local, remote = os.fspath(source), _named(destination)
-        connections = self._machines.connections
+        connections = self._client.connections
         copy.check_source(local)
 
         async def locate(node: Node) -> Copied:
             return Copied(node, await copy.locate(connections, node, local, remote))
 
         # All decide first. On a shared disk, one would take another's copy for the folder to fill.
-        places = {c.node: c for c in await self._on_each(await self._machines.select(on), locate)}
+        places = {c.node: c for c in await self._on_each(await self._client.select(on), locate)}
 
         async def send(node: Node) -> Copied:
             return await copy.put(connections, node, local, str(places[node].path))
@@ -47,9 +47,9 @@ class AsyncEveryday(AsyncBase):
 
     async def get(self, source: PathLike, folder: PathLike = ".", *, on: On = None) -> list[Copied]:
         """Copies a file or folder from every node into `folder/NODE/`."""
-        remote, local, connections = _named(source), Path(folder), self._machines.connections
+        remote, local, connections = _named(source), Path(folder), self._client.connections
         copy.check_folder(local)
-        nodes = await self._machines.select(on)
+        nodes = await self._client.select(on)
         return await self._on_each(nodes, lambda n: copy.get(connections, n, remote, local))
 
     async def ssh_command(
@@ -66,7 +66,7 @@ class AsyncEveryday(AsyncBase):
     async def ssh_options(self, on: On = None) -> dict[str, openssh.Options]:
         """`ssh_config` as data: each node's keywords, with their values."""
         gateways: dict[str, Route] = {}
-        first, *rest = await self._machines.select(on)
+        first, *rest = await self._client.select(on)
         routes = [await self._route(first, gateways)]
         routes += await gather_or_cancel(self._route(node, gateways) for node in rest)
         return {route.name: openssh.options_for(route) for route in routes}
@@ -83,22 +83,22 @@ class AsyncEveryday(AsyncBase):
         check_port(local_port or 0, lowest=0)
         node = await self._only(on)
         await self._connect(node)
-        forward = AsyncForward(self._machines.connections, node, port, self._progress)
+        forward = AsyncForward(self._client.connections, node, port, self._progress)
         self._closing.push_async_callback(forward.close)
         await forward.open(local_port)
         return forward
 
     async def doctor(self, on: On = None) -> Report:
         """Checks the nodes as they are now, without waiting for any to boot."""
-        nodes = await self._machines.select(on)
+        nodes = await self._client.select(on)
         self._progress.waiting(f"Examining {plural(len(nodes), 'node')}")
         try:
-            return await examine(self._machines, nodes)
+            return await examine(self._client, nodes)
         finally:
             self._progress.waiting(None)
 
     async def _only(self, name: str | None) -> Node:
-        nodes = await self._machines.select("chief" if name is None else [name])
+        nodes = await self._client.select("chief" if name is None else [name])
         if len(nodes) != 1:
             raise BadInput(
                 f"'{name}' is {plural(len(nodes), 'node')}, and this needs one.",
@@ -110,10 +110,10 @@ class AsyncEveryday(AsyncBase):
 
     async def _route(self, node: Node, gateways: dict[str, Route]) -> Route:
         try:
-            login = await self._machines.reach(node, lambda: self._source.login(node))
+            login = await self._client.reach(node, lambda: self._backend.login(node))
         finally:
             self._progress.waiting(None)
-        route = replace(await self._machines.connections.routes.of(login), name=node.name)
+        route = replace(await self._client.connections.routes.of(login), name=node.name)
         if gateway := login.gateway:
             if gateway.name not in gateways:
                 gateways[gateway.name] = await self._route(gateway, gateways)

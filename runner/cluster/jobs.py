@@ -27,19 +27,19 @@ class AsyncJobs(AsyncBase):
         """
         from runner.jobs.launch import launch
 
-        return await launch(self._machines, job, resume, down)
+        return await launch(self._client, job, resume, down)
 
     async def dry_run(self, job: Job, *, resume: str | None = None) -> list[Task]:
         """The tasks that `launch` would send, one per node."""
         from runner.jobs.launch import dry_run
 
-        return await dry_run(self._machines, job, resume)
+        return await dry_run(self._client, job, resume)
 
     async def jobs(self) -> list[JobInfo]:
         """Oldest first."""
         from runner.jobs.queue_store import WaitReasons
 
-        reasons = WaitReasons(self._source)
+        reasons = WaitReasons(self._backend)
         return await gather_or_cancel(
             self._handle(record, reasons).info() for record in await self._records()
         )
@@ -51,38 +51,38 @@ class AsyncJobs(AsyncBase):
         if (
             wanted
             and JOB_ID.fullmatch(wanted)
-            and (record := await JobStore(self._source.store, wanted).record())
+            and (record := await JobStore(self._backend.store, wanted).record())
         ):
             return self._handle(record)
         records = await self._records()
         if wanted is not None:
-            return self._handle(matching(records, wanted, self._source.name))
+            return self._handle(matching(records, wanted, self._backend.name))
         if not records:
-            raise BadInput(f"There is no job in {self._source.name}.", "Start one with `launch`.")
+            raise BadInput(f"There is no job in {self._backend.name}.", "Start one with `launch`.")
         return self._handle(records[-1])
 
     def _handle(self, record: JobRecord, reasons: WaitReasons | None = None) -> AsyncJobHandle:
         from runner.jobs.driver import JobDriver
         from runner.jobs.handle import AsyncJobHandle
 
-        return AsyncJobHandle(self._machines, JobDriver(self._machines, record), reasons)
+        return AsyncJobHandle(self._client, JobDriver(self._client, record), reasons)
 
     async def _records(self) -> list[JobRecord]:
         from runner.jobs.job_store import JobStore, all_records
         from runner.jobs.queue_store import QueueStore
 
-        records = await all_records(self._source.store)
-        if self._source.nodes_reach_store:
+        records = await all_records(self._backend.store)
+        if self._backend.nodes_reach_store:
             return records
         # All hostfiles share one store.
         firsts = await gather_or_cancel(
-            JobStore(self._source.store, r.id).attempt(0) for r in records
+            JobStore(self._backend.store, r.id).attempt(0) for r in records
         )
         return [
             record
             for record, first in zip(records, firsts, strict=True)
-            if QueueStore(self._source).lists(record)
-            or (first and self._source.owns(record.cluster, [m.name for m in first.nodes]))
+            if QueueStore(self._backend).lists(record)
+            or (first and self._backend.owns(record.cluster, [m.name for m in first.nodes]))
         ]
 
 

@@ -79,14 +79,14 @@ class AsyncLifecycle(AsyncBase):
         async def start() -> Self:
             from runner.stack.up import Up
 
-            project, patience = (
+            project, timeout = (
                 PulumiProject(project_dir),
                 None if wait is None else access.seconds_in(wait),
             )
             name = await asyncio.to_thread(project.named, stack)
             up = Up(project, name, progress or Progress(), ephemeral)
             try:
-                cluster = cls(await up.run(config, patience), progress)
+                cluster = cls(await up.run(config, timeout), progress)
             except BaseException:
                 await up.undo()
                 raise
@@ -122,7 +122,7 @@ class AsyncLifecycle(AsyncBase):
 
     async def status(self) -> Status:
         """Nodes, pools, time left and cost. It connects to no node."""
-        return await status_of(self._source, self._progress)
+        return await status_of(self._backend, self._progress)
 
     async def scale(
         self, count: int, pool: str | None = None, *, wait: Span | None = None, force: bool = False
@@ -133,16 +133,16 @@ class AsyncLifecycle(AsyncBase):
         """
         from runner.stack.scale import scale
 
-        patience = None if wait is None else access.seconds_in(wait)
-        return await scale(self._machines, count, pool, patience, force)
+        timeout = None if wait is None else access.seconds_in(wait)
+        return await scale(self._client, count, pool, timeout, force)
 
     async def extend(self, by: Span) -> datetime:
         """Postpones the deadline, and returns the new one."""
-        return await access.extend(self._source, by)
+        return await access.extend(self._backend, by)
 
     async def allow(self, address: str | None = None, duration: Span = "12h") -> Allowed:
         """Opens SSH for a while to an address or range, by default your own."""
-        return await access.allow(self._source, address, duration, self._progress)
+        return await access.allow(self._backend, address, duration, self._progress)
 
 
 class Lifecycle(Base):

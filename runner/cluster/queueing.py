@@ -46,8 +46,8 @@ class AsyncQueueing(AsyncJobs):
         """Queues a job for every combination of values. They share a `group`."""
         from runner.queue import submit
 
-        shared, records = await submit.plan(self._machines, job, priority, sweep, down)
-        handles = await submit.submit(self._machines, shared, records, resume)
+        shared, records = await submit.plan(self._client, job, priority, sweep, down)
+        handles = await submit.submit(self._client, shared, records, resume)
         if not await self.ensure_controller():
             self._progress.warn(
                 "No controller is alive, and nothing starts without one: run `controller "
@@ -61,12 +61,12 @@ class AsyncQueueing(AsyncJobs):
         """The records that `submit` would store."""
         from runner.queue import submit
 
-        return (await submit.plan(self._machines, job, priority, sweep))[1]
+        return (await submit.plan(self._client, job, priority, sweep))[1]
 
     async def group(self, group: str) -> list[AsyncJobHandle]:
         from runner.queue.submit import members_of
 
-        return [self._handle(record) for record in await members_of(self._source.store, group)]
+        return [self._handle(record) for record in await members_of(self._backend.store, group)]
 
     async def wait_group(self, group: str) -> list[Outcome]:
         # One after another: the controller does the running, and we need not poll for them all.
@@ -82,28 +82,28 @@ class AsyncQueueing(AsyncJobs):
         """Runs the controller here: for ever, or until no job and no idle node is left."""
         from runner.queue.controller import Controller
 
-        await Controller(self._machines).run(until_idle)
+        await Controller(self._client).run(until_idle)
 
     async def retry_pools(self) -> None:
         """Has every controller try again the pools whose nodes kept failing to boot."""
-        await self._board().ask_to_retry()
+        await self._queue_store().ask_to_retry()
 
     async def install_controller(self) -> str:
         """Makes the controller a service on the gateway or the head, and returns its name."""
         from runner.service.install import install
 
-        return await install(self._machines)
+        return await install(self._client)
 
     async def ensure_controller(self) -> bool:
         """Whether one is alive, after installing it where the stack has a machine for it."""
-        if (await self._board().notes()).alive:
+        if (await self._queue_store().notes()).alive:
             return True
-        if not self._source.boots:
+        if not self._backend.boots:
             return False
         from runner.service.install import has_home
 
         try:
-            if has_home(self._source):
+            if has_home(self._backend):
                 self._progress.note(
                     f"The controller now runs on {await self.install_controller()}."
                 )
@@ -115,23 +115,23 @@ class AsyncQueueing(AsyncJobs):
     async def queue_state(self) -> QueueState:
         from runner.jobs.job_store import JobStore
 
-        board = self._board()
-        notes, ids = await board.notes(), await board.job_ids()
+        queue_store = self._queue_store()
+        notes, ids = await queue_store.notes(), await queue_store.job_ids()
         if notes.alive:
             waiting = {
                 why: count for why, jobs in notes.reasons.items() if (count := len(ids & set(jobs)))
             }
         else:
             started = await gather_or_cancel(
-                JobStore(self._source.store, job_id).attempt(0) for job_id in ids
+                JobStore(self._backend.store, job_id).attempt(0) for job_id in ids
             )
             waiting = {"for a controller": started.count(None)} if None in started else {}
         return QueueState(notes.alive, waiting, len(ids) - sum(waiting.values()))
 
-    def _board(self) -> QueueStore:
+    def _queue_store(self) -> QueueStore:
         from runner.jobs.queue_store import QueueStore
 
-        return QueueStore(self._source)
+        return QueueStore(self._backend)
 
 
 class Queueing(Jobs):

@@ -68,7 +68,8 @@ def clocks(readings: Readings) -> Iterator[Finding]:
 def disk(readings: Readings) -> Iterator[Finding]:
     for each in readings:
         if each.disk_free < DISK_LOW_BELOW:
-            message = f"{format_bytes(each.disk_free)} of {format_bytes(each.disk_total)} is free for jobs."
+            free, total = format_bytes(each.disk_free), format_bytes(each.disk_total)
+            message = f"{free} of {total} is free for jobs."
             fix = "Free some space (`rm JOB` removes an old job), or raise the pool's `disk.gb`."
             status: Severity = "problem" if each.disk_free < DISK_FULL_BELOW else "warning"
             yield _fault("disk", each, message, fix, status)

@@ -33,7 +33,7 @@ class _Contact:
     port: int
 
 
-async def examine(machines: ClusterClient, nodes: Sequence[Node]) -> Report:
+async def examine(client: ClusterClient, nodes: Sequence[Node]) -> Report:
     faults: dict[str, Finding] = {}
     turns = asyncio.Semaphore(_EXAMINED_AT_ONCE)
 
@@ -47,15 +47,15 @@ async def examine(machines: ClusterClient, nodes: Sequence[Node]) -> Report:
         except NodeNotReady as error:
             message = f"Cannot reach it: {error.message}."
             timed_out = isinstance(error, Unreachable) and error.timed_out
-            fix = await machines.source.why_unreachable(node, timed_out)
+            fix = await client.backend.why_unreachable(node, timed_out)
         except ClusterError as error:
-            message, fix = error.message, error.fix or f"See `status {machines.source.flags}`."
+            message, fix = error.message, error.fix or f"See `status {client.backend.flags}`."
         faults[node.name] = Finding("ssh", "problem", (node.name,), message, fix)
         return None
 
     async def meet(node: Node) -> _Contact:
-        agent = await machines.agent(node)
-        if machines.source.boots and (boot := await agent.call("boot"))["state"] != "ready":
+        agent = await client.agent(node)
+        if client.backend.boots and (boot := await agent.call("boot"))["state"] != "ready":
             faults[node.name] = _not_booted(node, boot)
         facts = await agent.call("facts", accelerators=False)
         return _Contact(node, agent, facts, await agent.call("listen"))

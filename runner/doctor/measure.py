@@ -18,7 +18,7 @@ from runner.spec.measurements import Measurement, rounds
 
 
 async def measure(
-    machines: ClusterClient, nodes: Mapping[str, Node], seconds: float, most_rounds: int
+    client: ClusterClient, nodes: Mapping[str, Node], seconds: float, most_rounds: int
 ) -> list[Measurement]:
     """`nodes` are ready, so they have our code, and are keyed by the name to report."""
     command = f"exec python3 -I -S ~/.muster/code/{package()[0]}/muster_node/bin/measure.py"
@@ -36,13 +36,13 @@ async def measure(
         except broken():
             pass
         raise ClusterError(
-            f"Lost {nodes[host].name} while measuring.", f"Run `doctor {machines.source.flags}`."
+            f"Lost {nodes[host].name} while measuring.", f"Run `doctor {client.backend.flags}`."
         )
 
     async def start(host: str) -> None:
         node = nodes[host]
-        opening = machines.connections.session
-        sessions[host] = await machines.reach(
+        opening = client.connections.session
+        sessions[host] = await client.reach(
             node, lambda: stack.enter_async_context(opening(node, command))
         )
         if "error" in (reply := await ask(host, host)):
@@ -58,10 +58,10 @@ async def measure(
     results: list[Measurement] = []
     schedule = rounds(list(nodes), most_rounds)
     async with AsyncExitStack() as stack:
-        stack.callback(machines.progress.waiting, None)
+        stack.callback(client.progress.waiting, None)
         await gather_or_cancel(map(start, nodes))
         for number, pairs in enumerate(schedule, 1):
-            machines.progress.waiting(f"Measuring: round {number} of {len(schedule)}")
+            client.progress.waiting(f"Measuring: round {number} of {len(schedule)}")
             for found in await gather_or_cancel(both_ways(a, b) for a, b in pairs):
                 results += found
     return results

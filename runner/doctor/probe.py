@@ -16,64 +16,62 @@ from runner.spec.devices import SSHConfig
 from runner.spec.gpu_links import QUESTIONS, parse_nvidia_smi
 from runner.spec.nodes import NodeSpec, from_host, from_node, with_devices
 
-_NVIDIA_SMI_PATIENCE = 60
+_NVIDIA_SMI_TIMEOUT = 60
 
 
-async def stated(machines: ClusterClient, nodes: Sequence[Node]) -> list[NodeSpec]:
+async def stated(client: ClusterClient, nodes: Sequence[Node]) -> list[NodeSpec]:
     """What can be known without connecting to any node."""
-    source = machines.source
-    if not isinstance(source, HostsBackend):
-        types = await _instance_types(machines, nodes)
+    backend = client.backend
+    if not isinstance(backend, HostsBackend):
+        types = await _instance_types(client, nodes)
         return [from_node(node, types.get(node.instance_type or "")) for node in nodes]
     routes = Routes()
 
     async def as_ssh_sees_it(node: Node) -> NodeSpec:
-        spec = from_host(source.hosts[node.name])
+        spec = from_host(backend.hosts[node.name])
         if (node.ssh_user and node.ssh_port) or not shutil.which("ssh"):
             return spec
-        route = await routes.of(await source.login(node))
+        route = await routes.of(await backend.login(node))
         ssh = replace(spec.ssh or SSHConfig(), username=route.user, port=route.port)
         return replace(spec, ssh=ssh)
 
     return await gather_or_cancel(map(as_ssh_sees_it, nodes))
 
 
-async def probed(
-    machines: ClusterClient, nodes: Sequence[Node]
-) -> tuple[list[NodeSpec], list[Node]]:
+async def probed(client: ClusterClient, nodes: Sequence[Node]) -> tuple[list[NodeSpec], list[Node]]:
     """Also returns the nodes, now with the addresses at which they reach one another."""
-    specs, ready = await stated(machines, nodes), await machines.ready(nodes)
+    specs, ready = await stated(client, nodes), await client.ready(nodes)
     pairs = zip(specs, ready, strict=True)
-    return await gather_or_cancel(_probe(machines, spec, node) for spec, node in pairs), ready
+    return await gather_or_cancel(_probe(client, spec, node) for spec, node in pairs), ready
 
 
-async def _probe(machines: ClusterClient, spec: NodeSpec, node: Node) -> NodeSpec:
+async def _probe(client: ClusterClient, spec: NodeSpec, node: Node) -> NodeSpec:
     spec = with_devices(spec, node)
     if not spec.gpus:
         return spec
     script = remote.script_for("; ".join(QUESTIONS), {}, node.activate)
-    result = await machines.reach(
-        node, lambda: remote.run(machines.connections, node, script, None, _NVIDIA_SMI_PATIENCE)
+    result = await client.reach(
+        node, lambda: remote.run(client.connections, node, script, None, _NVIDIA_SMI_TIMEOUT)
     )
     links = parse_nvidia_smi(result.stdout, spec.gpu_links)
     if not links.buses and not links.paths:
-        machines.progress.warn(f"nvidia-smi says nothing on {node.name}; its GPUs are unchecked.")
+        client.progress.warn(f"nvidia-smi says nothing on {node.name}; its GPUs are unchecked.")
     elif missing := [gpu for gpu in spec.gpus if links.paths and (gpu, gpu) not in links.paths]:
-        machines.progress.warn(f"{node.name} has no GPU {', '.join(map(str, missing))}.")
+        client.progress.warn(f"{node.name} has no GPU {', '.join(map(str, missing))}.")
     return replace(spec, gpu_links=links)
 
 
-async def _instance_types(machines: ClusterClient, nodes: Sequence[Node]) -> dict[str, Any]:
+async def _instance_types(client: ClusterClient, nodes: Sequence[Node]) -> dict[str, Any]:
     if not (names := sorted({node.instance_type for node in nodes if node.instance_type})):
         return {}
     from infra.aws.limits import describe_types
     from runner.backends.aws.backend import AwsBackend
     from runner.backends.aws.calls import call_aws
 
-    assert isinstance(machines.source, AwsBackend)
+    assert isinstance(client.backend, AwsBackend)
     try:
-        described = await call_aws(describe_types, machines.source.account, names)
+        described = await call_aws(describe_types, client.backend.account, names)
     except ClusterError as error:
-        machines.progress.warn(f"Network speeds are unknown: {error.message}")
+        client.progress.warn(f"Network speeds are unknown: {error.message}")
         return {}
     return {each["InstanceType"]: each for each in described}

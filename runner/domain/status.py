@@ -51,24 +51,24 @@ class Status:
     version: int = 1
 
 
-def on_aws(source: Backend) -> "AwsBackend | None":
+def on_aws(backend: Backend) -> "AwsBackend | None":
     """Without importing boto3 for the sources that do not need it."""
-    is_aws = isinstance(source, StackBackend) and source.output.aws
-    return cast("AwsBackend", source) if is_aws else None
+    is_aws = isinstance(backend, StackBackend) and backend.output.aws
+    return cast("AwsBackend", backend) if is_aws else None
 
 
-async def status_of(source: Backend, progress: Progress) -> Status:
-    if aws := on_aws(source):
+async def status_of(backend: Backend, progress: Progress) -> Status:
+    if aws := on_aws(backend):
         from runner.backends.aws.status import report
 
         return await report(aws, progress)
-    return basic_status(source, await source.nodes(), await source.sizes())
+    return basic_status(backend, await backend.nodes(), await backend.sizes())
 
 
-def basic_status(source: Backend, nodes: list[Node], sizes: Mapping[str, int]) -> Status:
-    output = source.output if isinstance(source, StackBackend) else None
+def basic_status(backend: Backend, nodes: list[Node], sizes: Mapping[str, int]) -> Status:
+    output = backend.output if isinstance(backend, StackBackend) else None
     pools = {}
-    for name, pool in source.pools.items():
+    for name, pool in backend.pools.items():
         live = [node for node in nodes if node.pool == name and node.state != "leaving"]
         settings = output.pools[name] if output else None
         pools[name] = PoolStatus(
@@ -86,7 +86,7 @@ def basic_status(source: Backend, nodes: list[Node], sizes: Mapping[str, int]) -
         backend=output.backend if output else "hosts",
         nodes=nodes,
         pools=pools,
-        store=source.store.url,
+        store=backend.store.url,
         region=output.aws.region if output and output.aws else None,
         hourly_usd=0.0 if output else None,
         cost_usd=0.0 if output else None,

@@ -32,8 +32,8 @@ def _without(nodes: Sequence[Node], others: Sequence[Node]) -> list[Node]:
 
 
 class Claims:
-    def __init__(self, machines: ClusterClient, job: Job, job_id: str, attempt: int) -> None:
-        self._machines = machines
+    def __init__(self, client: ClusterClient, job: Job, job_id: str, attempt: int) -> None:
+        self._client = client
         self._job = job
         self._who = {"job_id": job_id, "attempt": attempt}
         self._held: dict[str, Share] = {}
@@ -51,7 +51,7 @@ class Claims:
                 raise self._busy(sum(counts.values()))
             batch = self._next(pending, counts, lacking)
             pending = _without(pending, batch)
-            batch = await self._machines.ready(batch)
+            batch = await self._client.ready(batch)
             # Two jobs that want the same nodes meet at the first, so one of them gets all.
             while batch and not self._held:
                 await self._claim(share_of(self._job, batch.pop(0)))
@@ -59,7 +59,7 @@ class Claims:
                     raise self._busy(sum(counts.values()))
             await gather_or_cancel(self._claim(share_of(self._job, node)) for node in batch)
         held = [node for node in candidates if node.name in self._held]
-        ordered = await self._machines.ready(ring_order(held))
+        ordered = await self._client.ready(ring_order(held))
         return [share_of(self._job, node) for node in ordered]
 
     def _next(self, pending: list[Node], counts: Mapping[str, int], lacking: int) -> list[Node]:
@@ -89,7 +89,7 @@ class Claims:
         async def release(node: Node) -> None:
             with suppress(MusterError, TimeoutError):  # it runs out by itself
                 async with asyncio.timeout(10):
-                    await (await self._machines.agent(node)).call("release", **self._who)
+                    await (await self._client.agent(node)).call("release", **self._who)
 
         await gather_or_cancel(
             release(s.node) for s in self._held.values() if s.node.name not in keeping
@@ -98,7 +98,7 @@ class Claims:
     async def _claim(self, share: Share, ports: Sequence[str] = ()) -> dict[str, int]:
         node = share.node
         self._held[node.name] = share  # first, so that an interrupt still releases it
-        answer = await self._machines.call(
+        answer = await self._client.call(
             node, "claim", **self._who, slots=share.slots, total=node.slots, ports=list(ports)
         )
         if "claim" in answer:

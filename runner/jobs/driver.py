@@ -27,11 +27,11 @@ class Unstartable(ClusterError):
 
 class JobDriver:
     def __init__(
-        self, machines: ClusterClient, record: JobRecord, snapshot: Snapshot | None = None
+        self, client: ClusterClient, record: JobRecord, snapshot: Snapshot | None = None
     ) -> None:
-        self._machines, self._source = machines, machines.source
+        self._client, self._backend = client, client.backend
         self.record = record
-        self.ledger = JobStore(self._source.store, record.id)
+        self.job_store = JobStore(self._backend.store, record.id)
         self._job = Job(**record.job)
         self._snapshot = snapshot
 
@@ -49,16 +49,16 @@ class JobDriver:
                     raise BadInput(f"Job {self.record.id} is queued on a stack that is gone.", fix)
                 if attempts:
                     verdict = await AttemptMonitor(
-                        self._machines, self.record, attempts[-1], output, cursor
+                        self._client, self.record, attempts[-1], output, cursor
                     ).until_ended()
                     if outcome := await self.decide(attempts, verdict, restarts):
                         return outcome
                 await self._await_attempt(len(attempts))
             except StoreOutage:
-                self._machines.progress.waiting("Waiting for the store to answer")
+                self._client.progress.waiting("Waiting for the store to answer")
                 await asyncio.sleep(5)
 
-    async def look(
+    async def poll(
         self, output: Output | None = None
     ) -> tuple[Outcome | None, list[Attempt], Verdict | None]:
         """The outcome, or else the verdict on an attempt that waits to be restarted."""
@@ -67,8 +67,8 @@ class JobDriver:
         verdict = None
         if attempts and not outcome:
             verdict = await AttemptMonitor(
-                self._machines, self.record, attempts[-1], output, cursor
-            ).look()
+                self._client, self.record, attempts[-1], output, cursor
+            ).poll()
             outcome = await self.decide(attempts, verdict, restarts=False) if verdict else None
         return outcome, attempts, verdict
 
@@ -76,15 +76,15 @@ class JobDriver:
         self, attempts: list[Attempt], verdict: Verdict, restarts: bool
     ) -> Outcome | None:
         """Concludes the job, or returns None if it is to have another attempt."""
-        if await self.ledger.attempt(len(attempts)):
+        if await self.job_store.attempt(len(attempts)):
             return None
         out_of_time = self._job.timeout and time.time() - attempts[0].started >= self._job.timeout
         if may_restart(verdict, len(attempts), self._job.restarts) and not out_of_time:
-            if await self.ledger.is_cancelled():
+            if await self.job_store.is_cancelled():
                 verdict = CANCELLED
             elif self._has_outlived_its_stack():
                 pass
-            elif not restarts or self.record.queue or self._source.identity == UNKNOWN:
+            elif not restarts or self.record.queue or self._backend.identity == UNKNOWN:
                 return None
             else:
                 try:
@@ -101,65 +101,69 @@ class JobDriver:
     async def close(self, attempts: list[Attempt], verdict: Verdict) -> Outcome | None:
         """Ends a job that could have had another attempt, by winning that attempt for nobody."""
         closing = Attempt(number=len(attempts), started=time.time(), nodes=[], previous=verdict)
-        return await self._conclude(attempts, verdict) if await self.ledger.win(closing) else None
+        return (
+            await self._conclude(attempts, verdict)
+            if await self.job_store.create_attempt(closing)
+            else None
+        )
 
     def _has_outlived_its_stack(self) -> bool:
-        return self._source.identity not in (UNKNOWN, self.record.cluster)
+        return self._backend.identity not in (UNKNOWN, self.record.cluster)
 
     async def _conclude(self, attempts: list[Attempt], verdict: Verdict) -> Outcome:
         ran = [attempt for attempt in attempts if attempt.nodes]
         if self._job.secrets and (self._job.restarts or self.record.queue):
-            await asyncio.to_thread(self._source.vault.forget, self.record.id, self.record.cluster)
-        outcome = await self.ledger.conclude(
+            await asyncio.to_thread(self._backend.vault.forget, self.record.id, self.record.cluster)
+        outcome = await self.job_store.conclude(
             outcome_of(self.record.id, verdict, len(ran), time.time())
         )
         if self.record.marker:
-            await asyncio.to_thread(self._source.store.delete, self.record.marker)
+            await asyncio.to_thread(self._backend.store.delete, self.record.marker)
         if self.record.down and ran:
             with suppress(MusterError):
-                used = await nodes_of(self._machines, self.record, ran[-1])
-                await restart.give_back(self._machines, list(used.values()))
+                used = await nodes_of(self._client, self.record, ran[-1])
+                await restart.release_nodes(self._client, list(used.values()))
         return outcome
 
     async def _restart(self, attempts: list[Attempt], verdict: Verdict) -> None:
         assert verdict.failure
         which = f"Attempt {len(attempts)} of {self._job.restarts + 1}"
         said = f"{which} failed: {headline(verdict.failure)}."
-        self._machines.progress.warn("\n".join([said, *details(verdict), "Restarting."]))
-        await restart.restart(self._machines, await self.submission(), attempts, verdict)
+        self._client.progress.warn("\n".join([said, *details(verdict), "Restarting."]))
+        await restart.restart(self._client, await self.submission(), attempts, verdict)
 
     async def submission(self) -> Submission:
         """The job as it was handed in, from the store and the vault."""
         secrets = (
-            await asyncio.to_thread(self._source.vault.read, self.record.id)
+            await asyncio.to_thread(self._backend.vault.read, self.record.id)
             if self._job.secrets
             else {}
         )
         if set(secrets) != set(self._job.secrets):
             raise Unstartable("Its secrets are no longer kept.")
         # Our own files may have been edited since, so they serve only if the store has no copy.
-        stored = await asyncio.to_thread(self.ledger.has_code)
+        stored = await asyncio.to_thread(self.job_store.has_code)
         return Submission(self.record, None if stored else self._snapshot, secrets)
 
     async def catch_up(
         self, output: Output | None, cursor: Cursor
     ) -> tuple[Outcome | None, list[Attempt]]:
         """Shows the logs of the attempts that are over."""
-        outcome, attempts = await self.ledger.outcome(), await self.ledger.attempts()
+        outcome, attempts = await self.job_store.outcome(), await self.job_store.attempts()
         if attempts and not attempts[-1].nodes and not outcome:  # whoever closed it was interrupted
             outcome = await self._conclude(attempts, attempts[-1].previous or CANCELLED)
         for attempt in (attempts if outcome else attempts[:-1]) if output else ():
             assert output
-            await show_stored(self.ledger, attempt, cursor, output)
+            await show_stored(self.job_store, attempt, cursor, output)
         return outcome, [attempt for attempt in attempts if attempt.nodes]
 
     async def _await_attempt(self, number: int) -> None:
         pause = 0.1
         try:
-            while not await self.ledger.attempt(number):
-                self._machines.progress.waiting(
+            while not await self.job_store.attempt(number):
+                self._client.progress.waiting(
                     "Waiting for the job to " + ("be restarted" if number else "start")
                 )
                 await asyncio.sleep(pause := min(pause * 1.3, 2))
         finally:
-            self._machines.progress.waiting(None)
+            self._client.progress.waiting(None)

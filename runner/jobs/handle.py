@@ -16,7 +16,7 @@ from runner.jobs.driver import JobDriver
 from runner.jobs.logs import Cursor, OutputBuffer
 from runner.jobs.monitor import nodes_of
 from runner.jobs.queue_store import WaitReasons
-from runner.jobs.supervisors import tell
+from runner.jobs.supervisors import send_event
 from runner.jobs.verdict import CANCELLED
 from runner.output import LabelledOutput, Output
 from runner.remote.client import ClusterClient
@@ -24,17 +24,17 @@ from runner.remote.client import ClusterClient
 
 class AsyncJobHandle:
     def __init__(
-        self, machines: ClusterClient, course: JobDriver, reasons: WaitReasons | None = None
+        self, client: ClusterClient, driver: JobDriver, reasons: WaitReasons | None = None
     ) -> None:
         self._reasons = reasons  # shared by the handles of one listing, which then read it once
-        self._machines = machines
-        self._course = course
-        self._ledger = course.ledger
+        self._client = client
+        self._driver = driver
+        self._job_store = driver.job_store
         self._shown: Cursor = {}
         self._backlog = OutputBuffer()
-        self.id = course.record.id
-        self.restarts = int(course.record.job.get("restarts", 0))
-        self.group = course.record.group
+        self.id = driver.record.id
+        self.restarts = int(driver.record.job.get("restarts", 0))
+        self.group = driver.record.group
 
     async def wait(self, output: Output | None = None) -> Outcome:
         """Follows the job to its end, restarting it as `restarts` allows.
@@ -43,16 +43,16 @@ class AsyncJobHandle:
         Leaving it never stops the job.
         """
         if output is None:
-            return await self._course.follow(None, {}, restarts=True)
-        following = self._course.follow(self._backlog, self._shown, restarts=True)
+            return await self._driver.follow(None, {}, restarts=True)
+        following = self._driver.follow(self._backlog, self._shown, restarts=True)
         return await self._backlog.feeding(output, following)
 
     async def logs(self, output: Output | None = None, *, follow: bool = False) -> Outcome | None:
         """Writes the job's output so far, to the terminal by default. Restarts nothing."""
         output = output or LabelledOutput()
         if follow:
-            return await self._course.follow(output, {}, restarts=False)
-        return (await self._course.look(output))[0]
+            return await self._driver.follow(output, {}, restarts=False)
+        return (await self._driver.poll(output))[0]
 
     async def text(self, ranks: Collection[int] | None = None) -> str:
         """The job's output so far, labelled, as one string."""
@@ -61,10 +61,10 @@ class AsyncJobHandle:
         return buffer.getvalue().decode(errors="replace")
 
     async def info(self) -> JobInfo:
-        outcome, attempts, verdict = await self._course.look()
-        record, waiting = self._course.record, None
+        outcome, attempts, verdict = await self._driver.poll()
+        record, waiting = self._driver.record, None
         if not outcome and record.queue and (verdict or not attempts):
-            waiting = await (self._reasons or WaitReasons(self._machines.source)).of(record)
+            waiting = await (self._reasons or WaitReasons(self._client.backend)).of(record)
         elif not outcome and verdict:
             waiting = "for `wait` or the controller to restart it"
         previous = verdict or (attempts[-1].previous if attempts else None)
@@ -77,44 +77,44 @@ class AsyncJobHandle:
             failure=ending.failure if ending else None,
             waiting=waiting,
             ended=outcome.ended if outcome else None,
-            stored_bytes=await self._ledger.stored_bytes(),
+            stored_bytes=await self._job_store.stored_bytes(),
             nodes=attempts[-1].nodes if attempts else [],
         )
 
     async def ask_to_cancel(self) -> None:
         """Returns once the request is made: over SSH, and through the store in case that fails."""
-        if await self._ledger.outcome():
+        if await self._job_store.outcome():
             return
-        await self._ledger.ask_to_cancel()
-        if not (attempts := await self._ledger.attempts()):
-            await self._course.close([], CANCELLED)
-            attempts = await self._ledger.attempts()
+        await self._job_store.ask_to_cancel()
+        if not (attempts := await self._job_store.attempts()):
+            await self._driver.close([], CANCELLED)
+            attempts = await self._job_store.attempts()
         with suppress(MusterError):
             event = {"event": "stop", "cause": "cancelled", "text": ""}
-            await tell(
-                self._machines, await self._nodes(attempts[-1]), self.id, attempts[-1].number, event
+            await send_event(
+                self._client, await self._nodes(attempts[-1]), self.id, attempts[-1].number, event
             )
 
     async def cancel(self) -> Outcome:
         """Returns when no process of the job is left and its results are stored."""
         await self.ask_to_cancel()
-        return await self._course.follow(None, {}, restarts=False)
+        return await self._driver.follow(None, {}, restarts=False)
 
     async def dump(self) -> dict[int, str]:
         """Each rank's Python stack. The job goes on."""
-        outcome, attempts, verdict = await self._course.look()
+        outcome, attempts, verdict = await self._driver.poll()
         if outcome or verdict or not attempts:
             raise BadInput(
-                f"Job {self.id} is not running.", f"See `jobs {self._machines.source.flags}`."
+                f"Job {self.id} is not running.", f"See `jobs {self._client.backend.flags}`."
             )
-        await self._machines.source.nodes()  # a store alone says here that it has none
+        await self._client.backend.nodes()  # a store alone says here that it has none
         who = {"job_id": self.id, "attempt": attempts[-1].number}
 
         async def ask(node: Node) -> dict[str, str]:
             try:
-                return dict(await (await self._machines.agent(node)).call("stacks", **who))
+                return dict(await (await self._client.agent(node)).call("stacks", **who))
             except MusterError as error:
-                self._machines.progress.warn(f"No stacks from {node.name}: {error.message}")
+                self._client.progress.warn(f"No stacks from {node.name}: {error.message}")
                 return {}
 
         answers = await gather_or_cancel(map(ask, await self._nodes(attempts[-1])))
@@ -124,37 +124,37 @@ class AsyncJobHandle:
 
     async def fetch(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Writes the job's outputs, as last stored, into `folder`."""
-        await self._course.look()  # collects from nodes that cannot reach the store
-        return await asyncio.to_thread(outputs.fetch, self._ledger, Path(folder))
+        await self._driver.poll()  # collects from nodes that cannot reach the store
+        return await asyncio.to_thread(outputs.fetch, self._job_store, Path(folder))
 
     async def remove(self) -> int:
         """Deletes the job from the store and its nodes. Returns the bytes freed in the store."""
-        outcome, attempts, _ = await self._course.look()
+        outcome, attempts, _ = await self._driver.poll()
         if not outcome:
             raise BadInput(f"Job {self.id} has not ended.", f"Run `cancel {self.id}` first.")
-        size, store = await self._ledger.stored_bytes(), self._ledger.store
+        size, store = await self._job_store.stored_bytes(), self._job_store.store
 
         async def forget(node: Node) -> None:
             with suppress(MusterError, TimeoutError):
                 async with asyncio.timeout(10):
-                    await (await self._machines.agent(node)).call("forget", job_id=self.id)
+                    await (await self._client.agent(node)).call("forget", job_id=self.id)
 
         with suppress(MusterError):
             used = {node.name: node for attempt in attempts for node in await self._nodes(attempt)}
             await gather_or_cancel(map(forget, used.values()))
         # What is large goes first and the record next, so an interrupted removal can be repeated.
         for prefix in (
-            self._ledger.keys.manifests,
-            self._ledger.keys.objects,
-            self._ledger.keys.logs,
+            self._job_store.keys.manifests,
+            self._job_store.keys.objects,
+            self._job_store.keys.logs,
         ):
             await asyncio.to_thread(store.delete_all, prefix)
-        await asyncio.to_thread(store.delete, self._ledger.keys.record)
-        await asyncio.to_thread(store.delete_all, self._ledger.keys.root)
+        await asyncio.to_thread(store.delete, self._job_store.keys.record)
+        await asyncio.to_thread(store.delete_all, self._job_store.keys.root)
         return size
 
     async def _nodes(self, attempt: Attempt) -> list[Node]:
-        return list((await nodes_of(self._machines, self._course.record, attempt)).values())
+        return list((await nodes_of(self._client, self._driver.record, attempt)).values())
 
 
 class JobHandle(Blocking[AsyncJobHandle]):

@@ -64,7 +64,7 @@ class JobStore:
     async def add_record(self, record: JobRecord) -> None:
         await self._create(self.keys.record, record)
 
-    async def win(self, attempt: Attempt) -> bool:
+    async def create_attempt(self, attempt: Attempt) -> bool:
         return await self._create(self.keys.plan(attempt.number), attempt)
 
     async def conclude(self, outcome: Outcome) -> Outcome:

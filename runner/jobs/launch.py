@@ -24,91 +24,87 @@ from runner.remote.client import ClusterClient
 from runner.text import plural
 
 
-async def _plan(machines: ClusterClient, job: Job) -> tuple[Job, Submission, dict[str, int]]:
-    source = machines.source
-    job = job.over(source.job_defaults)
-    sizes = await source.sizes()
-    counts = placement.counts_for(job, placement.pools_for(job, source.pools, source.head), sizes)
+async def _plan(client: ClusterClient, job: Job) -> tuple[Job, Submission, dict[str, int]]:
+    backend = client.backend
+    job = job.over(backend.job_defaults)
+    sizes = await backend.sizes()
+    counts = placement.counts_for(job, placement.pools_for(job, backend.pools, backend.head), sizes)
     for pool in counts:
-        if source.pools[pool].resizable and source.pools[pool].sample.slots:
-            placement.share_of(job, source.pools[pool].sample)
-    submission = await asyncio.to_thread(prepare, job, source.identity, sum(counts.values()))
-    if job.timeout and (deadline := await source.deadline()):
+        if backend.pools[pool].resizable and backend.pools[pool].sample.slots:
+            placement.share_of(job, backend.pools[pool].sample)
+    submission = await asyncio.to_thread(prepare, job, backend.identity, sum(counts.values()))
+    if job.timeout and (deadline := await backend.deadline()):
         left = (deadline - datetime.now(UTC)).total_seconds()
         if job.timeout > left:
-            machines.progress.warn(
+            client.progress.warn(
                 f"The job's timeout is {format_duration(job.timeout)}, but the stack's deadline is "
                 "in "
-                f"{format_duration(max(left, 0))}. `extend {source.flags}` postpones it."
+                f"{format_duration(max(left, 0))}. `extend {backend.flags}` postpones it."
             )
     return job, submission, counts
 
 
-async def dry_run(machines: ClusterClient, job: Job, resume: str | None) -> list[Task]:
+async def dry_run(client: ClusterClient, job: Job, resume: str | None) -> list[Task]:
     """It claims and starts nothing, and connects to a node only if its slots are not known."""
-    job, submission, counts = await _plan(machines, job)
+    job, submission, counts = await _plan(client, job)
     if resume:
-        earlier = await outputs.find_earlier(machines.source.store, resume)
+        earlier = await outputs.find_earlier(client.backend.store, resume)
         await asyncio.to_thread(outputs.outputs_to_resume, earlier)
-    live, chosen = await machines.source.nodes(), []
+    live, chosen = await client.backend.nodes(), []
     for pool, count in counts.items():
         there = preferred([node for node in live if node.pool == pool], count)[:count]
-        sample = machines.source.pools[pool].sample
+        sample = client.backend.pools[pool].sample
         to_come = (f"{pool}-new-{number}" for number in range(count - len(there)))
         chosen += there + [replace(sample, name=name, address=name) for name in to_come]
-    asked = {
-        n.name: n for n in await machines.ready([node for node in chosen if node.slots is None])
-    }
+    asked = {n.name: n for n in await client.ready([node for node in chosen if node.slots is None])}
     shares = [placement.share_of(job, asked.get(node.name, node)) for node in ring_order(chosen)]
-    return await tasks_on(machines, submission.record, 0, shares)
+    return await tasks_on(client, submission.record, 0, shares)
 
 
-async def launch(
-    machines: ClusterClient, job: Job, resume: str | None, down: bool
-) -> AsyncJobHandle:
+async def launch(client: ClusterClient, job: Job, resume: str | None, down: bool) -> AsyncJobHandle:
     """If it raises or is interrupted, no job is left running and no node was added."""
-    source = machines.source
-    job, submission, counts = await _plan(machines, job)
-    earlier = await outputs.find_earlier(source.store, resume) if resume else None
+    backend = client.backend
+    job, submission, counts = await _plan(client, job)
+    earlier = await outputs.find_earlier(backend.store, resume) if resume else None
     inherited = await asyncio.to_thread(outputs.outputs_to_resume, earlier) if earlier else {}
     record = submission.record.model_copy(
         update={"down": down, "resumed_from": earlier and earlier.id}
     )
     if job.restarts or down:  # what a controller can do for it
-        record = record.model_copy(update={"marker": QueueStore(source).marker(record.id)})
-    ledger = JobStore(source.store, record.id)
-    handle = AsyncJobHandle(machines, JobDriver(machines, record, submission.snapshot))
-    await asyncio.to_thread(source.store.prepare)
+        record = record.model_copy(update={"marker": QueueStore(backend).marker(record.id)})
+    job_store = JobStore(backend.store, record.id)
+    handle = AsyncJobHandle(client, JobDriver(client, record, submission.snapshot))
+    await asyncio.to_thread(backend.store.prepare)
     try:
         if job.restarts and submission.secrets:
-            await asyncio.to_thread(source.vault.keep, record.id, submission.secrets)
+            await asyncio.to_thread(backend.vault.keep, record.id, submission.secrets)
         if earlier:
-            machines.progress.waiting(f"Copying the outputs of job {earlier.id}")
-            await asyncio.to_thread(outputs.inherit, ledger, earlier, inherited)
-        attempt = await start_on_enough(machines, replace(submission, record=record), counts)
+            client.progress.waiting(f"Copying the outputs of job {earlier.id}")
+            await asyncio.to_thread(outputs.inherit, job_store, earlier, inherited)
+        attempt = await start_on_enough(client, replace(submission, record=record), counts)
     except BaseException:
         with suppress(MusterError):
-            await _undo(machines, handle, ledger, bool(submission.secrets))
+            await _undo(client, handle, job_store, bool(submission.secrets))
         raise
     finally:
-        machines.progress.waiting(None)
+        client.progress.waiting(None)
     if record.marker:
-        await asyncio.to_thread(source.store.put, record.marker, b"")
+        await asyncio.to_thread(backend.store.put, record.marker, b"")
     assert attempt, "nobody else knows a new job's id"
     ranks = 1 if job.launcher == "ray" else sum(member.processes for member in attempt.nodes)
-    machines.progress.note(
+    client.progress.note(
         f"Job {record.id} started: {plural(ranks, 'rank')} on {plural(len(attempt.nodes), 'node')}."
     )
     return handle
 
 
 async def _undo(
-    machines: ClusterClient, handle: AsyncJobHandle, ledger: JobStore, has_secrets: bool
+    client: ClusterClient, handle: AsyncJobHandle, job_store: JobStore, has_secrets: bool
 ) -> None:
-    if await ledger.record():
+    if await job_store.record():
         await handle.cancel()
         return
-    cleaning = [asyncio.to_thread(ledger.store.delete_all, ledger.keys.root)]
+    cleaning = [asyncio.to_thread(job_store.store.delete_all, job_store.keys.root)]
     if has_secrets:
-        cleaning.append(asyncio.to_thread(machines.source.vault.forget, ledger.id))
+        cleaning.append(asyncio.to_thread(client.backend.vault.forget, job_store.id))
     await gather_or_cancel(cleaning)

@@ -25,12 +25,14 @@ Cursor = dict[tuple[int, int], int]
 """(attempt, node rank) → how much of that log has been shown."""
 
 
-async def show_stored(ledger: JobStore, attempt: Attempt, cursor: Cursor, output: Output) -> None:
+async def show_stored(
+    job_store: JobStore, attempt: Attempt, cursor: Cursor, output: Output
+) -> None:
     """The rest of the logs of an attempt that is over."""
     for rank, member in enumerate(attempt.nodes):
         while True:
             offset = cursor.get((attempt.number, rank), 0)
-            frames, size = decode(await ledger.log(attempt.number, rank, offset))
+            frames, size = decode(await job_store.log(attempt.number, rank, offset))
             if not size:
                 break
             cursor[attempt.number, rank] = offset + size

@@ -15,7 +15,7 @@ from runner.domain.store import StoreError
 from runner.jobs import outputs
 from runner.jobs.job_store import JobStore
 from runner.jobs.logs import Cursor, decode
-from runner.jobs.supervisors import tell
+from runner.jobs.supervisors import send_event
 from runner.jobs.verdict import judge
 from runner.node import logformat
 from runner.node.protocol import Cause, FailureReport, NodeStatus, failure
@@ -26,7 +26,7 @@ from runner.text import join_names
 
 _STORE_SILENCE = 120.0
 """Beyond `lost_after`. A live node rewrites its status in the store every 30 s."""
-_START_PATIENCE = 120.0
+_START_TIMEOUT = 120.0
 
 
 @dataclass
@@ -50,8 +50,8 @@ class NodeProgress:
 
 
 def presumed_dead(
-    trail: NodeProgress,
-    trails: Sequence[NodeProgress],
+    state: NodeProgress,
+    states: Sequence[NodeProgress],
     quiet_for: float,
     queued: bool,
     lost_after: float | None,
@@ -60,53 +60,53 @@ def presumed_dead(
 
     `quiet_for` is the age of its status in the store. `lost_after` is None where nodes write none.
     """
-    for other in trails:
-        for found in other.status["failures"] if other.status and other is not trail else ():
-            if found["node"] == trail.name and found["cause"] == "node_lost":
+    for other in states:
+        for found in other.status["failures"] if other.status and other is not state else ():
+            if found["node"] == state.name and found["cause"] == "node_lost":
                 return "node_lost", found["excerpt"]
-    if queued and trail.never_started and not any(each.status for each in trails):
+    if queued and state.never_started and not any(each.status for each in states):
         return None  # a controller was killed as it started this, and the next will finish
-    if trail.never_started and quiet_for > _START_PATIENCE:
-        return "node_lost", f"The job never started on {trail.name}, or its files are gone."
+    if state.never_started and quiet_for > _START_TIMEOUT:
+        return "node_lost", f"The job never started on {state.name}, or its files are gone."
     if lost_after is not None and quiet_for > lost_after + _STORE_SILENCE:
-        text = f"{trail.name} has not been heard from, and has stopped writing to the store."
+        text = f"{state.name} has not been heard from, and has stopped writing to the store."
         return "node_lost", text
     return None
 
 
-_LEAST_PATIENCE = 120.0
+_LEAST_CONTACT_TIMEOUT = 120.0
 
 
 class ContactLost(ClusterError):
     """We cannot tell what became of the job. It has not been stopped."""
 
 
-async def nodes_of(machines: ClusterClient, record: JobRecord, attempt: Attempt) -> dict[str, Node]:
+async def nodes_of(client: ClusterClient, record: JobRecord, attempt: Attempt) -> dict[str, Node]:
     """Those of the attempt's nodes that this cluster still has."""
-    if record.cluster != machines.source.identity:
+    if record.cluster != client.backend.identity:
         return {}
     names = {member.name for member in attempt.nodes}
-    return {node.name: node for node in await machines.source.nodes() if node.name in names}
+    return {node.name: node for node in await client.backend.nodes() if node.name in names}
 
 
 class AttemptMonitor:
     def __init__(
         self,
-        machines: ClusterClient,
+        client: ClusterClient,
         record: JobRecord,
         attempt: Attempt,
         output: Output | None = None,
         cursor: Cursor | None = None,
     ) -> None:
-        self._machines, self._source = machines, machines.source
+        self._client, self._backend = client, client.backend
         self._record, self._attempt = record, attempt
-        self._ledger = JobStore(self._source.store, record.id)
+        self._job_store = JobStore(self._backend.store, record.id)
         self._who = {"job_id": record.id, "attempt": attempt.number}
         self._lost_after = Job(**record.job).lost_after
         self._output = output
         self._cursor = cursor if output and cursor is not None else {}
-        self._carries = not self._source.nodes_reach_store
-        self._trails = [
+        self._collects = not self._backend.nodes_reach_store
+        self._states = [
             NodeProgress(rank, member.name, pace(len(attempt.nodes)))
             for rank, member in enumerate(attempt.nodes)
         ]
@@ -116,27 +116,27 @@ class AttemptMonitor:
     async def until_ended(self) -> Verdict:
         await self._locate()
         followers = [
-            asyncio.create_task(self._follow(trail, keep_on=True)) for trail in self._trails
+            asyncio.create_task(self._follow(state, keep_on=True)) for state in self._states
         ]
-        minder = asyncio.create_task(self._keep_minding(followers))
+        checker = asyncio.create_task(self._keep_checking(followers))
         try:
-            while not all(trail.settled for trail in self._trails):
-                running = [task for task in (minder, *followers) if not task.done()]
+            while not all(state.settled for state in self._states):
+                running = [task for task in (checker, *followers) if not task.done()]
                 for task in (await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED))[0]:
                     if not task.cancelled():
                         task.result()
         finally:
-            for task in (minder, *followers):
+            for task in (checker, *followers):
                 task.cancel()
-            await asyncio.wait([minder, *followers])
+            await asyncio.wait([checker, *followers])
         return await self._verdict()
 
-    async def look(self) -> Verdict | None:
+    async def poll(self) -> Verdict | None:
         """Catches up with the present. None if the attempt has not ended."""
         await self._locate()
-        await gather_or_cancel(self._follow(trail, keep_on=False) for trail in self._trails)
-        await self._mind()
-        if all(trail.settled for trail in self._trails):
+        await gather_or_cancel(self._follow(state, keep_on=False) for state in self._states)
+        await self._check_silent_nodes()
+        if all(state.settled for state in self._states):
             return await self._verdict()
         if self._output:
             await asyncio.to_thread(self._output.flush, True)
@@ -145,48 +145,48 @@ class AttemptMonitor:
     async def _verdict(self) -> Verdict:
         if self._output:
             await asyncio.to_thread(self._output.flush, True)
-        return judge([trail.status for trail in self._trails], self._lost)
+        return judge([state.status for state in self._states], self._lost)
 
     async def _locate(self) -> None:
         with suppress(ClusterError):  # the store may still answer
-            nodes = await nodes_of(self._machines, self._record, self._attempt)
-            for trail in self._trails:
-                trail.node = trail.node or nodes.get(trail.name)
-        if self._carries and not self._output:
-            for trail in self._trails:
-                key = (self._attempt.number, trail.rank)
-                self._cursor.setdefault(key, outputs.copied_log_size(self._ledger, *key))
+            nodes = await nodes_of(self._client, self._record, self._attempt)
+            for state in self._states:
+                state.node = state.node or nodes.get(state.name)
+        if self._collects and not self._output:
+            for state in self._states:
+                key = (self._attempt.number, state.rank)
+                self._cursor.setdefault(key, outputs.copied_log_size(self._job_store, *key))
 
-    def _offset(self, trail: NodeProgress) -> int | None:
-        wanted = self._output or self._carries
-        return self._cursor.get((self._attempt.number, trail.rank), 0) if wanted else None
+    def _offset(self, state: NodeProgress) -> int | None:
+        wanted = self._output or self._collects
+        return self._cursor.get((self._attempt.number, state.rank), 0) if wanted else None
 
-    async def _follow(self, trail: NodeProgress, keep_on: bool) -> None:
+    async def _follow(self, state: NodeProgress, keep_on: bool) -> None:
         stamp, collected = -1, time.monotonic() if keep_on else 0.0
-        while not trail.settled:
-            offset = self._offset(trail)
-            trail.silent_since = trail.silent_since or time.monotonic()
+        while not state.settled:
+            offset = self._offset(state)
+            state.silent_since = state.silent_since or time.monotonic()
             try:
-                if trail.node is None:
-                    raise ClusterError(f"{trail.name} is not in the cluster")
-                async with asyncio.timeout(None if keep_on else 5 * trail.pace):
-                    agent = await self._machines.agent(trail.node)
+                if state.node is None:
+                    raise ClusterError(f"{state.name} is not in the cluster")
+                async with asyncio.timeout(None if keep_on else 5 * state.pace):
+                    agent = await self._client.agent(state.node)
                     news, data = await agent.fetch(
-                        "follow", **self._who, offset=offset, known=stamp, wait=trail.pace * keep_on
+                        "follow", **self._who, offset=offset, known=stamp, wait=state.pace * keep_on
                     )
-                trail.never_started = not news["stamp"]
-                if trail.never_started:
-                    raise ClusterError(f"{trail.name} does not know the job")
-                stamp, trail.status = news["stamp"], news["status"] or trail.status
-                trail.silent_since, trail.failing = None, False
-                moved = await self._take(trail, offset, data, copy=self._carries)
-                final = trail.status if self._is_whole(trail) else None
-                if self._carries and (final or time.monotonic() - collected > trail.pace):
+                state.never_started = not news["stamp"]
+                if state.never_started:
+                    raise ClusterError(f"{state.name} does not know the job")
+                stamp, state.status = news["stamp"], news["status"] or state.status
+                state.silent_since, state.failing = None, False
+                moved = await self._take(state, offset, data, copy=self._collects)
+                final = state.status if self._is_whole(state) else None
+                if self._collects and (final or time.monotonic() - collected > state.pace):
                     await outputs.collect(
-                        agent, self._ledger, self._attempt.number, trail.rank, final
+                        agent, self._job_store, self._attempt.number, state.rank, final
                     )
                     collected = time.monotonic()
-                trail.settled = trail.settled or final is not None
+                state.settled = state.settled or final is not None
                 if not keep_on and len(data) < logformat.PAGE:
                     return
                 if data and not moved:
@@ -194,13 +194,13 @@ class AttemptMonitor:
             except (MusterError, TimeoutError) as error:
                 if isinstance(error, StoreError):
                     raise
-                trail.failing, stamp = True, -1
+                state.failing, stamp = True, -1
                 if not keep_on:
                     return
                 await asyncio.sleep(1)
 
-    def _is_whole(self, trail: NodeProgress) -> bool:
-        status, offset = trail.status, self._offset(trail)
+    def _is_whole(self, state: NodeProgress) -> bool:
+        status, offset = state.status, self._offset(state)
         return bool(
             status
             and status["phase"] == "done"
@@ -208,112 +208,112 @@ class AttemptMonitor:
         )
 
     async def _take(
-        self, trail: NodeProgress, offset: int | None, data: bytes, copy: bool = False
+        self, state: NodeProgress, offset: int | None, data: bytes, copy: bool = False
     ) -> bool:
         """Shows what is new in `data`. The node and the store may both offer the same bytes."""
-        async with trail.lock:
+        async with state.lock:
             if offset is None or not data:
                 return False
-            key = (self._attempt.number, trail.rank)
+            key = (self._attempt.number, state.rank)
             at = self._cursor.get(key, 0)
             data = data[at - offset :]
             frames, size = decode(data)
             if copy:
-                outputs.copy_log(self._ledger, *key, at, data[:size])
+                outputs.copy_log(self._job_store, *key, at, data[:size])
             self._cursor[key] = at + size
             if self._output and frames:
-                await asyncio.shield(asyncio.to_thread(self._output.write, trail.name, frames))
+                await asyncio.shield(asyncio.to_thread(self._output.write, state.name, frames))
             return bool(size)
 
-    async def _keep_minding(self, followers: list[asyncio.Task[None]]) -> None:
+    async def _keep_checking(self, followers: list[asyncio.Task[None]]) -> None:
         told_to_cancel = False
         for round in range(1 << 62):
             await asyncio.sleep(1 if round else 0.3)
             with suppress(StoreError):
-                await self._mind()
-            for trail, follower in zip(self._trails, followers, strict=True):
-                if trail.settled:
+                await self._check_silent_nodes()
+            for state, follower in zip(self._states, followers, strict=True):
+                if state.settled:
                     follower.cancel()
             if self._output:
                 await asyncio.to_thread(self._output.flush, False)
             # Nodes that reach the store see a cancellation there by themselves.
-            if self._carries and not told_to_cancel and await self._ledger.is_cancelled():
+            if self._collects and not told_to_cancel and await self._job_store.is_cancelled():
                 told_to_cancel = (
-                    await self._tell({"event": "stop", "cause": "cancelled", "text": ""}) > 0
+                    await self._send_event({"event": "stop", "cause": "cancelled", "text": ""}) > 0
                 )
-            if round % 30 == 29 and any(trail.node is None for trail in self._trails):
+            if round % 30 == 29 and any(state.node is None for state in self._states):
                 await self._locate()
             self._mention_silence()
 
-    async def _mind(self) -> None:
+    async def _check_silent_nodes(self) -> None:
         """Reads the nodes that SSH does not reach from the store, and gives up on the dead."""
-        silent = [trail for trail in self._trails if trail.out_of_touch]
+        silent = [state for state in self._states if state.out_of_touch]
         if not silent:
             return
         gone: dict[str, tuple[Cause, str]] = {}
-        if self._record.cluster == self._source.identity:
+        if self._record.cluster == self._backend.identity:
             with suppress(ClusterError):
-                gone = await self._source.gone(
-                    [trail.name for trail in silent], self._record.cluster
+                gone = await self._backend.gone(
+                    [state.name for state in silent], self._record.cluster
                 )
-        written = await self._ledger.status_times(self._attempt.number)
+        written = await self._job_store.status_times(self._attempt.number)
         await gather_or_cancel(
             map(self._read_store, silent)
         )  # last, so that nothing it sent is missed
-        queued, patience = bool(self._record.queue), None if self._carries else self._lost_after
-        for trail in silent:
-            quiet_for = time.time() - written.get(trail.rank, self._attempt.started)
-            reason = gone.get(trail.name) or presumed_dead(
-                trail, self._trails, quiet_for, queued, patience
+        queued, timeout = bool(self._record.queue), None if self._collects else self._lost_after
+        for state in silent:
+            quiet_for = time.time() - written.get(state.rank, self._attempt.started)
+            reason = gone.get(state.name) or presumed_dead(
+                state, self._states, quiet_for, queued, timeout
             )
-            if trail.out_of_touch and reason:
-                self._lost[trail.rank], trail.settled = failure(trail.name, *reason), True
-                await self._tell(
+            if state.out_of_touch and reason:
+                self._lost[state.rank], state.settled = failure(state.name, *reason), True
+                await self._send_event(
                     {
                         "event": "lost",
-                        "node_rank": trail.rank,
+                        "node_rank": state.rank,
                         "cause": reason[0],
                         "text": reason[1],
                     }
                 )
 
-    async def _read_store(self, trail: NodeProgress) -> None:
-        status = await self._ledger.status(self._attempt.number, trail.rank)
-        while (offset := self._offset(trail)) is not None:
+    async def _read_store(self, state: NodeProgress) -> None:
+        status = await self._job_store.status(self._attempt.number, state.rank)
+        while (offset := self._offset(state)) is not None:
             if not await self._take(
-                trail, offset, await self._ledger.log(self._attempt.number, trail.rank, offset)
+                state, offset, await self._job_store.log(self._attempt.number, state.rank, offset)
             ):
                 break
-        if status and trail.out_of_touch:
-            trail.status = status
-            trail.settled = status["phase"] == "done"
+        if status and state.out_of_touch:
+            state.status = status
+            state.settled = status["phase"] == "done"
 
     def _mention_silence(self) -> None:
-        silent = [t for t in self._trails if t.node and t.out_of_touch and not t.never_started]
-        names = [trail.name for trail in silent]
+        silent = [t for t in self._states if t.node and t.out_of_touch and not t.never_started]
+        names = [state.name for state in silent]
         if set(names) - set(self._silent):
-            self._machines.progress.warn(
-                f"No SSH contact with {join_names(names)}. Still trying; the job is not affected by "
-                "that."
+            self._client.progress.warn(
+                f"No SSH contact with {join_names(names)}. Still trying; the job is not affected "
+                "by that."
             )
         self._silent = names
-        waiting = [trail for trail in self._trails if not trail.settled]
-        patience = max(2 * self._lost_after, _LEAST_PATIENCE)
+        waiting = [state for state in self._states if not state.settled]
+        timeout = max(2 * self._lost_after, _LEAST_CONTACT_TIMEOUT)
         if (
-            self._carries
+            self._collects
             and waiting
             and all(
-                trail.out_of_touch
-                and time.monotonic() - (trail.silent_since or time.monotonic()) > patience
-                for trail in waiting
+                state.out_of_touch
+                and time.monotonic() - (state.silent_since or time.monotonic()) > timeout
+                for state in waiting
             )
         ):
             raise ContactLost(
-                f"No contact with {join_names([trail.name for trail in waiting])} for {patience:g} s. "
-                f"Job {self._record.id} may still be running.",
-                f"`wait {self._record.id} {self._source.flags}` picks it up again.",
+                f"No contact with {join_names([state.name for state in waiting])} for "
+                f"{timeout:g} s. Job {self._record.id} may still be running.",
+                f"`wait {self._record.id} {self._backend.flags}` picks it up again.",
             )
 
-    async def _tell(self, event: dict[str, object]) -> int:
-        nodes = [t.node for t in self._trails if t.node and not t.settled and not t.out_of_touch]
-        return await tell(self._machines, nodes, self._record.id, self._attempt.number, event)
+    async def _send_event(self, event: dict[str, object]) -> int:
+        nodes = [t.node for t in self._states if t.node and not t.settled and not t.out_of_touch]
+        return await send_event(self._client, nodes, self._record.id, self._attempt.number, event)

@@ -22,32 +22,32 @@ from runner.store.folder import FolderStore
 from runner.store.open import open_store
 
 
-def _load(ledger: JobStore) -> list[manifests.Manifest]:
+def _load(job_store: JobStore) -> list[manifests.Manifest]:
     try:
-        return manifests.load(ledger.store, ledger.keys)
+        return manifests.load(job_store.store, job_store.keys)
     except ValueError as error:
-        raise StoreError(f"Cannot read the outputs of job {ledger.id}: {error}.") from None
+        raise StoreError(f"Cannot read the outputs of job {job_store.id}: {error}.") from None
 
 
-def fetch(ledger: JobStore, folder: Path) -> list[Path]:
+def fetch(job_store: JobStore, folder: Path) -> list[Path]:
     """A file that was still being written comes as `NAME.partial`, beside its last whole form."""
     if folder.exists() and not folder.is_dir():
         raise BadInput(f"{folder} is a file.", "Name a folder to fetch into.")
     for tries_left in (2, 1, 0):
-        loaded = _load(ledger)
+        loaded = _load(job_store)
         files = manifests.merge(loaded)
         latest = max((each["attempt"] for each in loaded), default=0)
         for each in loaded:
             if each["attempt"] == latest:
                 files.update({f"{name}.partial": file for name, file in each["partial"].items()})
         try:
-            manifests.write_out(ledger.store, ledger.keys, files, folder)
+            manifests.write_out(job_store.store, job_store.keys, files, folder)
             break
         except (StoreError, FileNotFoundError):
             if not tries_left:  # a running job may have replaced a file while we read
                 raise
         except ValueError as error:
-            raise StoreError(f"Cannot fetch job {ledger.id}: {error}.") from None
+            raise StoreError(f"Cannot fetch job {job_store.id}: {error}.") from None
     return [folder / name for name in sorted(files)]
 
 
@@ -74,31 +74,33 @@ def outputs_to_resume(earlier: JobStore) -> dict[str, manifests.File]:
     )
 
 
-def inherit(ledger: JobStore, earlier: JobStore, files: dict[str, manifests.File]) -> None:
+def inherit(job_store: JobStore, earlier: JobStore, files: dict[str, manifests.File]) -> None:
     """Copies within the store, so that removing the earlier job takes nothing from this one."""
 
     def copy(name: str) -> None:
-        ledger.store.copy(ledger.keys.objects + name, earlier.store, earlier.keys.objects + name)
+        job_store.store.copy(
+            job_store.keys.objects + name, earlier.store, earlier.keys.objects + name
+        )
 
     manifests.in_parallel(copy, {file["object"] for file in files.values() if file["object"]})
-    ledger.store.put(ledger.keys.manifest(-1, 0), manifests.inheritance(files))
+    job_store.store.put(job_store.keys.manifest(-1, 0), manifests.inheritance(files))
 
 
-def _folder(ledger: JobStore) -> FolderStore:
-    assert isinstance(ledger.store, FolderStore)
-    return ledger.store
+def _folder(job_store: JobStore) -> FolderStore:
+    assert isinstance(job_store.store, FolderStore)
+    return job_store.store
 
 
-def copied_log_size(ledger: JobStore, attempt: int, node_rank: int) -> int:
+def copied_log_size(job_store: JobStore, attempt: int, node_rank: int) -> int:
     return sum(
-        entry.size for entry in ledger.store.list(f"{ledger.keys.logs}{attempt}/{node_rank}/")
+        entry.size for entry in job_store.store.list(f"{job_store.keys.logs}{attempt}/{node_rank}/")
     )
 
 
-def copy_log(ledger: JobStore, attempt: int, node_rank: int, offset: int, data: bytes) -> None:
+def copy_log(job_store: JobStore, attempt: int, node_rank: int, offset: int, data: bytes) -> None:
     """In place, since every follower writes the same bytes at the same offsets."""
     while data:
-        path = _folder(ledger).path(ledger.keys.log_page(attempt, node_rank, offset // PAGE))
+        path = _folder(job_store).path(job_store.keys.log_page(attempt, node_rank, offset // PAGE))
         path.parent.mkdir(parents=True, exist_ok=True)
         page = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
         try:
@@ -109,24 +111,26 @@ def copy_log(ledger: JobStore, attempt: int, node_rank: int, offset: int, data: 
 
 
 async def collect(
-    agent: AgentClient, ledger: JobStore, attempt: int, node_rank: int, final: NodeStatus | None
+    agent: AgentClient, job_store: JobStore, attempt: int, node_rank: int, final: NodeStatus | None
 ) -> None:
     """Copies the node's outputs. With its `final` status, also frees the node of them."""
-    async with _alone(ledger, node_rank):
-        if await ledger.status(attempt, node_rank):
+    async with _alone(job_store, node_rank):
+        if await job_store.status(attempt, node_rank):
             return
         try:
-            await _copy_outputs(agent, ledger, attempt, node_rank)
+            await _copy_outputs(agent, job_store, attempt, node_rank)
         except NodeError as error:
             if final or not error.missing:  # else a newer manifest has just replaced that one
                 raise
         if final:
-            await ledger.put_status(attempt, node_rank, final)
-            await agent.call("forget_results", job_id=ledger.id)
+            await job_store.put_status(attempt, node_rank, final)
+            await agent.call("forget_results", job_id=job_store.id)
 
 
-async def _copy_outputs(agent: AgentClient, ledger: JobStore, attempt: int, node_rank: int) -> None:
-    store, keys = _folder(ledger), ledger.keys
+async def _copy_outputs(
+    agent: AgentClient, job_store: JobStore, attempt: int, node_rank: int
+) -> None:
+    store, keys = _folder(job_store), job_store.keys
 
     async def copy(key: str) -> None:
         if not store.path(key).exists():
@@ -152,9 +156,9 @@ async def _copy_outputs(agent: AgentClient, ledger: JobStore, attempt: int, node
             store.delete(keys.objects + name)
 
 
-async def seed(agent: AgentClient, ledger: JobStore) -> None:
+async def seed(agent: AgentClient, job_store: JobStore) -> None:
     """Gives the node what earlier attempts left, so that it can restore it."""
-    store, keys = _folder(ledger), ledger.keys
+    store, keys = _folder(job_store), job_store.keys
     files = manifests.merge(manifests.load(store, keys))
     if files:
         for name in {file["object"] for file in files.values() if file["object"]}:
@@ -166,8 +170,8 @@ async def seed(agent: AgentClient, ledger: JobStore) -> None:
 
 
 @asynccontextmanager
-async def _alone(ledger: JobStore, node_rank: int) -> AsyncIterator[None]:
-    path = _folder(ledger).path(f"{ledger.keys.root}collecting-{node_rank}.lock")
+async def _alone(job_store: JobStore, node_rank: int) -> AsyncIterator[None]:
+    path = _folder(job_store).path(f"{job_store.keys.root}collecting-{node_rank}.lock")
     while (lock := disk.try_lock(path)) is None:
         await asyncio.sleep(0.1)
     try:

@@ -42,11 +42,11 @@ class ControllerNotes(Versioned):
 
 
 class QueueStore:
-    def __init__(self, source: Backend) -> None:
-        self._store = source.store
-        owner = source.identity
-        if not source.nodes_reach_store:  # all hostfiles share a store, and each has its own queue
-            place = os.path.realpath(source.name) if os.path.exists(source.name) else source.name
+    def __init__(self, backend: Backend) -> None:
+        self._store = backend.store
+        owner = backend.identity
+        if not backend.nodes_reach_store:  # all hostfiles share a store, and each has its own queue
+            place = os.path.realpath(backend.name) if os.path.exists(backend.name) else backend.name
             owner = "hosts-" + hashlib.sha256(os.fsencode(place)).hexdigest()[:12]
         self._jobs = f"queue/{owner}/jobs/"
         self._notes = f"queue/{owner}/notes.json"
@@ -87,22 +87,22 @@ class QueueStore:
 class WaitReasons:
     """Why queued jobs wait. It reads the notes once, however many jobs it is asked about."""
 
-    def __init__(self, source: Backend) -> None:
-        self._source = source
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
         self._reading: asyncio.Task[dict[str, str] | None] | None = None
 
     async def of(self, record: JobRecord) -> str:
-        if self._source.identity == UNKNOWN:
+        if self._backend.identity == UNKNOWN:
             return "in its queue"
-        if self._source.identity != record.cluster:
+        if self._backend.identity != record.cluster:
             return "on a stack that is gone; `cancel` ends it"
         self._reading = self._reading or asyncio.create_task(self._read())
         if (reasons := await self._reading) is None:
-            return f"for a controller: run `controller {self._source.flags}`"
+            return f"for a controller: run `controller {self._backend.flags}`"
         return reasons.get(record.id, "for the controller's next round")
 
     async def _read(self) -> dict[str, str] | None:
-        notes = await QueueStore(self._source).notes()
+        notes = await QueueStore(self._backend).notes()
         return (
             {job: why for why, jobs in notes.reasons.items() for job in jobs}
             if notes.alive

@@ -21,7 +21,7 @@ _LEAST_WAIT_FOR_RETURN = 30.0
 
 
 async def start_on_enough(
-    machines: ClusterClient,
+    client: ClusterClient,
     submission: Submission,
     counts: Mapping[str, int],
     earlier: Sequence[Attempt] = (),
@@ -29,92 +29,92 @@ async def start_on_enough(
     without: Collection[str] = (),
 ) -> Attempt | None:
     """Grows pools that are too small. If the job then cannot start, the new nodes go back."""
-    source, added = machines.source, []
+    backend, added = client.backend, []
     try:
-        live = [node for node in await source.nodes() if node.name not in without]
+        live = [node for node in await backend.nodes() if node.name not in without]
         for pool, count in counts.items():
             if sum(node.pool == pool for node in live) < count:
-                added += await source.acquire(pool, count, machines.progress, without)
-                live = [node for node in await source.nodes() if node.name not in without]
-        return await start_attempt(machines, submission, live, counts, earlier, previous)
+                added += await backend.acquire(pool, count, client.progress, without)
+                live = [node for node in await backend.nodes() if node.name not in without]
+        return await start_attempt(client, submission, live, counts, earlier, previous)
     except BaseException:
         with suppress(MusterError):
-            await give_back(machines, added, even_if_unreachable=True)
+            await release_nodes(client, added, even_if_unreachable=True)
         raise
 
 
 async def restart(
-    machines: ClusterClient, submission: Submission, earlier: Sequence[Attempt], verdict: Verdict
+    client: ClusterClient, submission: Submission, earlier: Sequence[Attempt], verdict: Verdict
 ) -> None:
     """Starts the next attempt on as many nodes as the last, unless somebody else does."""
-    source, last = machines.source, earlier[-1]
-    lost = [node for node in await source.nodes() if node.name in verdict.lost]
-    replaceable = [node for node in lost if source.pools[node.pool].resizable]
+    backend, last = client.backend, earlier[-1]
+    lost = [node for node in await backend.nodes() if node.name in verdict.lost]
+    replaceable = [node for node in lost if backend.pools[node.pool].resizable]
     replaced = (
-        {node.name for node in await source.remove(replaceable, replace=True)}
+        {node.name for node in await backend.remove(replaceable, replace=True)}
         if replaceable
         else set()
     )
     counts = Counter(member.pool for member in last.nodes)
     # A machine that nobody can replace may come back, as after a reboot.
     doubtful = [node for node in lost if node.name not in replaced]
-    patience = max(5 * Job(**submission.record.job).lost_after, _LEAST_WAIT_FOR_RETURN)
-    give_up = time.monotonic() + patience
+    timeout = max(5 * Job(**submission.record.job).lost_after, _LEAST_WAIT_FOR_RETURN)
+    give_up = time.monotonic() + timeout
     while True:
-        answers = await gather_or_cancel(_answers(machines, node) for node in doubtful)
+        answers = await gather_or_cancel(_answers(client, node) for node in doubtful)
         absent = {node.name for node, there in zip(doubtful, answers, strict=True) if not there}
         spare = sum(
-            node.pool in counts and node.name not in absent for node in await source.nodes()
+            node.pool in counts and node.name not in absent for node in await backend.nodes()
         )
         try:
             if absent and spare < len(last.nodes):
                 raise SlotsBusy(
                     f"{join_names(sorted(absent))} did not come back, and nothing can replace it."
                 )
-            await start_on_enough(machines, submission, counts, earlier, verdict, replaced | absent)
+            await start_on_enough(client, submission, counts, earlier, verdict, replaced | absent)
             return
         except SlotsBusy as error:
             if time.monotonic() > give_up:
                 raise
-            machines.progress.waiting(f"Waiting to restart. {error.message}")
+            client.progress.waiting(f"Waiting to restart. {error.message}")
             await asyncio.sleep(2)
         finally:
-            machines.progress.waiting(None)
+            client.progress.waiting(None)
 
 
-async def _answers(machines: ClusterClient, node: Node) -> bool:
+async def _answers(client: ClusterClient, node: Node) -> bool:
     with suppress(ClusterError, TimeoutError):
         async with asyncio.timeout(10):
-            await (await machines.agent(node)).call("clock")
+            await (await client.agent(node)).call("clock")
             return True
     return False
 
 
-async def give_back(
-    machines: ClusterClient, nodes: Sequence[Node], even_if_unreachable: bool = False
+async def release_nodes(
+    client: ClusterClient, nodes: Sequence[Node], even_if_unreachable: bool = False
 ) -> None:
     """Removes those of `nodes` that have no other job, no unsent results and no controller."""
 
     async def is_ours_to_remove(node: Node) -> bool:
         try:
             async with asyncio.timeout(10):
-                agent = await machines.agent(node)
+                agent = await client.agent(node)
                 needed = (await agent.call("claims"))["needed"]
                 return not (needed or await agent.call("drain", force=False))
         except (ClusterError, TimeoutError):
             return even_if_unreachable
 
-    nodes = [node for node in nodes if machines.source.pools[node.pool].resizable]
+    nodes = [node for node in nodes if client.backend.pools[node.pool].resizable]
     free = await gather_or_cancel(map(is_ours_to_remove, nodes))
     drained = [node for node, ours in zip(nodes, free, strict=True) if ours]
     removed: list[Node] = []
     try:
-        removed = await machines.source.remove(drained) if drained else []
+        removed = await client.backend.remove(drained) if drained else []
     finally:
         gone = {node.name for node in removed}
         for node in drained:
             if node.name not in gone:
                 with suppress(MusterError):
-                    await (await machines.agent(node)).call("undrain")
+                    await (await client.agent(node)).call("undrain")
     if removed:
-        machines.progress.note(f"Gave back {plural(len(removed), 'node')}.")
+        client.progress.note(f"Gave back {plural(len(removed), 'node')}.")

@@ -27,20 +27,20 @@ from runner.remote.client import ClusterClient
 
 
 async def tasks_on(
-    machines: ClusterClient,
+    client: ClusterClient,
     record: JobRecord,
     attempt: int,
     shares: Sequence[Share],
     elapsed: float = 0,
 ) -> list[Task]:
-    source = machines.source
-    aws = [await source.aws_for(share.node) for share in shares]
-    store = source.store.url if source.nodes_reach_store else None
+    backend = client.backend
+    aws = [await backend.aws_for(share.node) for share in shares]
+    store = backend.store.url if backend.nodes_reach_store else None
     return tasks_for(record, attempt, shares, store, aws, elapsed)
 
 
 async def start_attempt(
-    machines: ClusterClient,
+    client: ClusterClient,
     submission: Submission,
     candidates: Sequence[Node],
     counts: Mapping[str, int],
@@ -49,22 +49,22 @@ async def start_attempt(
 ) -> Attempt | None:
     """None if somebody else won this attempt first. If it raises, nothing has started."""
     record, number = submission.record, len(earlier)
-    ledger = JobStore(machines.source.store, record.id)
-    claims = Claims(machines, Job(**record.job), record.id, number)
+    job_store = JobStore(client.backend.store, record.id)
+    claims = Claims(client, Job(**record.job), record.id, number)
     renewing = asyncio.create_task(claims.keep_renewing())
     won = False
     try:
         shares = await claims.take(candidates, counts)
         elapsed = time.time() - earlier[0].started if earlier else 0
-        tasks = await tasks_on(machines, record, number, shares, elapsed)
+        tasks = await tasks_on(client, record, number, shares, elapsed)
         pairs = list(zip(shares, tasks, strict=True))
         ports = await gather_or_cancel(
             claims.ports(share, task["launch"]["ports"]) for share, task in pairs
         )
         await gather_or_cancel(
             [
-                _send_code(machines, ledger, submission, shares[0].node),
-                *(_connect_to_store(machines, ledger, share.node, task) for share, task in pairs),
+                _send_code(client, job_store, submission, shares[0].node),
+                *(_connect_to_store(client, job_store, share.node, task) for share, task in pairs),
             ]
         )
         attempt = Attempt(
@@ -76,7 +76,7 @@ async def start_attempt(
             token=os.urandom(8).hex(),
         )
         nodes = [share.node for share in shares]
-        starting = asyncio.create_task(_win_and_start(machines, submission, attempt, nodes, tasks))
+        starting = asyncio.create_task(_create_and_start(client, submission, attempt, nodes, tasks))
         try:
             won = await asyncio.shield(starting)
         except asyncio.CancelledError:
@@ -86,30 +86,30 @@ async def start_attempt(
     finally:
         renewing.cancel()
         if not won:
-            await _release_unused(claims, ledger, number)
+            await _release_unused(claims, job_store, number)
     return attempt if won else None
 
 
 async def finish_starting(
-    machines: ClusterClient, submission: Submission, attempts: Sequence[Attempt]
+    client: ClusterClient, submission: Submission, attempts: Sequence[Attempt]
 ) -> None:
     """Does what is left if the last attempt's winner was killed while starting its nodes."""
-    attempt, live = attempts[-1], {node.name: node for node in await machines.source.nodes()}
+    attempt, live = attempts[-1], {node.name: node for node in await client.backend.nodes()}
     if all(member.name in live for member in attempt.nodes):
-        nodes = await machines.ready([live[member.name] for member in attempt.nodes])
+        nodes = await client.ready([live[member.name] for member in attempt.nodes])
         shares = [
             Share(node, m.processes, m.slots) for node, m in zip(nodes, attempt.nodes, strict=True)
         ]
         elapsed = time.time() - attempts[0].started if attempt.number else 0
-        tasks = await tasks_on(machines, submission.record, attempt.number, shares, elapsed)
-        await start_supervisors(machines, submission, attempt, nodes, tasks)
+        tasks = await tasks_on(client, submission.record, attempt.number, shares, elapsed)
+        await start_supervisors(client, submission, attempt, nodes, tasks)
 
 
-async def _release_unused(claims: Claims, ledger: JobStore, number: int) -> None:
+async def _release_unused(claims: Claims, job_store: JobStore, number: int) -> None:
     """A rival for this attempt shares our leases, so the nodes that it won with stay claimed."""
     rival = None
     with suppress(MusterError):
-        rival = await ledger.attempt(number)
+        rival = await job_store.attempt(number)
     await claims.release(keeping=[member.name for member in rival.nodes] if rival else [])
 
 
@@ -127,32 +127,34 @@ def _member(share: Share) -> AttemptNode:
 
 
 async def _send_code(
-    machines: ClusterClient, ledger: JobStore, submission: Submission, chief: Node
+    client: ClusterClient, job_store: JobStore, submission: Submission, chief: Node
 ) -> None:
-    agent, code_hash = await machines.agent(chief), submission.record.code_hash
+    agent, code_hash = await client.agent(chief), submission.record.code_hash
     if submission.snapshot:
-        await sync.send_snapshot(agent, submission.snapshot, machines.progress)
+        await sync.send_snapshot(agent, submission.snapshot, client.progress)
     elif await agent.call("missing_blobs", snapshot_id=code_hash) != []:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "code")
             try:
-                await asyncio.to_thread(ledger.store.download, ledger.keys.code, path, 0)
+                await asyncio.to_thread(job_store.store.download, job_store.keys.code, path, 0)
             except FileNotFoundError:
                 raise ClusterError("The job's code never reached the store.") from None
             with path.open("rb") as file:
-                await sync.send_archive(agent, file, machines.progress)
+                await sync.send_archive(agent, file, client.progress)
 
 
 async def _connect_to_store(
-    machines: ClusterClient, ledger: JobStore, node: Node, task: Task
+    client: ClusterClient, job_store: JobStore, node: Node, task: Task
 ) -> None:
     """Finds out now, and not in three days, whether the node's results can be kept."""
     if task["store"] is None:
-        await outputs.seed(await machines.agent(node), ledger)
+        await outputs.seed(await client.agent(node), job_store)
         return
     region = task["aws"]["store_region"] if task["aws"] else ""
     try:
-        await machines.call(node, "check_store", url=task["store"], region=region, job_id=ledger.id)
+        await client.call(
+            node, "check_store", url=task["store"], region=region, job_id=job_store.id
+        )
     except NodeError as error:
         raise ClusterError(
             f"{node.name} cannot write to the store {task['store']}: {error.reason}",
@@ -163,17 +165,17 @@ async def _connect_to_store(
         ) from None
 
 
-async def _win_and_start(
-    machines: ClusterClient,
+async def _create_and_start(
+    client: ClusterClient,
     submission: Submission,
     attempt: Attempt,
     nodes: Sequence[Node],
     tasks: Sequence[Task],
 ) -> bool:
-    ledger = JobStore(machines.source.store, submission.record.id)
-    if not await ledger.win(attempt):
+    job_store = JobStore(client.backend.store, submission.record.id)
+    if not await job_store.create_attempt(attempt):
         return False
     if not submission.record.queue and attempt.number == 0:
-        await ledger.add_record(submission.record)  # second, so that it never lacks its attempt
-    await start_supervisors(machines, submission, attempt, nodes, tasks)
+        await job_store.add_record(submission.record)  # second, so that it never lacks its attempt
+    await start_supervisors(client, submission, attempt, nodes, tasks)
     return True

@@ -18,7 +18,7 @@ from runner.remote.client import ClusterClient
 
 
 async def start_supervisors(
-    machines: ClusterClient,
+    client: ClusterClient,
     submission: Submission,
     attempt: Attempt,
     nodes: Sequence[Node],
@@ -28,7 +28,7 @@ async def start_supervisors(
     from runner.jobs.identity import new_identity  # only a start needs cryptography
 
     record, identity = submission.record, new_identity()
-    ledger = JobStore(machines.source.store, record.id)
+    job_store = JobStore(client.backend.store, record.id)
 
     async def start(node_rank: int) -> str | None:
         request = StartRequest(
@@ -37,7 +37,7 @@ async def start_supervisors(
             secrets=submission.secrets,
             identity=identity,
         )
-        answer = await machines.call(nodes[node_rank], "start", start=request)
+        answer = await client.call(nodes[node_rank], "start", start=request)
         if answer["busy"]:
             raise SlotsBusy(f"Another job took the slots on {nodes[node_rank].name} first.")
         return str(answer["identity"]) if answer["identity"] else None
@@ -55,7 +55,7 @@ async def start_supervisors(
             status = new_status()
             status["phase"] = "done"
             status["failures"] = [failure(nodes[node_rank].name, cause, error.message)]
-            await ledger.put_status(attempt.number, node_rank, status)
+            await job_store.put_status(attempt.number, node_rank, status)
             return {"event": "lost", "node_rank": node_rank, "cause": cause, "text": error.message}
 
     if record.queue:
@@ -67,11 +67,11 @@ async def start_supervisors(
     losses = await gather_or_cancel(map(start_or_fail, range(len(nodes))))
     started = [node for node, loss in zip(nodes, losses, strict=True) if not loss]
     for event in filter(None, losses):
-        await tell(machines, started, record.id, attempt.number, event)
+        await send_event(client, started, record.id, attempt.number, event)
 
 
-async def tell(
-    machines: ClusterClient,
+async def send_event(
+    client: ClusterClient,
     nodes: Sequence[Node],
     job_id: str,
     attempt: int,
@@ -82,7 +82,7 @@ async def tell(
     async def one(node: Node) -> bool:
         with suppress(MusterError, TimeoutError):
             async with asyncio.timeout(8):
-                agent = await machines.agent(node)
+                agent = await client.agent(node)
                 return bool(await agent.call("tell", job_id=job_id, attempt=attempt, event=event))
         return False
 

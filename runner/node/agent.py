@@ -25,7 +25,7 @@ class Agent:
 
     def __init__(self, node: NodeDir) -> None:
         self._node = node
-        self._spawner = ForkServer()
+        self._fork_server = ForkServer()
 
     def boot(self) -> dict[str, str]:
         return facts.boot_state()
@@ -92,9 +92,9 @@ class Agent:
         if not attempt.start.exists():
             if "busy" in claims.claim(attempt, task["slots"], task["node_slots"], []):
                 return {"busy": True, "identity": None}
-            self._spawner.guardian(attempt, start)
-        patience = time.monotonic() + 10  # a rival's start may be under way
-        while not attempt.start.exists() and time.monotonic() < patience:
+            self._fork_server.guardian(attempt, start)
+        give_up = time.monotonic() + 10  # a rival's start may be under way
+        while not attempt.start.exists() and time.monotonic() < give_up:
             time.sleep(0.02)
         try:
             return {"busy": False, "identity": attempt.run.identity.read_text()}
@@ -107,10 +107,10 @@ class Agent:
         """Waits until the log passes `offset` or the status is not the `known` one."""
         paths = self._node.attempt(job_id, attempt)
         if claims.is_orphan(paths):
-            self._spawner.guardian(paths, None)
+            self._fork_server.guardian(paths, None)
         give_up = time.monotonic() + wait
         while True:
-            status_file, log = _look(paths.status), _look(paths.log)
+            status_file, log = _stat(paths.status), _stat(paths.log)
             stamp = sum(status_file)
             grown = offset is not None and log.size > offset
             if grown or stamp != known or time.monotonic() >= give_up:
@@ -160,9 +160,9 @@ class Agent:
     def _recover_orphans(self) -> None:
         orphans = claims.orphans(self._node)
         for orphan in orphans:
-            self._spawner.guardian(orphan, None)
-        patience = time.monotonic() + 10
-        while any(orphan.claim.exists() for orphan in orphans) and time.monotonic() < patience:
+            self._fork_server.guardian(orphan, None)
+        give_up = time.monotonic() + 10
+        while any(orphan.claim.exists() for orphan in orphans) and time.monotonic() < give_up:
             time.sleep(0.05)
 
 
@@ -172,7 +172,7 @@ class _Seen(NamedTuple):
     size: int = 0
 
 
-def _look(path: Path) -> _Seen:
+def _stat(path: Path) -> _Seen:
     try:
         stat = os.stat(path)
     except FileNotFoundError:

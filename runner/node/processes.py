@@ -34,7 +34,7 @@ def adopt_orphans() -> None:
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def call_this_one(name: str) -> None:
+def set_process_name(name: str) -> None:
     with suppress(OSError), open("/proc/self/comm", "w") as file:
         file.write(name)
 
@@ -114,8 +114,8 @@ def send(pids: Iterable[int], signum: int) -> None:
 
 def sweep(marker: str, adopter: int | None) -> list[int]:
     """Kills the tree, again and again in case it forks. Returns those that would not die."""
-    patience = time.monotonic() + 60
-    while (members := tree(marker, adopter)) and time.monotonic() < patience:
+    give_up = time.monotonic() + 60
+    while (members := tree(marker, adopter)) and time.monotonic() < give_up:
         send(members, signal.SIGKILL)
         time.sleep(0.02)
     return sorted(members)

@@ -28,8 +28,8 @@ def collect(paths: AttemptDir) -> dict[str, str]:
     chosen = {pid: paths.run.stacks / f"{ranks[pid]}.{pid}" for pid in speakers(members, ranks)}
     starts = {pid: file.stat().st_size for pid, file in chosen.items()}
     processes.send(chosen, signal.SIGURG)
-    patience = time.monotonic() + 5
-    while time.monotonic() < patience:
+    give_up = time.monotonic() + 5
+    while time.monotonic() < give_up:
         answered = all(file.stat().st_size > starts[pid] for pid, file in chosen.items())
         time.sleep(0.1)  # a dump is many small writes
         if answered:

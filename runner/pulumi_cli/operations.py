@@ -22,7 +22,7 @@ from runner.pulumi_cli.project import (
 )
 
 _STEP = re.compile(r"\s*[-+~]+\s+(\S+) (\S+) (creating|updating|deleting)")
-_HOLDER_PATIENCE = 60
+_HOLDER_TIMEOUT = 60
 
 
 @dataclass(frozen=True)
@@ -158,7 +158,7 @@ async def break_lock(
     ours = [pid for host, pid in locked.holders if host == socket.gethostname()]
     if not force and (not ours or len(ours) < len(locked.holders)):
         raise locked
-    for _ in range(_HOLDER_PATIENCE):
+    for _ in range(_HOLDER_TIMEOUT):
         if not (alive := [pid for pid in ours if await asyncio.to_thread(_is_pulumi, pid)]):
             progress.note("Removing the lock that an interrupted Pulumi left.")
             await asyncio.to_thread(project.run, "cancel", "--yes", stack=stack)

@@ -29,7 +29,7 @@ _RECORD_DUE_WITHIN = 600.0
 
 @dataclass
 class _TrackedJob:
-    course: JobDriver
+    driver: JobDriver
     job: Job
     attempts: list[Attempt] = field(default_factory=list)
     verdict: Verdict | None = None
@@ -40,9 +40,9 @@ class _TrackedJob:
 
 
 class JobTracker:
-    def __init__(self, machines: ClusterClient, wake: Callable[[], None]) -> None:
-        self._machines, self._source = machines, machines.source
-        self._board = QueueStore(machines.source)
+    def __init__(self, client: ClusterClient, wake: Callable[[], None]) -> None:
+        self._client, self._backend = client, client.backend
+        self._queue_store = QueueStore(client.backend)
         self._wake = wake
         self._jobs: dict[str, _TrackedJob] = {}
         self._without_record: dict[str, float] = {}
@@ -63,26 +63,26 @@ class JobTracker:
             self._jobs[each] for each in ids if each in self._jobs and not self._jobs[each].follower
         ]
         moved = await gather_or_cancel(
-            each.course.ledger.attempt(len(each.attempts)) for each in waiting
+            each.driver.job_store.attempt(len(each.attempts)) for each in waiting
         )
-        for tended, attempt in zip(waiting, moved, strict=True):
+        for tracked, attempt in zip(waiting, moved, strict=True):
             if attempt:
-                self._follow(tended, just_started=False)
+                self._follow(tracked, just_started=False)
         return any(moved)
 
     def waiting(self, nodes: Sequence[Node]) -> list[WaitingJob]:
-        source = self._source
-        queues = routing.queues_of(source.queues, source.pools, source.head)
+        backend = self._backend
+        queues = routing.queues_of(backend.queues, backend.pools, backend.head)
         fits: dict[tuple[object, ...], tuple[str, ...]] = {}
         found = []
-        for tended in self._jobs.values():
-            record, job = tended.course.record, tended.job
-            if tended.follower is None and tended.not_before <= time.monotonic():
+        for tracked in self._jobs.values():
+            record, job = tracked.driver.record, tracked.job
+            if tracked.follower is None and tracked.not_before <= time.monotonic():
                 shape = (record.queue, job.pool, record.nodes, slots := routing.slots_of(job))
                 if shape not in fits:
                     names = queues.get(record.queue or "", ())
                     fits[shape] = tuple(
-                        n for n in names if not routing.why_never(job, source.pools[n], nodes)
+                        n for n in names if not routing.why_never(job, backend.pools[n], nodes)
                     )
                 found.append(
                     WaitingJob(
@@ -92,30 +92,30 @@ class JobTracker:
         return found
 
     async def start(self, placement: Placement, nodes: Sequence[Node]) -> None:
-        tended, progress = self._jobs[placement.job], self._machines.progress
+        tracked, progress = self._jobs[placement.job], self._client.progress
         try:
-            submission = await tended.course.submission()
+            submission = await tracked.driver.submission()
             counts = {placement.pool: len(nodes)}
             won = await start_attempt(
-                self._machines, submission, nodes, counts, tended.attempts, tended.verdict
+                self._client, submission, nodes, counts, tracked.attempts, tracked.verdict
             )
         except SlotsBusy:
-            tended.not_before = time.monotonic() + 0.5
+            tracked.not_before = time.monotonic() + 0.5
         except MusterError as error:
-            await self._start_failed(tended, error)
+            await self._start_failed(tracked, error)
         else:
             if won:
                 progress.note(f"Job {placement.job} started on {', '.join(placement.nodes)}.")
-            self._follow(tended, just_started=bool(won))
+            self._follow(tracked, just_started=bool(won))
 
-    async def _start_failed(self, tended: _TrackedJob, error: MusterError) -> None:
+    async def _start_failed(self, tracked: _TrackedJob, error: MusterError) -> None:
         """An outage is waited out. What is wrong with the job itself fails it, in the end."""
-        self._machines.progress.warn(f"Cannot start job {tended.course.record.id}: {error}")
-        tended.failed_starts += isinstance(error, BadInput | NodeError | Unstartable)
-        tended.not_before = time.monotonic() + 2 ** min(tended.failed_starts + 1, 5)
-        if tended.failed_starts >= _FAILED_STARTS_TOLERATED:
+        self._client.progress.warn(f"Cannot start job {tracked.driver.record.id}: {error}")
+        tracked.failed_starts += isinstance(error, BadInput | NodeError | Unstartable)
+        tracked.not_before = time.monotonic() + 2 ** min(tracked.failed_starts + 1, 5)
+        if tracked.failed_starts >= _FAILED_STARTS_TOLERATED:
             failure = Failure(node="its nodes", cause="setup", excerpt=str(error))
-            await tended.course.close(tended.attempts, Verdict(failure=failure))
+            await tracked.driver.close(tracked.attempts, Verdict(failure=failure))
 
     async def close(self) -> None:
         followers = [each.follower for each in self._jobs.values() if each.follower]
@@ -124,89 +124,85 @@ class JobTracker:
         await asyncio.gather(*followers, return_exceptions=True)
 
     async def _load(self, job_id: str) -> None:
-        ledger = JobStore(self._source.store, job_id)
+        job_store = JobStore(self._backend.store, job_id)
         try:
-            record = await ledger.record()
-            tended = (
-                _TrackedJob(JobDriver(self._machines, record), Job(**record.job))
-                if record
-                else None
+            record = await job_store.record()
+            tracked = (
+                _TrackedJob(JobDriver(self._client, record), Job(**record.job)) if record else None
             )
         except (BadInput, Damaged) as error:  # one job that cannot be read must not stop the rest
             if job_id not in self._without_record:
-                self._machines.progress.warn(str(error))
+                self._client.progress.warn(str(error))
             self._without_record[job_id] = float("inf")
             return
-        if tended is None:
+        if tracked is None:
             if (
                 time.monotonic() - self._without_record.setdefault(job_id, time.monotonic())
                 > _RECORD_DUE_WITHIN
             ):
-                await self._board.drop(job_id)
+                await self._queue_store.drop(job_id)
             return
-        started = await ledger.attempt(0)
+        started = await job_store.attempt(0)
         self._without_record.pop(job_id, None)
-        self._jobs[job_id] = tended
+        self._jobs[job_id] = tracked
         if started:
-            self._follow(tended, just_started=False)
+            self._follow(tracked, just_started=False)
 
-    def _follow(self, tended: _TrackedJob, just_started: bool) -> None:
-        tended.follower = asyncio.create_task(self._keep_following(tended, just_started))
+    def _follow(self, tracked: _TrackedJob, just_started: bool) -> None:
+        tracked.follower = asyncio.create_task(self._keep_following(tracked, just_started))
 
-    async def _keep_following(self, tended: _TrackedJob, just_started: bool) -> None:
-        job_id, progress = tended.course.record.id, self._machines.progress
+    async def _keep_following(self, tracked: _TrackedJob, just_started: bool) -> None:
+        job_id, progress = tracked.driver.record.id, self._client.progress
         while True:
             try:
-                outcome = await self._see_attempt_out(tended, just_started)
+                outcome = await self._follow_attempt(tracked, just_started)
                 if outcome:
-                    await self._board.drop(job_id)
+                    await self._queue_store.drop(job_id)
                     progress.note(outcome.report().partition("\n")[0])
                 else:
-                    tended.follower = None
+                    tracked.follower = None
                 return self._wake()
             except Exception as error:  # nothing that happens to one job may end its tending
                 progress.warn(f"Cannot follow job {job_id}, and will try again: {error}")
                 just_started = False
                 await asyncio.sleep(5)
 
-    async def _see_attempt_out(self, tended: _TrackedJob, just_started: bool) -> Outcome | None:
+    async def _follow_attempt(self, tracked: _TrackedJob, just_started: bool) -> Outcome | None:
         """None if the job is to wait in its queue for another attempt."""
-        course = tended.course
-        if not course.record.queue:
-            return await course.follow(None, {}, restarts=True)
-        outcome, attempts = await course.catch_up(None, {})
+        driver = tracked.driver
+        if not driver.record.queue:
+            return await driver.follow(None, {}, restarts=True)
+        outcome, attempts = await driver.catch_up(None, {})
         if outcome:
             return outcome
         finishing = (
-            None if just_started else asyncio.create_task(self._finish_starting(course, attempts))
+            None if just_started else asyncio.create_task(self._finish_starting(driver, attempts))
         )
         try:
-            verdict = await AttemptMonitor(
-                self._machines, course.record, attempts[-1]
-            ).until_ended()
+            verdict = await AttemptMonitor(self._client, driver.record, attempts[-1]).until_ended()
         finally:
             if finishing:
                 finishing.cancel()
-        present = await nodes_of(self._machines, course.record, attempts[-1])
+        present = await nodes_of(self._client, driver.record, attempts[-1])
         lost = [
             n
             for n in present.values()
-            if n.name in verdict.lost and self._source.pools[n.pool].resizable
+            if n.name in verdict.lost and self._backend.pools[n.pool].resizable
         ]
         if lost:
-            await self._source.remove(lost, replace=True)
-        if outcome := await course.decide(attempts, verdict, restarts=False):
+            await self._backend.remove(lost, replace=True)
+        if outcome := await driver.decide(attempts, verdict, restarts=False):
             return outcome
-        tended.attempts, tended.verdict = attempts, verdict
+        tracked.attempts, tracked.verdict = attempts, verdict
         if verdict.failure:
-            self._machines.progress.note(
-                f"Job {course.record.id} goes back in its queue: {headline(verdict.failure)}."
+            self._client.progress.note(
+                f"Job {driver.record.id} goes back in its queue: {headline(verdict.failure)}."
             )
         return None
 
-    async def _finish_starting(self, course: JobDriver, attempts: list[Attempt]) -> None:
+    async def _finish_starting(self, driver: JobDriver, attempts: list[Attempt]) -> None:
         while True:
             try:
-                return await finish_starting(self._machines, await course.submission(), attempts)
+                return await finish_starting(self._client, await driver.submission(), attempts)
             except MusterError:
                 await asyncio.sleep(2)

@@ -16,7 +16,7 @@ _ANSWER_WITHIN = 5.0
 @dataclass
 class PolledNodes:
     nodes: dict[str, Node] = field(default_factory=dict)
-    machines: list[NodeSlots] = field(default_factory=list)
+    slots: list[NodeSlots] = field(default_factory=list)
     claimed: set[str] = field(default_factory=set)
     """Jobs that hold a claim or a lease somewhere."""
     draining: list[Node] = field(default_factory=list)
@@ -27,40 +27,40 @@ class PolledNodes:
 
 
 class NodePoller:
-    def __init__(self, machines: ClusterClient, wake: Callable[[], None]) -> None:
-        self._machines = machines
+    def __init__(self, client: ClusterClient, wake: Callable[[], None]) -> None:
+        self._client = client
         self._wake = wake
         self._readying: dict[str, asyncio.Task[list[Node]]] = {}
         self._seen_ready: set[str] = set()
         self._unreachable: set[str] = set()
 
-    async def look(self, pools: Sequence[str]) -> PolledNodes:
-        sight = PolledNodes(
-            {n.name: n for n in await self._machines.source.nodes() if n.pool in pools}
+    async def poll(self, pools: Sequence[str]) -> PolledNodes:
+        polled = PolledNodes(
+            {n.name: n for n in await self._client.backend.nodes() if n.pool in pools}
         )
-        for name in self._readying.keys() - sight.nodes.keys():
-            _dismiss(self._readying.pop(name))
+        for name in self._readying.keys() - polled.nodes.keys():
+            _discard(self._readying.pop(name))
             self._seen_ready.discard(name)
             self._unreachable.discard(name)
-            await self._machines.forget(name)
-        new = [node for node in sight.nodes.values() if node.name not in self._readying]
+            await self._client.forget(name)
+        new = [node for node in polled.nodes.values() if node.name not in self._readying]
         for node in new:
-            self._readying[node.name] = asyncio.create_task(self._machines.ready([node]))
+            self._readying[node.name] = asyncio.create_task(self._client.ready([node]))
             self._readying[node.name].add_done_callback(
                 lambda task: task.cancelled() or task.exception() or self._wake()
             )
         if new:  # most are up already, and should not be taken for booting
             await asyncio.wait([self._readying[node.name] for node in new], timeout=1.5)
-        sight.machines = await gather_or_cancel(
-            self._examine(node, sight) for node in sight.nodes.values()
+        polled.slots = await gather_or_cancel(
+            self._examine(node, polled) for node in polled.nodes.values()
         )
-        return sight
+        return polled
 
     async def close(self) -> None:
         for task in self._readying.values():
-            _dismiss(task)
+            _discard(task)
 
-    async def _examine(self, node: Node, sight: PolledNodes) -> NodeSlots:
+    async def _examine(self, node: Node, polled: PolledNodes) -> NodeSlots:
         readying, slots = self._readying[node.name], node.slots or 1
         unusable = NodeSlots(node.name, node.pool, slots, free=0, ready=False)
         if not readying.done():
@@ -69,29 +69,29 @@ class NodePoller:
         try:
             (node,) = readying.result()
             async with asyncio.timeout(_ANSWER_WITHIN):
-                said = await (await self._machines.agent(node)).call("claims")
+                said = await (await self._client.agent(node)).call("claims")
         except BootFailed as error:
-            sight.failed.append(error)
+            polled.failed.append(error)
             return unusable
         except (MusterError, TimeoutError) as error:
             if readying.exception():
                 del self._readying[node.name]
                 if node.name not in self._unreachable:
-                    self._machines.progress.warn(str(error))
+                    self._client.progress.warn(str(error))
                 self._unreachable.add(node.name)
             return unusable
         if node.name not in self._seen_ready:
             self._seen_ready.add(node.name)
-            sight.booted.add(node.pool)
-        sight.claimed.update(claim["job_id"] for claim in said["claims"])
+            polled.booted.add(node.pool)
+        polled.claimed.update(claim["job_id"] for claim in said["claims"])
         if said["draining"]:
-            sight.draining += [] if said["claims"] else [node]
+            polled.draining += [] if said["claims"] else [node]
             return unusable
         slots, taken = node.slots or 1, sum(len(claim["slots"]) for claim in said["claims"])
         idle_for = -1 if said["needed"] else said["idle_for"]
         return NodeSlots(node.name, node.pool, slots, max(slots - taken, 0), idle_for=idle_for)
 
 
-def _dismiss(task: asyncio.Task[list[Node]]) -> None:
+def _discard(task: asyncio.Task[list[Node]]) -> None:
     if not task.cancel() and not task.cancelled():
         task.exception()

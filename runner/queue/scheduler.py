@@ -80,22 +80,22 @@ _Shape = tuple[int, int | None]
 class _PoolSlots:
     """What is left of one pool as the jobs take from it. Like nodes are kept together."""
 
-    def __init__(self, budget: PoolLimits, machines: Sequence[NodeSlots]) -> None:
-        self.budget = budget
-        self.machines = machines
-        self.size = max(budget.size, len(machines))
-        self.headroom = 0 if budget.trouble else max(budget.max_nodes - self.size, 0)
+    def __init__(self, limits: PoolLimits, nodes: Sequence[NodeSlots]) -> None:
+        self.limits = limits
+        self.nodes = nodes
+        self.size = max(limits.size, len(nodes))
+        self.headroom = 0 if limits.trouble else max(limits.max_nodes - self.size, 0)
         self.touched: set[str] = set()
         self.held_for: str | None = None
         self._too_large: set[tuple[_Shape, bool]] = set()
         self._kinds: dict[_Kind, list[str]] = defaultdict(list)
-        for machine in reversed(machines):  # the oldest are taken first
-            self._kinds[machine.ready, machine.slots, machine.free].append(machine.name)
-        if not budget.trouble:
-            self._add_unborn(self.size - len(machines))
+        for node in reversed(nodes):  # the oldest are taken first
+            self._kinds[node.ready, node.slots, node.free].append(node.name)
+        if not limits.trouble:
+            self._add_pending(self.size - len(nodes))
 
-    def _add_unborn(self, count: int) -> None:
-        self._kinds[False, self.budget.slots, self.budget.slots] += [""] * count
+    def _add_pending(self, count: int) -> None:
+        self._kinds[False, self.limits.slots, self.limits.slots] += [""] * count
 
     def take(self, job: WaitingJob, now: bool) -> tuple[str, ...] | None:
         """With `now`, from ready nodes only. The fullest go first, to leave others whole."""
@@ -109,12 +109,12 @@ class _PoolSlots:
         ]
         lacking = job.nodes - sum(len(self._kinds[kind]) for kind in fitting)
         if lacking > 0:
-            if now or lacking > self.headroom or (job.slots or 0) > self.budget.slots:
+            if now or lacking > self.headroom or (job.slots or 0) > self.limits.slots:
                 self._too_large.add(shape)
                 return None
             self.size, self.headroom = self.size + lacking, self.headroom - lacking
-            self._add_unborn(lacking)
-            fitting.append((False, self.budget.slots, self.budget.slots))
+            self._add_pending(lacking)
+            fitting.append((False, self.limits.slots, self.limits.slots))
         fitting.sort(key=lambda kind: (not kind[0], kind[2]))
         chosen = self._pop(fitting, job.nodes)
         for (ready, slots, free), name in chosen:
@@ -143,58 +143,58 @@ class _PoolSlots:
         return chosen
 
     def idle(self) -> list[str]:
-        timeout = self.budget.idle_timeout
+        timeout = self.limits.idle_timeout
         if timeout is None:
             return []
         spare = [
-            machine.name
-            for machine in reversed(self.machines)
-            if machine.ready
-            and machine.free == machine.slots
-            and machine.idle_for >= timeout
-            and machine.name not in self.touched
+            node.name
+            for node in reversed(self.nodes)
+            if node.ready
+            and node.free == node.slots
+            and node.idle_for >= timeout
+            and node.name not in self.touched
         ]
-        return spare[: max(len(self.machines) - self.budget.min_nodes, 0)]
+        return spare[: max(len(self.nodes) - self.limits.min_nodes, 0)]
 
     def why_not(self) -> str:
-        name, budget = f"pool '{self.budget.name}'", self.budget
-        if budget.trouble:
-            return f"{name} cannot grow: {budget.trouble}"
+        name, limits = f"pool '{self.limits.name}'", self.limits
+        if limits.trouble:
+            return f"{name} cannot grow: {limits.trouble}"
         if self.held_for:
             return f"{name} is being kept for job {self.held_for}"
-        return f"{name} is busy, and may have only {plural(budget.max_nodes, 'node')}"
+        return f"{name} is busy, and may have only {plural(limits.max_nodes, 'node')}"
 
 
 def decide(
-    jobs: Iterable[WaitingJob], machines: Iterable[NodeSlots], budgets: Iterable[PoolLimits]
+    jobs: Iterable[WaitingJob], nodes: Iterable[NodeSlots], pool_limits: Iterable[PoolLimits]
 ) -> Decision:
     by_pool = defaultdict(list)
-    for machine in machines:
-        by_pool[machine.pool].append(machine)
-    rooms = {budget.name: _PoolSlots(budget, by_pool[budget.name]) for budget in budgets}
+    for node in nodes:
+        by_pool[node.pool].append(node)
+    pools = {limits.name: _PoolSlots(limits, by_pool[limits.name]) for limits in pool_limits}
     decision = Decision()
     for job in sorted(jobs, key=lambda job: (-job.priority, job.created, job.id)):
-        _place(job, [rooms[name] for name in job.pools if name in rooms], decision)
+        _place(job, [pools[name] for name in job.pools if name in pools], decision)
     starting = {name for start in decision.starts for name in start.nodes}
-    for name, room in rooms.items():
-        if room.size > max(room.budget.size, len(room.machines)):
-            decision.sizes[name] = room.size
-        decision.removals += room.idle()
-        unused = (m.name for m in room.machines if m.ready and m.free == m.slots)
-        decision.kept += [name for name in unused if name in room.touched and name not in starting]
+    for name, pool in pools.items():
+        if pool.size > max(pool.limits.size, len(pool.nodes)):
+            decision.sizes[name] = pool.size
+        decision.removals += pool.idle()
+        unused = (m.name for m in pool.nodes if m.ready and m.free == m.slots)
+        decision.kept += [name for name in unused if name in pool.touched and name not in starting]
     return decision
 
 
-def _place(job: WaitingJob, rooms: Sequence[_PoolSlots], decision: Decision) -> None:
-    for room in rooms:
-        if names := room.take(job, now=True):
-            decision.starts.append(Placement(job.id, room.budget.name, names))
+def _place(job: WaitingJob, pools: Sequence[_PoolSlots], decision: Decision) -> None:
+    for pool in pools:
+        if names := pool.take(job, now=True):
+            decision.starts.append(Placement(job.id, pool.limits.name, names))
             return
-    for room in rooms:
-        if room.take(job, now=False):
+    for pool in pools:
+        if pool.take(job, now=False):
             decision.booked.append(job.id)
-            decision.reasons[job.id] = f"for nodes to boot in pool '{room.budget.name}'"
+            decision.reasons[job.id] = f"for nodes to boot in pool '{pool.limits.name}'"
             return
-    reasons = "; ".join(room.why_not() for room in rooms)
+    reasons = "; ".join(pool.why_not() for pool in pools)
     decision.reasons[job.id] = f"for room: {reasons or 'no pool of its queue fits it any more'}"
-    any(room.hold(job) for room in rooms)
+    any(pool.hold(job) for pool in pools)

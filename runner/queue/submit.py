@@ -27,22 +27,22 @@ GROUP_ID = re.compile(f"group-{JOB_ID.pattern}")
 
 
 async def plan(
-    machines: ClusterClient,
+    client: ClusterClient,
     job: Job,
     priority: int,
     sweep: Mapping[str, Sequence[object]] | None,
     down: bool = False,
 ) -> tuple[Submission, list[JobRecord]]:
     """The code and secrets that the jobs share, and a record for each."""
-    source = machines.source
-    job = job.over(source.job_defaults)
-    queues = routing.queues_of(source.queues, source.pools, source.head)
+    backend = client.backend
+    job = job.over(backend.job_defaults)
+    queues = routing.queues_of(backend.queues, backend.pools, backend.head)
     queue = routing.queue_for(job, queues)
     routing.check_fits(
-        job, queue, [source.pools[name] for name in queues[queue]], await source.nodes()
+        job, queue, [backend.pools[name] for name in queues[queue]], await backend.nodes()
     )
     jobs = routing.sweep(job, sweep) if sweep else [job]
-    shared = await asyncio.to_thread(prepare, jobs[0], source.identity, job.nodes or 1)
+    shared = await asyncio.to_thread(prepare, jobs[0], backend.identity, job.nodes or 1)
     group, now, records = f"group-{new_id()}" if sweep else None, time.time(), []
     for place, each in enumerate(jobs):
         job_id = new_id()
@@ -56,7 +56,7 @@ async def plan(
             "queue": queue,
             "priority": priority,
             "group": group,
-            "marker": QueueStore(source).marker(job_id),
+            "marker": QueueStore(backend).marker(job_id),
         }
         records.append(
             shared.record.model_copy(
@@ -67,62 +67,62 @@ async def plan(
 
 
 async def submit(
-    machines: ClusterClient, shared: Submission, records: Sequence[JobRecord], resume: str | None
+    client: ClusterClient, shared: Submission, records: Sequence[JobRecord], resume: str | None
 ) -> list[AsyncJobHandle]:
     """All of them, or if it is interrupted, none."""
-    source = machines.source
-    earlier = await outputs.find_earlier(source.store, resume) if resume else None
+    backend = client.backend
+    earlier = await outputs.find_earlier(backend.store, resume) if resume else None
     inherited = await asyncio.to_thread(outputs.outputs_to_resume, earlier) if earlier else {}
     records = [
         record.model_copy(update={"resumed_from": earlier and earlier.id}) for record in records
     ]
-    ledgers = [JobStore(source.store, record.id) for record in records]
-    handles = [AsyncJobHandle(machines, JobDriver(machines, record)) for record in records]
+    job_stores = [JobStore(backend.store, record.id) for record in records]
+    handles = [AsyncJobHandle(client, JobDriver(client, record)) for record in records]
 
-    def stage(ledger: JobStore) -> None:
-        if ledger is not ledgers[0]:
-            source.store.copy(ledger.keys.code, source.store, ledgers[0].keys.code)
+    def stage(job_store: JobStore) -> None:
+        if job_store is not job_stores[0]:
+            backend.store.copy(job_store.keys.code, backend.store, job_stores[0].keys.code)
         if shared.secrets:
-            source.vault.keep(ledger.id, shared.secrets)
+            backend.vault.keep(job_store.id, shared.secrets)
         if earlier:
-            outputs.inherit(ledger, earlier, inherited)
+            outputs.inherit(job_store, earlier, inherited)
 
-    async def enqueue(ledger: JobStore, record: JobRecord) -> None:
+    async def enqueue(job_store: JobStore, record: JobRecord) -> None:
         # The marker first: a record without one would wait for ever, unseen.
-        await asyncio.to_thread(source.store.put, QueueStore(source).marker(record.id), b"")
-        await ledger.add_record(record)
+        await asyncio.to_thread(backend.store.put, QueueStore(backend).marker(record.id), b"")
+        await job_store.add_record(record)
 
-    async def withdraw(ledger: JobStore, handle: AsyncJobHandle) -> None:
-        if await ledger.record():
+    async def withdraw(job_store: JobStore, handle: AsyncJobHandle) -> None:
+        if await job_store.record():
             await handle.cancel()
             return
-        await QueueStore(source).drop(ledger.id)
-        await asyncio.to_thread(source.store.delete_all, ledger.keys.root)
+        await QueueStore(backend).drop(job_store.id)
+        await asyncio.to_thread(backend.store.delete_all, job_store.keys.root)
         if shared.secrets:
-            await asyncio.to_thread(source.vault.forget, ledger.id)
+            await asyncio.to_thread(backend.vault.forget, job_store.id)
 
-    await asyncio.to_thread(source.store.prepare)
+    await asyncio.to_thread(backend.store.prepare)
     try:
-        await asyncio.to_thread(_store_code, shared, ledgers[0])
-        await gather_or_cancel(asyncio.to_thread(stage, ledger) for ledger in ledgers)
+        await asyncio.to_thread(_store_code, shared, job_stores[0])
+        await gather_or_cancel(asyncio.to_thread(stage, job_store) for job_store in job_stores)
         if group := records[0].group:
             members = json.dumps({"version": 1, "jobs": [record.id for record in records]})
-            await asyncio.to_thread(source.store.put, f"groups/{group}.json", members.encode())
-        await gather_or_cancel(map(enqueue, ledgers, records))
+            await asyncio.to_thread(backend.store.put, f"groups/{group}.json", members.encode())
+        await gather_or_cancel(map(enqueue, job_stores, records))
     except BaseException:
         with suppress(MusterError):
-            await gather_or_cancel(map(withdraw, ledgers, handles))
+            await gather_or_cancel(map(withdraw, job_stores, handles))
         raise
     return handles
 
 
-def _store_code(shared: Submission, ledger: JobStore) -> None:
+def _store_code(shared: Submission, job_store: JobStore) -> None:
     assert shared.snapshot
     with tempfile.TemporaryFile() as file:
         sync.pack(shared.snapshot, [shared.snapshot.id, *shared.snapshot.sources], file)
         size = file.tell()
         file.seek(0)
-        ledger.store.upload(ledger.keys.code, file, size)
+        job_store.store.upload(job_store.keys.code, file, size)
 
 
 async def members_of(store: Store, group: str) -> list[JobRecord]:

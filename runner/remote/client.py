@@ -31,10 +31,10 @@ class BootFailed(ClusterError):
 
 
 class ClusterClient:
-    def __init__(self, source: Backend, progress: Progress) -> None:
-        self.source = source
+    def __init__(self, backend: Backend, progress: Progress) -> None:
+        self.backend = backend
         self.progress = progress
-        self.connections = Connections(source)
+        self.connections = Connections(backend)
         self._agents: dict[str, AgentClient] = {}
         self._starting: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._facts: dict[str, dict[str, Any]] = {}
@@ -52,10 +52,10 @@ class ClusterClient:
 
     async def select(self, on: str | Iterable[str] | None) -> list[Node]:
         """The nodes that `on` names: nodes, pools or `chief`, listed or joined by commas."""
-        nodes = await self.source.nodes()
+        nodes = await self.backend.nodes()
         if not nodes:
             raise ClusterError(
-                f"No node of {self.source.name} is running.", f"See `status {self.source.flags}`."
+                f"No node of {self.backend.name} is running.", f"See `status {self.backend.flags}`."
             )
         names = {
             part.strip()
@@ -64,10 +64,10 @@ class ClusterClient:
         }
         if not names:
             return nodes
-        known = {"chief", *self.source.pools, *(node.name for node in nodes)}
+        known = {"chief", *self.backend.pools, *(node.name for node in nodes)}
         for name in sorted(names - known):
             raise BadInput(
-                f"There is no node or pool '{name}' in {self.source.name}.", suggest(name, known)
+                f"There is no node or pool '{name}' in {self.backend.name}.", suggest(name, known)
             )
         return [
             n for n in nodes if names & {n.name, n.pool} or ("chief" in names and n is nodes[0])
@@ -104,7 +104,7 @@ class ClusterClient:
                 timeouts += timed_out
                 # Its key is on the console by now, so it is up, and something drops our packets.
                 if _age(node) > REACHABLE_WITHIN or timeouts >= _TIMEOUTS_TOLERATED:
-                    fix = await self.source.why_unreachable(node, timed_out)
+                    fix = await self.backend.why_unreachable(node, timed_out)
                     raise ClusterError(f"Cannot reach {node.name}: {error.message}.", fix) from None
                 (waiting or (lambda why: self.progress.waiting(f"Waiting for {node.name}: {why}")))(
                     error.message
@@ -142,7 +142,7 @@ class ClusterClient:
 
     async def _booted(self, node: Node, show: Callable[[str, str], None]) -> None:
         agent, waited = await self.agent(node), False
-        while self.source.boots and (boot := await agent.call("boot"))["state"] != "ready":
+        while self.backend.boots and (boot := await agent.call("boot"))["state"] != "ready":
             if boot["state"] == "failed" or _age(node) > BOOTED_WITHIN:
                 tail = "\n".join(f"  {line}" for line in boot["log"].splitlines()[-20:])
                 reason = boot["reason"] or "its boot script has not finished in 45 minutes"
@@ -160,7 +160,7 @@ class ClusterClient:
             (connection := await self.connections.get(node)).close()
             await connection.wait_closed()
             agent = await self.agent(node)
-        unknown = node.slots is None or not self.source.nodes_reach_store
+        unknown = node.slots is None or not self.backend.nodes_reach_store
         self._facts[node.name] = await agent.call("facts", accelerators=unknown)
 
     def _informed(self, nodes: Sequence[Node]) -> list[Node]:

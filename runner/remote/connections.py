@@ -25,18 +25,18 @@ Session: TypeAlias = "asyncssh.SSHClientProcess[bytes]"
 _HANDSHAKES_AT_ONCE = 32
 _HANDSHAKE_TRIES = 12
 _CHANNELS_AT_ONCE = 8  # OpenSSH allows ten, and the agent and SFTP need one each
-_CHANNEL_PATIENCE = 30.0
+_CHANNEL_TIMEOUT = 30.0
 
 _Key = str | Route
 """A node's name, or the route to a jump host."""
 
 
 class Connections:
-    def __init__(self, source: Backend) -> None:
+    def __init__(self, backend: Backend) -> None:
         self.routes = Routes()
-        self._source = source
+        self._backend = backend
         self._open: dict[_Key, Connection] = {}
-        self._dialling: dict[_Key, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._connecting: dict[_Key, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._failed: dict[_Key, tuple[float, MusterError]] = {}
         self._handshakes = asyncio.Semaphore(_HANDSHAKES_AT_ONCE)
         self._channels: dict[str, asyncio.Semaphore] = defaultdict(
@@ -62,7 +62,7 @@ class Connections:
             except ChannelOpenError:
                 if self._sessions[node.name]:  # one of ours will end, and free its channel
                     hopeful = clock()
-                if clock() - hopeful > _CHANNEL_PATIENCE:
+                if clock() - hopeful > _CHANNEL_TIMEOUT:
                     break
                 await asyncio.sleep(min(0.02 * tries, 0.5))
             except broken():
@@ -89,12 +89,12 @@ class Connections:
     async def _shared(self, key: _Key, connect: Callable[[], Awaitable[Connection]]) -> Connection:
         clock = asyncio.get_running_loop().time
         asked = clock()
-        async with self._dialling[key]:
+        async with self._connecting[key]:
             if key not in self._open or self._open[key].is_closed():
                 # All who queued behind one try share its failure, as for a gateway that is down.
                 if key in self._failed and self._failed[key][0] > asked:
                     raise self._failed[key][1]
-                _allow_open_files(3 * len(self._dialling) + 200)
+                _allow_open_files(3 * len(self._connecting) + 200)
                 try:
                     self._open[key] = await connect()
                 except MusterError as error:
@@ -111,7 +111,7 @@ class Connections:
 
     async def _to_node(self, node: Node) -> Connection:
         self._load()
-        login = await self._source.login(node)
+        login = await self._backend.login(node)
         route = await self.routes.of(login)
         if login.gateway:
             tunnel = await _through("the gateway", self.get(login.gateway))
@@ -127,15 +127,15 @@ class Connections:
 
     async def _handshake(self, name: str, route: Route, tunnel: "Connection | None") -> Connection:
         await self._load()
-        from runner.remote.handshake import dial
+        from runner.remote.handshake import handshake
 
         for tries in range(1, _HANDSHAKE_TRIES):
             try:
                 async with self._handshakes:
-                    return await dial(name, route, tunnel)
+                    return await handshake(name, route, tunnel)
             except HandshakeDropped:
                 await asyncio.sleep(random.uniform(0, 0.1 * tries))
-        return await dial(name, route, tunnel)
+        return await handshake(name, route, tunnel)
 
 
 def _allow_open_files(count: int) -> None:

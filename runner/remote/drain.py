@@ -35,23 +35,23 @@ class Drained:
         return sorted({job for jobs in self.busy.values() for job in jobs})
 
 
-async def _ask(machines: ClusterClient, node: Node, name: str, **arguments: Any) -> Any:
+async def _ask(client: ClusterClient, node: Node, name: str, **arguments: Any) -> Any:
     """One try: a node that is about to go is not worth waiting for."""
     try:
         async with asyncio.timeout(ANSWER_WITHIN):
-            return await (await machines.agent(node)).call(name, **arguments)
+            return await (await client.agent(node)).call(name, **arguments)
     except TimeoutError:
         raise Unreachable("it did not answer in time", timed_out=True) from None
 
 
-async def drain(machines: ClusterClient, nodes: Sequence[Node], force: bool = False) -> Drained:
+async def drain(client: ClusterClient, nodes: Sequence[Node], force: bool = False) -> Drained:
     """Marks the nodes that have no job, and with `force` the others too."""
     drained, turns = Drained(), asyncio.Semaphore(ASKED_AT_ONCE)
 
     async def one(node: Node) -> None:
         try:
             async with turns:
-                jobs = await _ask(machines, node, "drain", force=force)
+                jobs = await _ask(client, node, "drain", force=force)
         except MusterError as error:
             if isinstance(error, Unreachable) or not isinstance(error, NodeNotReady):
                 drained.silent[node.name] = error.message
@@ -65,20 +65,20 @@ async def drain(machines: ClusterClient, nodes: Sequence[Node], force: bool = Fa
     try:
         await gather_or_cancel(map(one, nodes))
     except BaseException:
-        await undrain(machines, nodes)
+        await undrain(client, nodes)
         raise
     return drained
 
 
-async def undrain(machines: ClusterClient, nodes: Sequence[Node]) -> None:
+async def undrain(client: ClusterClient, nodes: Sequence[Node]) -> None:
     async def one(node: Node) -> None:
         with suppress(MusterError):
-            await _ask(machines, node, "undrain")
+            await _ask(client, node, "undrain")
 
     await gather_or_cancel(map(one, nodes))
 
 
-async def stop_jobs(machines: ClusterClient, nodes: Sequence[Node], why: str) -> None:
+async def stop_jobs(client: ClusterClient, nodes: Sequence[Node], why: str) -> None:
     """Stops every job on nodes that were drained by force, and waits for their results to leave."""
     event = {"event": "stop", "cause": "shutdown", "text": why}
     give_up = time.monotonic() + FLUSHED_WITHIN
@@ -86,26 +86,26 @@ async def stop_jobs(machines: ClusterClient, nodes: Sequence[Node], why: str) ->
     async def emptied(node: Node) -> bool:
         told = set()
         with suppress(MusterError):
-            while claims := (await _ask(machines, node, "claims"))["claims"]:
+            while claims := (await _ask(client, node, "claims"))["claims"]:
                 if time.monotonic() > give_up:
                     return False
                 for claim in claims:
                     job_id, attempt = key = claim["job_id"], claim["attempt"]
                     job = {"job_id": job_id, "attempt": attempt}
                     if claim["lease_until"] is not None:
-                        await _ask(machines, node, "release", **job)
-                    elif key not in told and await _ask(machines, node, "tell", **job, event=event):
+                        await _ask(client, node, "release", **job)
+                    elif key not in told and await _ask(client, node, "tell", **job, event=event):
                         told.add(key)
                         # Or whoever follows it would grow the pool again to restart it.
-                        await JobStore(machines.source.store, job_id).ask_to_cancel()
+                        await JobStore(client.backend.store, job_id).ask_to_cancel()
                 await asyncio.sleep(0.25)
             return True
         return False
 
-    machines.progress.waiting(f"Stopping the jobs on {plural(len(nodes), 'node')}")
+    client.progress.waiting(f"Stopping the jobs on {plural(len(nodes), 'node')}")
     try:
         done = await gather_or_cancel(map(emptied, nodes))
     finally:
-        machines.progress.waiting(None)
+        client.progress.waiting(None)
     if late := [node.name for node, empty in zip(nodes, done, strict=True) if not empty]:
-        machines.progress.warn(f"The last results of {join_names(late)} may not be in the store.")
+        client.progress.warn(f"The last results of {join_names(late)} may not be in the store.")

@@ -62,7 +62,7 @@ class _Proxy(asyncssh.SSHClient):
         self.complaint = " ".join(said.splitlines()[-2:])
 
 
-async def dial(name: str, route: Route, tunnel: Connection | None) -> Connection:
+async def handshake(name: str, route: Route, tunnel: Connection | None) -> Connection:
     proxy = None
     try:
         options = _OPTIONS | keys.trusted(route) | keys.offered(route)

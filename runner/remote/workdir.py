@@ -51,7 +51,8 @@ def take_snapshot(workdir: Path, files: Mapping[str, str]) -> Snapshot:
             for n in largest
         )
         raise BadInput(
-            f"{workdir} holds {format_bytes(total)}, and the limit is 1 GiB. The largest files:{lines}",
+            f"{workdir} holds {format_bytes(total)}, and the limit is 1 GiB. "
+            f"The largest files:{lines}",
             _TRIM,
         )
     digests = _hash_all(workdir, regular)

@@ -25,7 +25,7 @@ def main() -> int:
         if arguments.check:
             asyncio.run(service.check())
         else:
-            asyncio.run(service.serve(lambda machines: Controller(machines).run()))
+            asyncio.run(service.serve(lambda client: Controller(client).run()))
     except MusterError as error:
         print(error.message, file=sys.stderr)
         return os.EX_NOPERM if arguments.check else error.exit_code

@@ -24,44 +24,44 @@ _UNPACK = (
 )
 
 
-def has_home(source: Backend) -> bool:
+def has_home(backend: Backend) -> bool:
     """Whether the stack has a gateway or a head on AWS. It asks nobody."""
-    aws = on_aws(source)
+    aws = on_aws(backend)
     return bool(aws and aws.output.aws and (aws.output.aws.access == "gateway" or aws.head))
 
 
-async def install(machines: ClusterClient) -> str:
+async def install(client: ClusterClient) -> str:
     """Starts this version of the controller there, unless it runs already. Returns the machine.
 
     A controller that is running is left as it is until its successor is known to work.
     """
-    source = machines.source
-    elsewhere = f"run `controller {source.flags}` on a machine that stays on."
-    if (aws := on_aws(source)) is None:
+    backend = client.backend
+    elsewhere = f"run `controller {backend.flags}` on a machine that stays on."
+    if (aws := on_aws(backend)) is None:
         raise BadInput(
-            f"The controller can be installed only on an AWS stack, which {source.name} is not.",
+            f"The controller can be installed only on an AWS stack, which {backend.name} is not.",
             f"Instead, {elsewhere}",
         )
-    if not has_home(source):
+    if not has_home(backend):
         raise BadInput(
-            f"There is neither a gateway nor a head in {source.name} to run the controller on.",
-            f"Name a small pool as `head` and run `up {source.flags}`, or {elsewhere}",
+            f"There is neither a gateway nor a head in {backend.name} to run the controller on.",
+            f"Name a small pool as `head` and run `up {backend.flags}`, or {elsewhere}",
         )
     node = await _home(aws)
-    await machines.ready([node])
-    machines.progress.waiting(f"Installing the controller on {node.name}")
+    await client.ready([node])
+    client.progress.waiting(f"Installing the controller on {node.name}")
     try:
         sent = await asyncio.to_thread(lambda: bundle.pack(bundle.files()))
         words = [sent.version, aws.aws.region, aws.identity]
-        status, said = await _run(machines, node, words, sent.archive)
+        status, said = await _run(client, node, words, sent.archive)
     finally:
-        machines.progress.waiting(None)
+        client.progress.waiting(None)
     if status:
         tail = "\n".join(f"  {line}" for line in said.strip().splitlines()[-15:])
-        fix = f"Fix that and run `controller {source.flags} --install`, or {elsewhere}"
+        fix = f"Fix that and run `controller {backend.flags} --install`, or {elsewhere}"
         if status == _NO_ACCESS:
             fix = (
-                f"Run `up {source.flags}`. A machine keeps the role that it started with, so if "
+                f"Run `up {backend.flags}`. A machine keeps the role that it started with, so if "
                 f"{node.instance_id} lacks {Names(aws.identity).controller_role}, give it "
                 "that instance profile or replace it. With `iam.instance_profile`, add the "
                 "rights in docs/unattended.md."
@@ -70,29 +70,29 @@ async def install(machines: ClusterClient) -> str:
     return node.name
 
 
-async def _home(source: "AwsBackend") -> Node:
-    if source.aws.access == "gateway":
-        node, what = (await source.listing()).gateway, "gateway"
+async def _home(backend: "AwsBackend") -> Node:
+    if backend.aws.access == "gateway":
+        node, what = (await backend.listing()).gateway, "gateway"
     else:
-        heads = (each for each in await source.nodes() if each.pool == source.head)
-        node, what = next(heads, None), f"head (pool '{source.head}')"
+        heads = (each for each in await backend.nodes() if each.pool == backend.head)
+        node, what = next(heads, None), f"head (pool '{backend.head}')"
     if node is None or node.state == "leaving":
-        await source.capacity.check_deadline()
+        await backend.capacity.check_deadline()
         raise ClusterError(
-            f"The {what} of {source.name} is not running, so the controller has no machine.",
-            f"Run `up {source.flags}`.",
+            f"The {what} of {backend.name} is not running, so the controller has no machine.",
+            f"Run `up {backend.flags}`.",
         )
     return node
 
 
 async def _run(
-    machines: ClusterClient, node: Node, words: list[str], archive: bytes
+    client: ClusterClient, node: Node, words: list[str], archive: bytes
 ) -> tuple[int, str]:
     command = shlex.join(["exec", "bash", "--norc", "-c", _UNPACK, "muster", *words])
     try:
         async with (
             asyncio.timeout(_INSTALLED_WITHIN),
-            machines.connections.session(node, command) as session,
+            client.connections.session(node, command) as session,
         ):
             out, errors = await session.communicate(archive)
     except TimeoutError:

@@ -47,25 +47,25 @@ class Service:
 
     async def check(self) -> None:
         """Raises unless this machine's role can see the stack."""
-        source = await self.open()
-        await source.nodes()
-        await source.sizes()
-        await asyncio.to_thread(source.store.prepare)
+        backend = await self.open()
+        await backend.nodes()
+        await backend.sizes()
+        await asyncio.to_thread(backend.store.prepare)
 
     async def serve(self, work: Work) -> None:
         """Runs `work` until it ends, starting it anew whenever `pulumi up` changes the stack."""
         while True:
-            source = await self.open()
-            machines = ClusterClient(source, self._progress)
-            working = asyncio.create_task(work(machines))
-            watching = asyncio.create_task(self._changed(source.output))
+            backend = await self.open()
+            client = ClusterClient(backend, self._progress)
+            working = asyncio.create_task(work(client))
+            watching = asyncio.create_task(self._changed(backend.output))
             try:
                 done, _ = await asyncio.wait([working, watching], return_when="FIRST_COMPLETED")
             finally:
                 working.cancel()
                 watching.cancel()
                 await asyncio.wait([working, watching])
-                await machines.close()
+                await client.close()
             for task in done:
                 task.result()
             if working in done:

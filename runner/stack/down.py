@@ -61,9 +61,9 @@ async def tear_down(
             f"Run `pulumi state unprotect --all --stack {stack}` if they are to go.",
         )
     remains = await _remains(project, stack, state, progress)
-    source = await asyncio.to_thread(open_stack, stack, project.root) if state.cluster else None
+    backend = await asyncio.to_thread(open_stack, stack, project.root) if state.cluster else None
     failure = None
-    async with _without_jobs(source, force, progress, result):
+    async with _without_jobs(backend, force, progress, result):
         pulumi = _Pulumi(project, stack, force, progress)
         # What Pulumi does not know of would keep its deletions waiting for many minutes.
         in_doubt = state.interrupted
@@ -91,9 +91,9 @@ async def tear_down(
                 raise LeftBehind(result, lines)
         if failure:
             raise ClusterError(failure.message, f"Run `down --stack {stack}` again.")
-    if source and not remains:
-        for job_id in source.store.folders("jobs/"):
-            source.vault.forget(job_id, source.identity)
+    if backend and not remains:
+        for job_id in backend.store.folders("jobs/"):
+            backend.vault.forget(job_id, backend.identity)
     return result
 
 
@@ -144,43 +144,43 @@ async def _remains(
 
 @asynccontextmanager
 async def _without_jobs(
-    source: Backend | None, force: bool, progress: Progress, result: Teardown
+    backend: Backend | None, force: bool, progress: Progress, result: Teardown
 ) -> AsyncIterator[None]:
     """No job runs or starts inside. If the block fails, nodes take jobs again."""
-    if source is None:
+    if backend is None:
         yield
         return
-    result.store, machines, nodes = source.store.url, ClusterClient(source, progress), []
+    result.store, client, nodes = backend.store.url, ClusterClient(backend, progress), []
     try:
-        nodes = await source.nodes()
+        nodes = await backend.nodes()
     except MusterError:
-        if on_aws(source):  # a local stack whose folder is lost has no nodes
+        if on_aws(backend):  # a local stack whose folder is lost has no nodes
             raise
     try:
-        drained = await drain(machines, nodes, force)
+        drained = await drain(client, nodes, force)
         marked = [node for node in nodes if node.name not in drained.silent]
         try:
             jobs = drained.jobs
             if drained.silent and not (force or jobs):
-                jobs = await asyncio.to_thread(jobs_that_report, source.store)
+                jobs = await asyncio.to_thread(jobs_that_report, backend.store)
             if jobs and not force:
                 raise ClusterError(
-                    f"Jobs are running on {source.name}: {join_names(jobs)}.",
-                    f"Wait for them, or run `down --force {source.flags}`, which stops them and "
+                    f"Jobs are running on {backend.name}: {join_names(jobs)}.",
+                    f"Wait for them, or run `down --force {backend.flags}`, which stops them and "
                     "keeps their results.",
                 )
             for name, why in list(drained.silent.items())[:6]:
                 progress.warn(f"{name} could not be asked about its jobs: {why}")
             if drained.busy:
                 busy = [node for node in nodes if node.name in drained.busy]
-                await stop_jobs(machines, busy, "The stack was taken down with `down --force`.")
+                await stop_jobs(client, busy, "The stack was taken down with `down --force`.")
                 result.stopped_jobs = jobs
             yield
         except BaseException:
-            await undrain(machines, marked)
+            await undrain(client, marked)
             raise
     finally:
-        await machines.close()
+        await client.close()
 
 
 def jobs_that_report(store: Store) -> list[str]:

@@ -20,19 +20,21 @@ class Scaled:
     removed: list[Node]
 
 
-def checked_pool(source: Backend, name: str | None, count: int) -> str:
-    if not isinstance(source, StackBackend):
-        raise BadInput(f"The machines of {source.name} are not Muster's to resize.", "Edit it.")
+def checked_pool(backend: Backend, name: str | None, count: int) -> str:
+    if not isinstance(backend, StackBackend):
+        raise BadInput(f"The machines of {backend.name} are not Muster's to resize.", "Edit it.")
     if name is None:
-        workers = [each for each in source.pools if each != source.head] or list(source.pools)
+        workers = [each for each in backend.pools if each != backend.head] or list(backend.pools)
         if len(workers) > 1:
             raise BadInput(
-                f"There are several pools in {source.name}: {', '.join(workers)}.",
-                f"Name one, as in `scale {source.flags} {workers[0]}={count}`.",
+                f"There are several pools in {backend.name}: {', '.join(workers)}.",
+                f"Name one, as in `scale {backend.flags} {workers[0]}={count}`.",
             )
         name = workers[0]
-    if (pool := source.pools.get(name)) is None:
-        raise BadInput(f"There is no pool '{name}' in {source.name}.", suggest(name, source.pools))
+    if (pool := backend.pools.get(name)) is None:
+        raise BadInput(
+            f"There is no pool '{name}' in {backend.name}.", suggest(name, backend.pools)
+        )
     if not pool.resizable and count != pool.nodes:
         raise BadInput(
             f"Pool '{name}' is a fleet, which is fixed at {plural(pool.nodes, 'node')}.",
@@ -41,7 +43,7 @@ def checked_pool(source: Backend, name: str | None, count: int) -> str:
     if not pool.min_nodes <= count <= pool.max_nodes:
         raise BadInput(
             f"Pool '{name}' may have {pool.min_nodes} to {pool.max_nodes} nodes, not {count}.",
-            f"Change its `min_nodes` or `max_nodes`, and run `up {source.flags}`.",
+            f"Change its `min_nodes` or `max_nodes`, and run `up {backend.flags}`.",
         )
     return name
 
@@ -52,77 +54,77 @@ def leaving_order(nodes: Sequence[Node]) -> list[Node]:
 
 
 async def scale(
-    machines: ClusterClient, count: int, name: str | None, wait: float | None, force: bool
+    client: ClusterClient, count: int, name: str | None, wait: float | None, force: bool
 ) -> Scaled:
-    source, progress = machines.source, machines.progress
-    pool, aws = checked_pool(source, name, count), on_aws(source)
+    backend, progress = client.backend, client.progress
+    pool, aws = checked_pool(backend, name, count), on_aws(backend)
     if aws and aws.output.pools[pool].aws_scales_in:
         progress.warn(f"Pool '{pool}' has `scale_on_cpu`, so AWS will go on resizing it.")
-    removed = await shrink(machines, pool, count, force)
+    removed = await shrink(client, pool, count, force)
     if aws:
         added = await aws.capacity.acquire(pool, count, progress, wait=wait)
     else:
-        added = await source.acquire(pool, count, progress)
+        added = await backend.acquire(pool, count, progress)
     try:
         # Those that were here before may be out of reach, and that does not undo a resize.
-        nodes = [node for node in await source.nodes() if node.pool == pool]
-        await machines.ready(added or ([] if removed else nodes))
+        nodes = [node for node in await backend.nodes() if node.pool == pool]
+        await client.ready(added or ([] if removed else nodes))
     except BaseException:
-        spared = (await drain(machines, added)).busy
-        if gone := await source.remove([node for node in added if node.name not in spared]):
+        spared = (await drain(client, added)).busy
+        if gone := await backend.remove([node for node in added if node.name not in spared]):
             progress.note(f"Gave back {plural(len(gone), 'node')} of pool '{pool}'.")
         raise
     return Scaled(pool, count, added, removed)
 
 
-async def shrink(machines: ClusterClient, pool: str, count: int, force: bool = False) -> list[Node]:
+async def shrink(client: ClusterClient, pool: str, count: int, force: bool = False) -> list[Node]:
     """Down to `count`, or not at all. `force` also takes nodes that cannot be asked."""
-    source = machines.source
-    nodes = [node for node in await source.nodes() if node.pool == pool]
-    leaving = await _drain_some(machines, leaving_order(nodes), len(nodes) - count, force)
+    backend = client.backend
+    nodes = [node for node in await backend.nodes() if node.pool == pool]
+    leaving = await _drain_some(client, leaving_order(nodes), len(nodes) - count, force)
     removed: list[Node] = []
     try:
-        if (aws := on_aws(source)) and source.pools[pool].resizable:
+        if (aws := on_aws(backend)) and backend.pools[pool].resizable:
             await aws.capacity.trim(pool, count)
-        removed = await source.remove(leaving)
+        removed = await backend.remove(leaving)
     finally:
         gone = {node.name for node in removed}
-        await undrain(machines, staying := [node for node in leaving if node.name not in gone])
+        await undrain(client, staying := [node for node in leaving if node.name not in gone])
     if staying:
         raise ClusterError(
-            f"{join_names([node.name for node in staying])} could not be removed from pool '{pool}'.",
-            f"Its size changed meanwhile. See `status {source.flags}`, and try again.",
+            f"{join_names([n.name for n in staying])} could not be removed from pool '{pool}'.",
+            f"Its size changed meanwhile. See `status {backend.flags}`, and try again.",
         )
     return removed
 
 
 async def _drain_some(
-    machines: ClusterClient, candidates: Sequence[Node], wanted: int, force: bool
+    client: ClusterClient, candidates: Sequence[Node], wanted: int, force: bool
 ) -> list[Node]:
     """Asks no more nodes than it must, since a drained one turns jobs away."""
     found, left = Drained(), list(candidates)
     try:
         while left and (lacking := wanted - len(found.idle)) > 0:
-            drained, left = await drain(machines, left[:lacking]), left[lacking:]
+            drained, left = await drain(client, left[:lacking]), left[lacking:]
             found.idle += drained.idle
             found.busy |= drained.busy
             found.silent |= drained.silent
         leaving = found.idle + [node for node in candidates if force and node.name in found.silent]
         if len(leaving) < wanted:
-            raise too_busy(machines.source, found, wanted)
+            raise too_busy(client.backend, found, wanted)
     except BaseException:
-        await undrain(machines, found.idle)
+        await undrain(client, found.idle)
         raise
     return leaving[: max(wanted, 0)]
 
 
-def too_busy(source: Backend, found: Drained, wanted: int) -> ClusterError:
+def too_busy(backend: Backend, found: Drained, wanted: int) -> ClusterError:
     reasons = [f"  {node} runs {join_names(jobs)}" for node, jobs in found.busy.items()]
     reasons += [f"  {node} may be running a job: {why}" for node, why in found.silent.items()]
-    fixes = [f"Wait for the jobs, or `cancel {source.flags} JOB`."] * bool(found.busy)
+    fixes = [f"Wait for the jobs, or `cancel {backend.flags} JOB`."] * bool(found.busy)
     if found.silent:
         fixes.append(
-            f"If your address has changed, run `allow {source.flags}`. "
+            f"If your address has changed, run `allow {backend.flags}`. "
             "`scale --force` removes nodes that do not answer."
         )
     summary = f"{plural(wanted, 'node')} would have to go, and {len(found.idle)} can:"

@@ -69,11 +69,11 @@ class Up:
             if hunt:
                 return await hunt.run(before)
             await self.pulumi_up()
-        source = await self.open()
-        for name, pool in source.pools.items():
-            await source.acquire(name, pool.nodes, self.progress)
-        await self.booted(source)
-        return source
+        backend = await self.open()
+        for name, pool in backend.pools.items():
+            await backend.acquire(name, pool.nodes, self.progress)
+        await self.booted(backend)
+        return backend
 
     async def pulumi_up(self, env: Mapping[str, str] | None = None) -> None:
         await operations.operate(self.project, self.stack, self.progress, "up", env=env)
@@ -82,50 +82,51 @@ class Up:
         return await asyncio.to_thread(open_stack, self.stack, self.project.root)
 
     @asynccontextmanager
-    async def machines(self, source: Backend) -> AsyncIterator[ClusterClient]:
-        machines = ClusterClient(source, self.progress)
+    async def client(self, backend: Backend) -> AsyncIterator[ClusterClient]:
+        client = ClusterClient(backend, self.progress)
         try:
-            yield machines
+            yield client
         finally:
-            await machines.close()
+            await client.close()
 
-    async def booted(self, source: Backend) -> None:
-        async with self.machines(source) as machines:
-            await machines.ready(await source.nodes())
+    async def booted(self, backend: Backend) -> None:
+        async with self.client(backend) as client:
+            await client.ready(await backend.nodes())
 
     @asynccontextmanager
     async def _making_room(
-        self, source: Backend | None, config: StackConfig, groups: Collection[str]
+        self, backend: Backend | None, config: StackConfig, groups: Collection[str]
     ) -> AsyncIterator[None]:
         """Pulumi and AWS know nothing of jobs, so the nodes that an edit costs are chosen here."""
-        if not isinstance(source, StackBackend):
+        if not isinstance(backend, StackBackend):
             yield
             return
-        async with self.machines(source) as machines:
+        async with self.client(backend) as client:
             doomed = [
                 node
-                for node in await source.nodes()
+                for node in await backend.nodes()
                 if node.pool not in config.pools
                 or (node.group and node.group not in groups)
-                or (config.pools[node.pool].provision == "asg") != source.pools[node.pool].resizable
+                or (config.pools[node.pool].provision == "asg")
+                != backend.pools[node.pool].resizable
             ]
-            drained = await drain(machines, doomed)
+            drained = await drain(client, doomed)
             try:
                 if drained.busy:
                     raise ClusterError(
                         f"The new config removes {join_names(list(drained.busy))}, where jobs run: "
                         f"{join_names(drained.jobs)}.",
-                        f"Wait for them, or `cancel {source.flags} JOB`.",
+                        f"Wait for them, or `cancel {backend.flags} JOB`.",
                     )
-                sizes, staying = await source.sizes(), source.pools.keys() & config.pools.keys()
+                sizes, staying = await backend.sizes(), backend.pools.keys() & config.pools.keys()
                 for name in sorted(staying - {node.pool for node in doomed}):
-                    old, new = source.pools[name], config.pools[name]
+                    old, new = backend.pools[name], config.pools[name]
                     size = max(new.maximum if new.nodes == old.nodes else new.nodes, old.min_nodes)
                     if old.resizable and size < sizes[name]:
-                        await shrink(machines, name, size)
+                        await shrink(client, name, size)
                 yield
             except BaseException:
-                await undrain(machines, drained.idle)
+                await undrain(client, drained.idle)
                 raise
 
     async def undo(self) -> None:

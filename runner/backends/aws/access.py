@@ -33,30 +33,30 @@ def seconds_in(span: Span, least: float = 0) -> float:
     return seconds
 
 
-async def extend(source: Backend, by: Span) -> datetime:
-    added, aws = timedelta(seconds=round(seconds_in(by, least=1))), on_aws(source)
+async def extend(backend: Backend, by: Span) -> datetime:
+    added, aws = timedelta(seconds=round(seconds_in(by, least=1))), on_aws(backend)
     if aws is None:
-        raise BadInput(f"There is no deadline on {source.name}.", "Only a stack on AWS has one.")
+        raise BadInput(f"There is no deadline on {backend.name}.", "Only a stack on AWS has one.")
     from infra.aws.schedules import postpone
     from runner.backends.aws.calls import call_aws_shielded
 
     await aws.capacity.check_deadline()
     if (deadline := await aws.deadline()) is None:
         raise BadInput(
-            f"There is no deadline on {source.name}.", f"Set `ttl`, and run `up {source.flags}`."
+            f"There is no deadline on {backend.name}.", f"Set `ttl`, and run `up {backend.flags}`."
         )
     await call_aws_shielded(postpone, aws.account, aws.aws, deadline + added)
     return deadline + added
 
 
 async def allow(
-    source: Backend, address: str | None, duration: Span, progress: Progress
+    backend: Backend, address: str | None, duration: Span, progress: Progress
 ) -> Allowed:
     until = datetime.now(UTC).replace(microsecond=0) + timedelta(seconds=seconds_in(duration, 60))
     cidr = None if address is None else _cidr(address)
-    if not isinstance(source, StackBackend):
-        raise BadInput(f"The firewall of {source.name} is not Muster's to open.")
-    if (aws := on_aws(source)) is None:
+    if not isinstance(backend, StackBackend):
+        raise BadInput(f"The firewall of {backend.name} is not Muster's to open.")
+    if (aws := on_aws(backend)) is None:
         return Allowed(None, None)
     from infra.aws.lookups import caller_address
     from infra.aws.schedules import admit
@@ -67,7 +67,7 @@ async def allow(
     if cidr is None:
         raise BadInput(
             "The address that your SSH comes from could not be found.",
-            f"Give it, as in `allow {source.flags} 203.0.113.7`.",
+            f"Give it, as in `allow {backend.flags} 203.0.113.7`.",
         )
     if cidr.endswith("/0"):
         progress.warn("This opens SSH to the whole internet.")

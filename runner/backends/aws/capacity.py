@@ -23,7 +23,7 @@ from runner.text import join_names, plural
 if TYPE_CHECKING:
     from runner.backends.aws.backend import AwsBackend
 
-PATIENCE = 600.0
+GRANT_TIMEOUT = 600.0
 """Seconds to wait for nodes that AWS neither launches nor refuses."""
 
 
@@ -32,13 +32,13 @@ def poll_interval(waited: float) -> float:
 
 
 class Capacity:
-    def __init__(self, source: "AwsBackend") -> None:
-        self._source = source
-        self._account = source.account
-        self._pools = source.output.pools
+    def __init__(self, backend: "AwsBackend") -> None:
+        self._backend = backend
+        self._account = backend.account
+        self._pools = backend.output.pools
 
     async def sizes(self) -> dict[str, int]:
-        live = await call_aws(autoscaling.describe, self._account, self._source.identity)
+        live = await call_aws(autoscaling.describe, self._account, self._backend.identity)
         return {
             name: pool.nodes
             if pool.fleet_id
@@ -48,7 +48,7 @@ class Capacity:
 
     async def groups(self, pool: str) -> list[ScalingGroup]:
         """In the order in which to fill them."""
-        live = await call_aws(autoscaling.describe, self._account, self._source.identity, pool)
+        live = await call_aws(autoscaling.describe, self._account, self._backend.identity, pool)
         names = [group.name for group in self._pools[pool].groups]
         if not live.keys() >= set(names):
             await self.check_deadline()
@@ -58,17 +58,17 @@ class Capacity:
         return [live[name] for name in names]
 
     async def check_deadline(self) -> None:
-        deadline = await self._source.deadline()
+        deadline = await self._backend.deadline()
         if deadline and deadline <= datetime.now(UTC):
             raise BadInput(
-                f"The deadline of {self._source.name} passed at {format_deadline(deadline)}, "
+                f"The deadline of {self._backend.name} passed at {format_deadline(deadline)}, "
                 "when AWS removed its machines.",
                 self._start_again,
             )
 
     @property
     def _start_again(self) -> str:
-        flags = self._source.flags
+        flags = self._backend.flags
         return f"Run `down {flags}`, then `up {flags}`. Logs and outputs stay in the store."
 
     async def acquire(
@@ -84,39 +84,39 @@ class Capacity:
         if self._pools[pool].fleet_id:
             await self._check_fleet(pool, count, without)
             return []
-        found, usable, size = await self._look(pool, count, without)
+        found, usable, size = await self._read_pool(pool, count, without)
         if len(usable) >= count:
             return []
         kept = [member for group in found for member in group.members]
-        wish = ScaleRequest(size, sizing.total(found), kept)
-        board = ScaleRequests(self._source.store, self._source.identity, pool, wish)
+        request = ScaleRequest(size, sizing.total(found), kept)
+        requests = ScaleRequests(self._backend.store, self._backend.identity, pool, request)
         try:
-            await call_aws_shielded(board.join)
-            nodes = await self._fill(pool, count, without, board, progress, wait)
-            await call_aws_shielded(board.grant)
+            await call_aws_shielded(requests.join)
+            nodes = await self._fill(pool, count, without, requests, progress, wait)
+            await call_aws_shielded(requests.grant)
         except BaseException:
-            await self._withdraw(pool, board, progress)
+            await self._withdraw(pool, requests, progress)
             raise
         finally:
             progress.waiting(None)
         # Nodes that were on their way before we asked are not ours to hand back.
         earlier = set(kept)
         new = [node for node in nodes if node.instance_id not in earlier]
-        return new[max(0, len(new) - max(0, board.wish.size - wish.base)) :]
+        return new[max(0, len(new) - max(0, requests.request.size - request.base)) :]
 
-    async def _look(
+    async def _read_pool(
         self, pool: str, count: int, without: Collection[str]
     ) -> tuple[list[ScalingGroup], list[Node], int]:
         """The groups, the nodes that count, and the size at which there would be enough."""
         found = await self.groups(pool)
         members = {member for group in found for member in group.members}
-        nodes = [node for node in await self._source.nodes() if node.instance_id in members]
+        nodes = [node for node in await self._backend.nodes() if node.instance_id in members]
         usable = [node for node in nodes if node.name not in without]
         size, most = count + len(nodes) - len(usable), self._pools[pool].max_nodes
         if size > most:
             raise BadInput(
                 f"Pool '{pool}' would need {size} nodes, and its max_nodes is {most}.",
-                f"Raise `max_nodes` and run `up {self._source.flags}`, or ask for fewer.",
+                f"Raise `max_nodes` and run `up {self._backend.flags}`, or ask for fewer.",
             )
         return found, usable, size
 
@@ -125,32 +125,32 @@ class Capacity:
         pool: str,
         count: int,
         without: Collection[str],
-        board: ScaleRequests,
+        requests: ScaleRequests,
         progress: Progress,
         wait: float | None,
     ) -> list[Node]:
         started, refused, shown = time.monotonic(), set[str](), ""
         old = await self.activity_ids(pool)
         while True:
-            found, usable, size = await self._look(pool, count, without)
+            found, usable, size = await self._read_pool(pool, count, without)
             if len(usable) >= count:
                 return usable
-            await call_aws_shielded(board.renew, size)
+            await call_aws_shielded(requests.renew, size)
             fresh: list[str] = []
             for group in (each for each in found if each.unfilled):
                 history = await call_aws(autoscaling.activities, self._account, group.name)
                 fresh = sizing.failures(history, old)
                 # What stopped the group last is news too, if we asked it for nothing more.
-                known = fresh or sizing.failures(history[:1]) * (size <= board.wish.base)
+                known = fresh or sizing.failures(history[:1]) * (size <= requests.request.base)
                 if known and known[0] != shown:
                     progress.note(f"Pool '{pool}': {(shown := known[0])}")
                 if group is not found[-1]:
                     refused |= {group.name} if sizing.is_refused(known) else set()
                     fresh = []
-            await self._set(found, sizing.raised(found, max(size, board.wish.base), refused))
+            await self._set(found, sizing.raised(found, max(size, requests.request.base), refused))
             waited = time.monotonic() - started
             hopeless = wait is None and len(fresh) >= sizing.FAILURES_TOLERATED
-            if hopeless or waited > (PATIENCE if wait is None else max(wait, 1)):
+            if hopeless or waited > (GRANT_TIMEOUT if wait is None else max(wait, 1)):
                 raise self._short(pool, len(usable), count, shown)
             progress.waiting(f"Pool '{pool}' has {len(usable)} of {count} nodes")
             await asyncio.sleep(poll_interval(waited))
@@ -160,8 +160,8 @@ class Capacity:
     ) -> str | None:
         """Waits for what was asked for already. None once it is there, or else why it is not."""
         started, is_fleet = time.monotonic(), self._pools[pool].fleet_id
-        while (have := sum(node.pool == pool for node in await self._source.nodes())) < size:
-            if is_fleet and (reason := await self._source.fleet_reason(pool)):
+        while (have := sum(node.pool == pool for node in await self._backend.nodes())) < size:
+            if is_fleet and (reason := await self._backend.fleet_reason(pool)):
                 return reason
             # A group that spreads over zones goes on to the next one by itself.
             spreads = len(self._pools[pool].zones) > 1
@@ -172,7 +172,7 @@ class Capacity:
                     sizing.is_refused(fresh) and not spreads
                 ):
                     return fresh[0]
-            if (waited := time.monotonic() - started) > PATIENCE:
+            if (waited := time.monotonic() - started) > GRANT_TIMEOUT:
                 return f"AWS granted {have} of {size} in 10 minutes, and gave no reason."
             progress.waiting(f"Pool '{pool}' has {have} of {size} nodes")
             await asyncio.sleep(poll_interval(waited))
@@ -187,7 +187,7 @@ class Capacity:
         }
 
     def _short(self, pool: str, have: int, count: int, reason: str) -> ClusterError:
-        flags = self._source.flags
+        flags = self._backend.flags
         fix = (
             "Ask for a higher quota in the Service Quotas console, or use fewer nodes."
             if sizing.is_quota(reason)
@@ -214,7 +214,7 @@ class Capacity:
                     pool.aws_scales_in and group.name in (each.name for each in pool.groups)
                     for pool in self._pools.values()
                 )
-                identity = self._source.identity
+                identity = self._backend.identity
                 await call_aws_shielded(
                     autoscaling.drop_unfilled, self._account, identity, group, size, protect
                 )
@@ -224,19 +224,19 @@ class Capacity:
         found = await self.groups(pool)
         await self._set(found, sizing.trimmed(found, size))
 
-    async def _withdraw(self, pool: str, board: ScaleRequests, progress: Progress) -> None:
-        size = board.wish.base
+    async def _withdraw(self, pool: str, requests: ScaleRequests, progress: Progress) -> None:
+        size = requests.request.base
         with suppress(MusterError):
-            size = await call_aws_shielded(board.withdraw)
+            size = await call_aws_shielded(requests.withdraw)
         try:
-            await self.give_back(pool, size, board.wish.kept, progress)
+            await self.shrink_to(pool, size, requests.request.kept, progress)
         except MusterError as error:
             progress.warn(
                 f"Pool '{pool}' could not go back to {size} nodes: {error.message} "
-                f"Check what bills with `status {self._source.flags}`."
+                f"Check what bills with `status {self._backend.flags}`."
             )
 
-    async def give_back(
+    async def shrink_to(
         self, pool: str, size: int, kept: Collection[str], progress: Progress
     ) -> None:
         """Goes down to `size` by ending instances that are not in `kept` and run no job."""
@@ -244,7 +244,7 @@ class Capacity:
         while True:
             await self.trim(pool, size)
             found = await self.groups(pool)
-            nodes = {node.instance_id: node for node in await self._source.nodes()}
+            nodes = {node.instance_id: node for node in await self._backend.nodes()}
             age = {instance_id: rank for rank, instance_id in enumerate(nodes)}
             new = [member for group in found for member in group.members if member not in spared]
             new.sort(key=lambda member: age.get(member, len(age)), reverse=True)
@@ -259,11 +259,11 @@ class Capacity:
 
     async def _busy(self, nodes: Sequence[Node], progress: Progress) -> set[str | None]:
         """Drains new nodes. One that cannot be reached yet has taken no job."""
-        machines = ClusterClient(self._source, progress)
+        client = ClusterClient(self._backend, progress)
         try:
-            busy = (await drain(machines, nodes)).busy
+            busy = (await drain(client, nodes)).busy
         finally:
-            await machines.close()
+            await client.close()
         if busy:
             progress.note(f"Keeping {join_names(list(busy))}, where a job has started.")
         return {node.instance_id for node in nodes if node.name in busy}
@@ -273,7 +273,7 @@ class Capacity:
         for pool in dict.fromkeys(node.pool for node in nodes):
             if self._pools[pool].fleet_id:
                 continue
-            live = await call_aws(autoscaling.describe, self._account, self._source.identity, pool)
+            live = await call_aws(autoscaling.describe, self._account, self._backend.identity, pool)
             group_of = {member: group for group in live.values() for member in group.members}
             spare = sizing.total(list(live.values())) - self._pools[pool].min_nodes
             # Members that outlived a scale-in, being protected, no longer count in the size.
@@ -294,17 +294,17 @@ class Capacity:
         if ended := await call_aws_shielded(
             autoscaling.terminate, self._account, instance_id, shrink
         ):
-            self._source.ended.add(instance_id)
+            self._backend.ended.add(instance_id)
         return ended
 
     async def _check_fleet(self, pool: str, count: int, without: Collection[str]) -> None:
-        nodes = await self._source.nodes()
+        nodes = await self._backend.nodes()
         have = sum(node.pool == pool and node.name not in without for node in nodes)
         if have < count:
-            reason = await self._source.fleet_reason(pool)
+            reason = await self._backend.fleet_reason(pool)
             raise ClusterError(
                 f"Pool '{pool}' has {have} of {plural(count, 'node')}, and a fleet can neither "
                 f"grow nor replace one. {reason or ''}".strip(),
-                f"`up {self._source.flags}` asks for the whole fleet again. "
+                f"`up {self._backend.flags}` asks for the whole fleet again. "
                 "A pool with `provision: asg` can be resized.",
             )

@@ -86,7 +86,7 @@ class Hunt:
     def __init__(self, up: "Up", aws: AwsStack, plan: Plan, wait: float | None) -> None:
         self._up, self._aws, self._plan, self._progress = up, aws, plan, up.progress
         self._until = None if wait is None else time.monotonic() + wait
-        self._source: AwsBackend | None = None
+        self._backend: AwsBackend | None = None
         self._search = FallbackSearch({})
         self._current = {name: pool.choice for name, pool in plan.pools.items()}
         self._anchored: dict[str, tuple[int, list[str]]] = {}
@@ -98,23 +98,23 @@ class Hunt:
         return [group.name for pool in self._plan.pools.values() for group in pool.groups]
 
     async def run(self, before: Backend | None) -> AwsBackend:
-        self._source = cast(AwsBackend | None, before)
+        self._backend = cast(AwsBackend | None, before)
         self._progress.note(costs.summary(self._plan))
         for warning in self._plan.warnings:
             self._progress.warn(warning)
         empty = await self._sort_pools()
         try:
-            source = await self._fill(empty)
-            await self._grow_in_place(source)
-            await self._up.booted(source)
+            backend = await self._fill(empty)
+            await self._grow_in_place(backend)
+            await self._up.booted(backend)
         except StackIsLocked:
-            if self._source is not before:  # otherwise all that runs is the other Pulumi's
+            if self._backend is not before:  # otherwise all that runs is the other Pulumi's
                 await self._give_up()
             raise
         except BaseException:
             await self._give_up()
             raise
-        return source
+        return backend
 
     async def _sort_pools(self) -> set[str]:
         """Returns the pools that a plain `pulumi up` would leave without nodes."""
@@ -139,23 +139,23 @@ class Hunt:
         return empty
 
     async def _may_be_in_use(self, pool: str) -> bool:
-        if self._source is None:  # with no outputs, its nodes cannot be asked
+        if self._backend is None:  # with no outputs, its nodes cannot be asked
             return True
-        async with self._up.machines(self._source) as machines:
+        async with self._up.client(self._backend) as client:
             drained = await drain(
-                machines, [n for n in await self._source.nodes() if n.pool == pool]
+                client, [n for n in await self._backend.nodes() if n.pool == pool]
             )
-            await undrain(machines, drained.idle)
+            await undrain(client, drained.idle)
         return bool(drained.busy or drained.silent)
 
     async def _fill(self, empty: set[str]) -> AwsBackend:
         while True:
             steering = await self._next_move(empty) if empty else {}
             old = await self._activity_ids()
-            source = await self._apply(steering)
-            sizes, pools = await source.sizes(), list(self._search.choices)
+            backend = await self._apply(steering)
+            sizes, pools = await backend.sizes(), list(self._search.choices)
             reasons = await gather_or_cancel(
-                source.capacity.refusal(pool, sizes[pool], old, self._progress) for pool in pools
+                backend.capacity.refusal(pool, sizes[pool], old, self._progress) for pool in pools
             )
             self._progress.waiting(None)
             empty = {pool for pool, reason in zip(pools, reasons, strict=True) if reason}
@@ -163,22 +163,22 @@ class Hunt:
                 if reason:
                     self._refuse(pool, self._current[pool], reason, sizing.is_quota(reason))
             if not empty:
-                return await self._restore_minimums() or source
+                return await self._restore_minimums() or backend
             if self._until is not None and time.monotonic() >= self._until:
                 raise self._no_capacity("--wait ran out")
 
     async def _apply(self, steering: dict[str, Choice]) -> AwsBackend:
         await self._up.pulumi_up(steering_env(steering))
-        self._source = source = cast(AwsBackend, await self._up.open())
-        self._aws.creation_id = source.identity
-        held = await call_aws(read_held, self._aws.account, Names(source.identity))
+        self._backend = backend = cast(AwsBackend, await self._up.open())
+        self._aws.creation_id = backend.identity
+        held = await call_aws(read_held, self._aws.account, Names(backend.identity))
         self._current = {name: pool.choice for name, pool in held.pools.items()}
-        return source
+        return backend
 
     async def _activity_ids(self) -> set[str]:
-        source = self._source
-        pools = [pool for pool in self._search.choices if source and pool in source.pools]
-        return {each for p in pools if source for each in await source.capacity.activity_ids(p)}
+        backend = self._backend
+        pools = [pool for pool in self._search.choices if backend and pool in backend.pools]
+        return {each for p in pools if backend for each in await backend.capacity.activity_ids(p)}
 
     def _refuse(self, pool: str, choice: Choice, reason: str, in_every_zone: bool) -> None:
         self._progress.note(f"Pool '{pool}' cannot have {choice}: {reason}")
@@ -220,20 +220,20 @@ class Hunt:
             return
         in_use, where = [], (self._aws.account, self._aws.creation_id)
         for pool in sorted(pools):
-            if self._source and (jobs := await self._drain(self._source, pool)):
+            if self._backend and (jobs := await self._drain(self._backend, pool)):
                 in_use += jobs
             elif count := await call_aws_shielded(cleanup.empty_pool, *where, pool):
                 self._progress.note(f"Gave back {plural(count, 'node')} of pool '{pool}'.")
         if in_use:
             raise ClusterError(
-                f"Nodes cannot be given back, because jobs have started on them: {join_names(in_use)}.",
+                f"Nodes cannot be given back, as jobs have started on them: {join_names(in_use)}.",
                 "Run `up` again when they have ended.",
             )
 
-    async def _drain(self, source: AwsBackend, pool: str) -> list[str]:
-        async with self._up.machines(source) as machines:
-            drained = await drain(machines, [n for n in await source.nodes() if n.pool == pool])
-            await undrain(machines, drained.idle if drained.busy else [])
+    async def _drain(self, backend: AwsBackend, pool: str) -> list[str]:
+        async with self._up.client(backend) as client:
+            drained = await drain(client, [n for n in await backend.nodes() if n.pool == pool])
+            await undrain(client, drained.idle if drained.busy else [])
         return drained.jobs
 
     async def _emptied(self, pools: Collection[str]) -> None:
@@ -251,27 +251,27 @@ class Hunt:
 
     async def _restore_minimums(self) -> AwsBackend | None:
         """Emptying a pool lowers its minimum behind Pulumi's back, and its state may have seen."""
-        assert self._source
-        account, source = self._aws.account, self._source
-        live = await call_aws(autoscaling.describe, account, source.identity)
+        assert self._backend
+        account, backend = self._aws.account, self._backend
+        live = await call_aws(autoscaling.describe, account, backend.identity)
         lowered = {
             name: group.min_size
             for pool, planned in self._plan.pools.items()
             for group in planned.groups
-            if (name := Names(source.identity).group(pool, group.market)) in live
+            if (name := Names(backend.identity).group(pool, group.market)) in live
             and live[name].minimum < group.min_size
         }
         for name, minimum in lowered.items():
             await call_aws_shielded(autoscaling.set_minimum, account, name, minimum)
         return await self._apply({}) if lowered else None
 
-    async def _grow_in_place(self, source: AwsBackend) -> None:
-        sizes = await source.sizes()
-        for name, pool in source.output.pools.items():
+    async def _grow_in_place(self, backend: AwsBackend) -> None:
+        sizes = await backend.sizes()
+        for name, pool in backend.output.pools.items():
             count = sizes[name] if pool.aws_scales_in else max(sizes[name], pool.nodes)
             left = None if self._until is None else self._until - time.monotonic()
             wait = left if left and left > _PAUSE else None
-            await source.capacity.acquire(name, count, self._progress, wait=wait)
+            await backend.capacity.acquire(name, count, self._progress, wait=wait)
 
     def _no_capacity(self, why: str) -> ClusterError:
         tried = [
@@ -295,8 +295,8 @@ class Hunt:
                 await self._release(self._search.choices)
             finally:
                 for pool, (size, kept) in self._anchored.items():
-                    if self._source and pool in self._source.pools:
-                        await self._source.capacity.give_back(pool, size, kept, self._progress)
+                    if self._backend and pool in self._backend.pools:
+                        await self._backend.capacity.shrink_to(pool, size, kept, self._progress)
         except MusterError as error:
             self._progress.warn(f"{error.message} Check what bills with `status {flags}`.")
         if self._aws.creation_id and not self._up.ephemeral:

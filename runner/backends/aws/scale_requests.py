@@ -34,14 +34,14 @@ def joined(mine: ScaleRequest, others: Iterable[ScaleRequest]) -> ScaleRequest:
 
 
 def floor(mine: ScaleRequest, others: Iterable[ScaleRequest]) -> int:
-    return max([mine.base, *(wish.size for wish in others if wish.state != "withdrawn")])
+    return max([mine.base, *(request.size for request in others if request.state != "withdrawn")])
 
 
 class ScaleRequests:
     """One caller's view of a pool's wishes. Calls block."""
 
-    def __init__(self, store: Store, creation_id: str, pool: str, wish: ScaleRequest) -> None:
-        self.wish = wish
+    def __init__(self, store: Store, creation_id: str, pool: str, request: ScaleRequest) -> None:
+        self.request = request
         self._store = store
         self._folder = f"growing/{creation_id}/{pool}/"
         self._key = f"{self._folder}{secrets.token_hex(8)}.json"
@@ -50,28 +50,30 @@ class ScaleRequests:
 
     def join(self) -> None:
         self._store.prepare()
-        self._post(self.wish)
+        self._post(self.request)
         others = self._others()
-        self._over_before_ours = {key for key, wish in others.items() if wish.state != "waiting"}
-        if (shared := joined(self.wish, others.values())) != self.wish:
+        self._over_before_ours = {
+            key for key, request in others.items() if request.state != "waiting"
+        }
+        if (shared := joined(self.request, others.values())) != self.request:
             self._post(shared)
 
     def renew(self, size: int) -> None:
-        if size != self.wish.size or time.monotonic() - self._posted > _RENEWED_EVERY:
-            self._post(replace(self.wish, size=size))
+        if size != self.request.size or time.monotonic() - self._posted > _RENEWED_EVERY:
+            self._post(replace(self.request, size=size))
 
     def grant(self) -> None:
-        self._post(replace(self.wish, state="granted"))
+        self._post(replace(self.request, state="granted"))
 
     def withdraw(self) -> int:
         """The size that must stay. Of two who withdraw at once, one sees that both have."""
-        self._post(replace(self.wish, state="withdrawn"))
+        self._post(replace(self.request, state="withdrawn"))
         others = self._others()
-        return floor(self.wish, (others[key] for key in others.keys() - self._over_before_ours))
+        return floor(self.request, (others[key] for key in others.keys() - self._over_before_ours))
 
-    def _post(self, wish: ScaleRequest) -> None:
-        self.wish, self._posted = wish, time.monotonic()
-        self._store.put(self._key, json.dumps({"version": 1, "wish": asdict(wish)}).encode())
+    def _post(self, request: ScaleRequest) -> None:
+        self.request, self._posted = request, time.monotonic()
+        self._store.put(self._key, json.dumps({"version": 1, "wish": asdict(request)}).encode())
 
     def _others(self) -> dict[str, ScaleRequest]:
         written = {key: modified for key, _, modified in self._store.list(self._folder)}
@@ -80,7 +82,7 @@ class ScaleRequests:
             if now - modified > _FORGOTTEN_AFTER:
                 self._store.delete(key)
             elif (data := json.loads(self._store.get(key) or b"{}")).get("version") == 1:
-                wish = ScaleRequest(**data["wish"])
-                if wish.state != "waiting" or now - modified < _ABANDONED_AFTER:
-                    found[key] = wish
+                request = ScaleRequest(**data["wish"])
+                if request.state != "waiting" or now - modified < _ABANDONED_AFTER:
+                    found[key] = request
         return found

@@ -25,14 +25,14 @@ _HISTORY = 3000
 _BILLED = ("auto-scaling-group", "instance", "nat-gateway", "elastic-ip", "volume")
 
 
-async def report(source: AwsBackend, progress: Progress) -> Status:
-    kinds = _group_kinds(source)
+async def report(backend: AwsBackend, progress: Progress) -> Status:
+    kinds = _group_kinds(backend)
     listing, sizes, deadline, read = await asyncio.gather(
-        source.listing(),
-        source.sizes(),
-        source.deadline(),
+        backend.listing(),
+        backend.sizes(),
+        backend.deadline(),
         gather_or_cancel(
-            call_aws(autoscaling.activities, source.account, name, _HISTORY) for name in kinds
+            call_aws(autoscaling.activities, backend.account, name, _HISTORY) for name in kinds
         ),
     )
     now, histories = datetime.now(UTC), dict(zip(kinds, read, strict=True))
@@ -41,14 +41,14 @@ async def report(source: AwsBackend, progress: Progress) -> Status:
     runs = cost.runs(
         instances, [(kinds[name], histories[name]) for name in kinds], min(now, deadline or now)
     )
-    prices = await _prices(source, {run.kind for run in runs.values()}, progress)
+    prices = await _prices(backend, {run.kind for run in runs.values()}, progress)
     listed = [each for each in instances if each["State"]["Name"] != "terminated"]
-    status = basic_status(source, nodes_of(source.output, listed), sizes)
+    status = basic_status(backend, nodes_of(backend.output, listed), sizes)
     pools, spent = {}, cost.spent(runs, prices, now)
     for name, pool in status.pools.items():
-        settings = source.output.pools[name]
+        settings = backend.output.pools[name]
         short = pool.running < pool.size and not expired
-        reason = await _why_short(source, name, histories) if short else None
+        reason = await _why_short(backend, name, histories) if short else None
         pools[name] = replace(pool, size=0 if expired else pool.size, reason=reason)
         remembered = any(tags_of(i).get("aws:ec2:fleet-id") == settings.fleet_id for i in instances)
         if settings.fleet_id and not remembered and not reason:
@@ -56,48 +56,48 @@ async def report(source: AwsBackend, progress: Progress) -> Status:
     return replace(
         status,
         pools=pools,
-        gateway=gateway_of(source.output, listed),
+        gateway=gateway_of(backend.output, listed),
         deadline=deadline,
         seconds_left=max(0, int((deadline - now).total_seconds())) if deadline else None,
         expired=expired,
         hourly_usd=cost.hourly(runs, prices),
         cost_usd=spent,
-        bills_after_deadline=await _outlasting(source, expired) if deadline else [],
+        bills_after_deadline=await _outlasting(backend, expired) if deadline else [],
     )
 
 
-def _group_kinds(source: AwsBackend) -> dict[str, PriceKey]:
+def _group_kinds(backend: AwsBackend) -> dict[str, PriceKey]:
     kinds = {
         group.name: PriceKey(
             pool.instance_type or pool.instance_types[0],
             group.market,
             min(pool.zones, default=None),
         )
-        for pool in source.output.pools.values()
+        for pool in backend.output.pools.values()
         for group in pool.groups
     }
-    if source.aws.access == "gateway":
-        kinds[Names(source.identity).gateway] = PriceKey(GATEWAY_TYPE, "on-demand")
+    if backend.aws.access == "gateway":
+        kinds[Names(backend.identity).gateway] = PriceKey(GATEWAY_TYPE, "on-demand")
     return kinds
 
 
 async def _why_short(
-    source: AwsBackend, pool: str, histories: dict[str, list[Activity]]
+    backend: AwsBackend, pool: str, histories: dict[str, list[Activity]]
 ) -> str | None:
-    settings = source.output.pools[pool]
+    settings = backend.output.pools[pool]
     if settings.fleet_id:
-        return await source.fleet_reason(pool)
-    live = await call_aws(autoscaling.describe, source.account, source.identity, pool)
+        return await backend.fleet_reason(pool)
+    live = await call_aws(autoscaling.describe, backend.account, backend.identity, pool)
     unfilled = [name for name, group in live.items() if group.unfilled]
     reasons = [reason for name in unfilled for reason in sizing.failures(histories[name][:1])]
     return " ".join(dict.fromkeys(reasons)) or None
 
 
-async def _prices(source: AwsBackend, kinds: Collection[PriceKey], progress: Progress) -> Prices:
+async def _prices(backend: AwsBackend, kinds: Collection[PriceKey], progress: Progress) -> Prices:
     def types(market: str) -> set[str]:
         return {kind.instance_type for kind in kinds if kind.market == market}
 
-    account = source.account
+    account = backend.account
     prices, warnings = await call_aws(
         limits.read_prices, account, types("on-demand"), types("spot")
     )
@@ -106,16 +106,16 @@ async def _prices(source: AwsBackend, kinds: Collection[PriceKey], progress: Pro
     return prices
 
 
-async def _outlasting(source: AwsBackend, expired: bool) -> list[Resource]:
+async def _outlasting(backend: AwsBackend, expired: bool) -> list[Resource]:
     """Once expired, whatever still bills. Until then, whatever no schedule would remove."""
-    store = Resource("store", source.store.url)
+    store = Resource("store", backend.store.url)
     if expired:
-        return [*await call_aws(inventory.find, source.account, source.identity, _BILLED), store]
+        return [*await call_aws(inventory.find, backend.account, backend.identity, _BILLED), store]
     found, targets = await asyncio.gather(
-        call_aws(inventory.find, source.account, source.identity, ("nat-gateway", "elastic-ip")),
-        call_aws(_scheduled_requests, source),
+        call_aws(inventory.find, backend.account, backend.identity, ("nat-gateway", "elastic-ip")),
+        call_aws(_scheduled_requests, backend),
     )
-    for each in (await source.listing(no_older_than=60)).instances:
+    for each in (await backend.listing(no_older_than=60)).instances:
         tags = tags_of(each)
         owner = tags.get("aws:autoscaling:groupName") or tags.get("aws:ec2:fleet-id")
         if each["State"]["Name"] in ALIVE and f'"{owner}"' not in targets:
@@ -123,6 +123,6 @@ async def _outlasting(source: AwsBackend, expired: bool) -> list[Resource]:
     return [*(each for each in found if f'"{each.id}"' not in targets), store]
 
 
-def _scheduled_requests(source: AwsBackend) -> str:
-    found = schedules.deadline_schedules(source.account, source.aws)
+def _scheduled_requests(backend: AwsBackend) -> str:
+    found = schedules.deadline_schedules(backend.account, backend.aws)
     return " ".join(each["Target"]["Input"] for each in found if each["State"] == "ENABLED")

@@ -24,7 +24,7 @@ _ECHO, _SINK = b"e", b"s"
 _STREAMS = 4  # EC2 caps a single flow well below an instance's bandwidth
 _BLOCK = 1 << 18
 _TRIPS = 30
-_PATIENCE = 10
+_TIMEOUT = 10
 _COUNT = struct.Struct("!Q")
 
 
@@ -42,7 +42,7 @@ def listen(address: str, token: bytes) -> int:
 
 def measure(address: str, port: int, token: bytes, seconds: float) -> dict[str, float]:
     def connect(mode: bytes) -> socket.socket:
-        peer = socket.create_connection((address, port), timeout=_PATIENCE)
+        peer = socket.create_connection((address, port), timeout=_TIMEOUT)
         peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         peer.sendall(token + mode)
         return peer
@@ -72,7 +72,7 @@ def measure(address: str, port: int, token: bytes, seconds: float) -> dict[str, 
 
 def _answer(peer: socket.socket, token: bytes) -> None:
     with peer, suppress(OSError):
-        peer.settimeout(_PATIENCE)
+        peer.settimeout(_TIMEOUT)
         peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if not hmac.compare_digest(_read(peer, len(token)), token):
             return

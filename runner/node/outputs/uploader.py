@@ -18,7 +18,7 @@ from .mirror import OutputMirror
 
 STATUS_EVERY = 30.0
 """A status is sent again this often, so that its age shows whether its node is alive."""
-_S3_PATIENCE = 600.0
+_S3_RETRY_TIME = 600.0
 
 
 def open_store(url: str, region: str) -> ObjectStore:
@@ -63,9 +63,9 @@ class Uploader:
             enough.set()
             thread.join()
 
-    def insist(self, step: Callable[[], object]) -> str | None:
+    def retry(self, step: Callable[[], object]) -> str | None:
         """Why `step` could not be done, after trying for as long as an outage is worth."""
-        give_up = time.monotonic() + (_S3_PATIENCE if self._remote else 0)
+        give_up = time.monotonic() + (_S3_RETRY_TIME if self._remote else 0)
         while True:
             try:
                 step()

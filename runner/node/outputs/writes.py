@@ -14,8 +14,8 @@ from .renames import RenameWatcher
 
 
 class WriteTracker:
-    def __init__(self, crew: Workers, folder: Path) -> None:
-        self._crew = crew
+    def __init__(self, workers: Workers, folder: Path) -> None:
+        self._workers = workers
         self._folder = folder
         # Two, since the last may have been taken between a death and our hearing of it.
         self._samples: deque[set[str]] = deque([set(), set()], maxlen=2)
@@ -25,14 +25,14 @@ class WriteTracker:
 
     @property
     def unfinished(self) -> set[str]:
-        return self._unfinished | self._crew.open_when_killed
+        return self._unfinished | self._workers.open_when_killed
 
     def sample(self) -> None:
         """Notes which files are open, as that cannot be asked once a process is dead."""
         self._samples.append(self._open_now())
 
     def unsafe(self) -> set[str]:
-        return self._crew.being_written() | self._samples[-1] | self.unfinished
+        return self._workers.being_written() | self._samples[-1] | self.unfinished
 
     def before_term(self) -> None:
         self._open_at_term = self._open_now()
@@ -44,15 +44,15 @@ class WriteTracker:
     def died_suddenly(self) -> None:
         """It may have opened a file since the last sample. What is still open is another's."""
         suspects = self._samples[0] | self._samples[1] | self._just_written()
-        self._unfinished |= suspects - self.renames.whole(suspects) - self._crew.being_written()
+        self._unfinished |= suspects - self.renames.whole(suspects) - self._workers.being_written()
 
     def everything_died(self) -> None:
-        self._unfinished = self._crew.being_written() | self._just_written()
+        self._unfinished = self._workers.being_written() | self._just_written()
 
     def _open_now(self) -> set[str]:
         with suppress(OSError):
             if os.listdir(self._folder):
-                return self._crew.being_written()
+                return self._workers.being_written()
         return set()
 
     def _just_written(self) -> set[str]:

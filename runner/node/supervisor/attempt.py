@@ -36,15 +36,15 @@ class Supervisor:
         start: StartRequest,
         paths: AttemptDir,
         status: NodeStatus,
-        relay: LogWriter,
-        results: Uploader,
+        log_writer: LogWriter,
+        uploader: Uploader,
     ) -> None:
         self._start, self._task = start, start["task"]
         self._name = self._task["node"]["name"]
-        self._paths, self._relay, self._results = paths, relay, results
+        self._paths, self._log_writer, self._uploader = paths, log_writer, uploader
         self.status = status
-        self.crew = Workers(self._task, paths)
-        self.writes = WriteTracker(self.crew, paths.output)
+        self.workers = Workers(self._task, paths)
+        self.writes = WriteTracker(self.workers, paths.output)
         self._own: list[FailureReport] = list(status["failures"])
         self._saved = ""
         self._events = b""
@@ -55,11 +55,11 @@ class Supervisor:
         await self._connect()
         self._environment = Environment(self._start, self._paths, slots)
         interfaces, nccl_files = self._task["efa_interfaces"], self._paths.run.nccl
-        self._nccl = efa.NcclLogChecker(nccl_files, interfaces, self.warn, self._relay.note)
-        self._relay.observer = self._nccl.check if interfaces else None
+        self._nccl = efa.NcclLogChecker(nccl_files, interfaces, self.warn, self._log_writer.note)
+        self._log_writer.observer = self._nccl.check if interfaces else None
         self._watch()
         preparing = asyncio.ensure_future(self._prepare())
-        await self._until(lambda: self._team.directive["go"] or self._stop_cause() is not None)
+        await self._until(lambda: self._heartbeat.directive["go"] or self._stop_cause() is not None)
         if self._stop_cause() is None:
             self._launch()
             await self._until(lambda: self._ranks_succeeded() or self._stop_cause() is not None)
@@ -69,11 +69,11 @@ class Supervisor:
             await self._stop()
         self._nccl.read_files()
         self.status["phase"] = "finished"
-        await self._until(lambda: self._team.directive["sweep"] or self._is_leaving())
+        await self._until(lambda: self._heartbeat.directive["sweep"] or self._is_leaving())
         await asyncio.to_thread(self.writes.before_term)
         self.writes.died_of_term()  # whatever still writes is about to be cut short
-        self.crew.terminate_leftovers()
-        await self._until(self.crew.has_stopped)
+        self.workers.terminate_leftovers()
+        await self._until(self.workers.has_stopped)
         await self._end()
 
     async def run_after_crash(self, how: str) -> None:
@@ -82,7 +82,7 @@ class Supervisor:
         if not self.status["succeeded"]:
             self._own.append(failure(self._name, "supervisor", how))
         self.status["failures"] = self._own
-        await asyncio.to_thread(self.crew.sweep)
+        await asyncio.to_thread(self.workers.sweep)
         self.status["phase"] = "ended"
         with suppress(OSError):  # after a reboot there is nothing left to join with
             await self._connect()
@@ -91,17 +91,17 @@ class Supervisor:
     async def _connect(self) -> None:
         self._loop, self._woken = asyncio.get_running_loop(), asyncio.Event()
         kind = Follower if self._task["node_rank"] else Leader
-        self._team = kind(self._start, self._paths, self._woken.set)
+        self._heartbeat = kind(self._start, self._paths, self._woken.set)
         self._event_pipe = os.open(self._paths.run.events, os.O_RDWR | os.O_NONBLOCK)
         self._loop.add_reader(self._event_pipe, self._read_events)
-        await self._team.join()
+        await self._heartbeat.join()
 
     async def _end(self) -> None:
-        if survivors := await asyncio.to_thread(self.crew.sweep):
+        if survivors := await asyncio.to_thread(self.workers.sweep):
             self.warn(f"Processes {survivors} did not die when killed; a driver may be stuck.")
         disk.remove(self._paths.ballast)
         self.status["phase"] = "ended"
-        await self._until(lambda: self._team.directive["over"] or self._is_leaving())
+        await self._until(lambda: self._heartbeat.directive["over"] or self._is_leaving())
         await asyncio.sleep(0.01)  # lets the last message leave
 
     async def _until(self, condition: Callable[[], bool]) -> None:
@@ -111,17 +111,17 @@ class Supervisor:
             self._woken.clear()
             self._handle_events()
             self._check_launchers()
-            silence = time.monotonic() - self._relay.last_output
-            self._team.exchange(
+            silence = time.monotonic() - self._log_writer.last_output
+            self._heartbeat.exchange(
                 NodeReport(
                     phase=self.status["phase"],
                     failures=self._own,
                     silent_for=silence,
-                    daemon_over=self.crew.daemon_is_over(),
+                    daemon_over=self.workers.daemon_is_over(),
                 )
             )
-            if self._team.daemon_command and self.status["phase"] == "running":
-                self.crew.start_daemon(self._daemon_process)
+            if self._heartbeat.daemon_command and self.status["phase"] == "running":
+                self.workers.start_daemon(self._daemon_process)
             self._save_status()
             if condition():
                 return
@@ -130,29 +130,29 @@ class Supervisor:
 
     def _pause(self, waited: float) -> float:
         """News wakes us, but the end of a process that is not our child does not."""
-        if self.crew.stopping and not self.crew.is_gone:
+        if self.workers.stopping and not self.workers.is_gone:
             return 0.02 if waited < 1 else 0.2
-        return 0.2 if self._team.failures else min(1, self._team.beat / 2)
+        return 0.2 if self._heartbeat.failures else min(1, self._heartbeat.beat / 2)
 
     def _daemon_process(self) -> ProcessSpec:
-        return self._environment.shell_command(self._team.daemon_command or "")
+        return self._environment.shell_command(self._heartbeat.daemon_command or "")
 
     def _save_status(self) -> None:
-        self.status["failures"] = list(self._team.failures)
+        self.status["failures"] = list(self._heartbeat.failures)
         text = json.dumps(self.status)
         try:
-            if self._relay.write_error:
-                raise self._relay.write_error
+            if self._log_writer.write_error:
+                raise self._log_writer.write_error
             if text != self._saved:
                 disk.write_bytes(self._paths.status, text.encode())
                 self._saved = text
         except OSError as error:
-            self._relay.write_error = None
-            self._alarm("disk_full", f"Cannot write in {self._paths.root}: {error.strerror}.")
+            self._log_writer.write_error = None
+            self._stop_for("disk_full", f"Cannot write in {self._paths.root}: {error.strerror}.")
 
     async def _prepare(self) -> None:
         """Setup and a restore can each take minutes, and neither needs the other."""
-        if await self._succeeds("store", asyncio.to_thread(self._results.outputs.clear)):
+        if await self._succeeds("store", asyncio.to_thread(self._uploader.outputs.clear)):
             sides = (
                 self._succeeds("setup", self._set_up()),
                 self._succeeds("store", self._restore()),
@@ -163,44 +163,46 @@ class Supervisor:
 
     async def _set_up(self) -> None:
         self._environment.write_files()
-        await self._team.get_code()
-        spawn, note = self.crew.spawn, self._relay.note
+        await self._heartbeat.get_code()
+        spawn, note = self.workers.spawn, self._log_writer.note
         await Preparation(self._task, self._paths, self._environment, spawn, note).run()
 
     async def _restore(self) -> None:
         await asyncio.to_thread(protect_from_scale_in, self._task, True)
         if self._task["keep_code"]:
-            await asyncio.to_thread(self._results.send_code)
-        if restored := await asyncio.to_thread(self._results.outputs.restore):
-            self._relay.note(f"Restored {restored} output file{'s' * (restored != 1)}")
+            await asyncio.to_thread(self._uploader.send_code)
+        if restored := await asyncio.to_thread(self._uploader.outputs.restore):
+            self._log_writer.note(f"Restored {restored} output file{'s' * (restored != 1)}")
 
     async def _succeeds(self, cause: Cause, work: Awaitable[None]) -> bool:
         try:
             await work
             return True
         except StepFailed as step:
-            found = causes.diagnose(self._name, None, step.code, self._relay.tail(NO_RANK), False)
+            found = causes.diagnose(
+                self._name, None, step.code, self._log_writer.tail(NO_RANK), False
+            )
             cause = "disk_full" if found["cause"] == "disk_full" else cause
             self._fail(failure(self._name, cause, f"{found['excerpt']}\n{step}".strip(), step.code))
         except Exception as error:
-            self._alarm("disk_full" if disk.is_full(error) else cause, str(error))
+            self._stop_for("disk_full" if disk.is_full(error) else cause, str(error))
         return False
 
     def _watch(self) -> None:
         def from_thread(cause: Cause, text: str) -> None:
-            self._loop.call_soon_threadsafe(self._alarm, cause, text)
+            self._loop.call_soon_threadsafe(self._stop_for, cause, text)
 
         def report_to_store() -> None:
-            self._results.send_status(self.status)
-            if self._results.is_cancelled():
+            self._uploader.send_status(self.status)
+            if self._uploader.is_cancelled():
                 from_thread("cancelled", "")
 
         limits = self._task["limits"]
-        self._results.repeat("status", report_to_store)
-        self._loop.add_signal_handler(signal.SIGTERM, self._alarm, "shutdown", "")
+        self._uploader.repeat("status", report_to_store)
+        self._loop.add_signal_handler(signal.SIGTERM, self._stop_for, "shutdown", "")
         self._loop.add_signal_handler(signal.SIGCHLD, self._woken.set)
         if limits["timeout"] is not None:
-            self._loop.call_later(limits["timeout"], self._alarm, "timeout", "")
+            self._loop.call_later(limits["timeout"], self._stop_for, "timeout", "")
         if self._task["aws"]:
             from .. import aws
 
@@ -208,14 +210,14 @@ class Supervisor:
 
     def _launch(self) -> None:
         self.status["phase"] = "running"
-        self._relay.last_output = time.monotonic()
-        self._results.repeat("outputs", lambda: self._results.outputs.send(self.writes.unsafe))
+        self._log_writer.last_output = time.monotonic()
+        self._uploader.repeat("outputs", lambda: self._uploader.outputs.send(self.writes.unsafe))
         if self.writes.renames.start():
             self._loop.add_reader(self.writes.renames.descriptor, self.writes.renames.read)
         self._sampler = asyncio.ensure_future(self._keep_sampling())
         for kind in ("services", "launchers"):
             for process in self._task["launch"][kind]:
-                self.crew.start(self._environment.command(process), service=kind == "services")
+                self.workers.start(self._environment.command(process), service=kind == "services")
 
     async def _keep_sampling(self) -> None:
         while self.status["phase"] == "running":
@@ -226,18 +228,18 @@ class Supervisor:
     def warn(self, text: str) -> None:
         if text not in self.status["warnings"]:
             self.status["warnings"].append(text)
-            self._relay.note(f"warning: {text}")
+            self._log_writer.note(f"warning: {text}")
 
     def _ranks_succeeded(self) -> bool:
         return (
-            self.crew.all_succeeded()
-            and self.crew.launchers_are_over()
-            and not self.crew.broken_launcher()
+            self.workers.all_succeeded()
+            and self.workers.launchers_are_over()
+            and not self.workers.broken_launcher()
         )
 
     def _stop_cause(self) -> Cause | None:
         certain = (each["cause"] for each in self._own if causes.doubt(each) == 0)
-        return self._team.directive["stop"] or next(certain, None)
+        return self._heartbeat.directive["stop"] or next(certain, None)
 
     def _is_leaving(self) -> bool:
         """A node that is about to go cannot wait for one that does not answer."""
@@ -251,34 +253,34 @@ class Supervisor:
         if cause == "deadline":
             grace = limits["deadline_grace"] / 2  # the other half is for sending results
         await asyncio.to_thread(self.writes.before_term)
-        self.crew.terminate(min(grace, _SHORT_NOTICE.get(cause, grace) if cause else grace))
-        await self._until(self.crew.has_stopped)
+        self.workers.terminate(min(grace, _SHORT_NOTICE.get(cause, grace) if cause else grace))
+        await self._until(self.workers.has_stopped)
 
-    def _alarm(self, cause: Cause, text: str) -> None:
+    def _stop_for(self, cause: Cause, text: str) -> None:
         if cause in _SHORT_NOTICE and self._leave_at is None:
             self._leave_at = time.monotonic() + _SHORT_NOTICE[cause]
-            if self.crew.stopping:
-                self.crew.terminate(_SHORT_NOTICE[cause])
+            if self.workers.stopping:
+                self.workers.terminate(_SHORT_NOTICE[cause])
         if all(each["cause"] != cause for each in self._own):
             self._fail(failure(self._name, cause, text))
 
     def _fail(self, found: FailureReport) -> None:
-        found["after_stop"] = self.crew.stopping
+        found["after_stop"] = self.workers.stopping
         self._own.append(found)
         self._woken.set()
 
     def _check_launchers(self) -> None:
-        if self.crew.stopping or self.status["phase"] not in ("running", "finished"):
+        if self.workers.stopping or self.status["phase"] not in ("running", "finished"):
             return
-        code, vanished = self.crew.broken_launcher(), self.crew.vanished_rank()
+        code, vanished = self.workers.broken_launcher(), self.workers.vanished_rank()
         if code is None and vanished is None:
             return
         self._read_events()  # a rank's own word comes first
         self._handle_events()
-        if vanished is not None and not self.crew.has_exited(vanished):
+        if vanished is not None and not self.workers.has_exited(vanished):
             self._on_exit(vanished, -signal.SIGKILL)
         if code is not None and all(each["cause"] != "launcher" for each in self._own):
-            found = causes.diagnose(self._name, None, code, self._relay.tail(NO_RANK), False)
+            found = causes.diagnose(self._name, None, code, self._log_writer.tail(NO_RANK), False)
             self._fail(FailureReport(**{**found, "cause": "launcher"}))
 
     def _read_events(self) -> None:
@@ -294,25 +296,27 @@ class Supervisor:
     def _on_event(self, event: dict[str, Any]) -> None:
         kind = event["event"]
         if kind == "started":
-            self.crew.rank_started(event["rank"], event["pid"])
+            self.workers.rank_started(event["rank"], event["pid"])
         elif kind == "exited":
             self._on_exit(event["rank"], event["code"])
         elif kind == "stop":
-            self._alarm(event["cause"], event["text"])
+            self._stop_for(event["cause"], event["text"])
         elif kind == "lost":
             name = self._task["nodes"][event["node_rank"]]
-            self._team.lose(event["node_rank"], failure(name, event["cause"], event["text"]))
-        elif kind == "spawn" and isinstance(self._team, Leader):
-            self.crew.spare(event["pid"])
+            self._heartbeat.lose(event["node_rank"], failure(name, event["cause"], event["text"]))
+        elif kind == "spawn" and isinstance(self._heartbeat, Leader):
+            self.workers.spare(event["pid"])
             command = (self._paths.run.spawn / event["host"]).read_text()
-            self._team.start_daemon(self._task["launch"]["mpi_hosts"].index(event["host"]), command)
+            self._heartbeat.start_daemon(
+                self._task["launch"]["mpi_hosts"].index(event["host"]), command
+            )
 
     def _on_exit(self, rank: int, code: int) -> None:
-        self.crew.rank_exited(rank, code)
+        self.workers.rank_exited(rank, code)
         if code:
             oom = facts.oom_kills() > self._oom_kills
-            found = causes.diagnose(self._name, rank, code, self._relay.tail(rank), oom)
-            if code == -signal.SIGTERM and self.crew.stopping:
+            found = causes.diagnose(self._name, rank, code, self._log_writer.tail(rank), oom)
+            if code == -signal.SIGTERM and self.workers.stopping:
                 self.writes.died_of_term()
             elif code < 0 or code in (137, 139) or found["cause"] == "disk_full":
                 self.writes.died_suddenly()

@@ -11,7 +11,7 @@ from typing import TypedDict
 from ..causes import doubt
 from ..protocol import Cause, FailureReport, Phase
 
-PATIENCE = 3.0
+CAUSE_TIMEOUT = 3.0
 """How long failures that look like consequences wait for their cause to show itself."""
 
 
@@ -50,7 +50,7 @@ def decide(
     stop = previous["stop"]
     if failures and not stop:
         likeliest = min(failures, key=doubt)
-        if doubt(likeliest) == 0 or first_failure_age >= PATIENCE:
+        if doubt(likeliest) == 0 or first_failure_age >= CAUSE_TIMEOUT:
             stop = likeliest["cause"]
     return Directive(
         go=previous["go"] or (not failures and all(phase == "ready" for phase in phases)),

@@ -29,7 +29,7 @@ NAME = "muster-job"
 
 def main(paths: AttemptDir, start: StartRequest | None) -> None:
     """Without `start`, it takes over from a guardian that died."""
-    processes.call_this_one(NAME)
+    processes.set_process_name(NAME)
     paths.root.mkdir(parents=True, exist_ok=True)
     if disk.try_lock(paths.pid) is None:
         return
@@ -38,7 +38,7 @@ def main(paths: AttemptDir, start: StartRequest | None) -> None:
             token = hashlib.sha256((name + start["identity"]).encode()).hexdigest()
             start["secrets"].setdefault(name, token)
         try:
-            pipes = _furnish(start, paths)
+            pipes = _create_files(start, paths)
             slots = claims.confirm(paths)["slots"]
         except BaseException:
             with suppress(OSError):
@@ -53,7 +53,7 @@ def main(paths: AttemptDir, start: StartRequest | None) -> None:
         _guard(disk.read_json(paths.start), paths, {}, [], crash)
 
 
-def _furnish(start: StartRequest, paths: AttemptDir) -> log_writer.Pipes:
+def _create_files(start: StartRequest, paths: AttemptDir) -> log_writer.Pipes:
     """All that can fail for want of space, while the runner is still there to be told."""
     for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK):
         with suppress(ValueError, OSError):
@@ -121,9 +121,9 @@ def _supervise(
     try:
         with suppress(OSError):
             paths.pid.write_text(f"{os.getpid()}\n")
-        from . import main
+        from .main import supervise
 
-        main.work(start, paths, pipes, slots, crash)
+        supervise(start, paths, pipes, slots, crash)
     except BaseException:
         traceback.print_exc()
     finally:
@@ -132,7 +132,7 @@ def _supervise(
 
 
 def _give_up(start: StartRequest, paths: AttemptDir, crash: str) -> None:
-    from . import main
+    from .main import release
 
     processes.sweep(processes.marker_of(paths), os.getpid())
     disk.remove(paths.ballast)
@@ -140,4 +140,4 @@ def _give_up(start: StartRequest, paths: AttemptDir, crash: str) -> None:
     status["failures"].append(failure(start["task"]["node"]["name"], "supervisor", crash))
     status["phase"], status["succeeded"] = "done", False
     status["log_size"] = paths.log.stat().st_size
-    main.release(start["task"], paths, status)
+    release(start["task"], paths, status)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from .tls import TlsConnection
 
 
-def _news(report: NodeReport) -> object:
+def _significant(report: NodeReport) -> object:
     return report["phase"], len(report["failures"]), report["daemon_over"]
 
 
@@ -81,7 +81,7 @@ class Leader(Heartbeat):
         count = len(self._task["nodes"])
         self._reports: list[NodeReport | None] = [None] * count
         self._heard = [time.monotonic()] * count
-        self._links: dict[int, TlsConnection] = {}
+        self._connections: dict[int, TlsConnection] = {}
         self._daemons: dict[int, str] = {}
         self._packs: dict[tuple[str, ...], asyncio.Future[IO[bytes]]] = {}
         self._first_failure: float | None = None
@@ -126,7 +126,7 @@ class Leader(Heartbeat):
             self.directive = directive
             if directive["go"]:
                 self._packs.clear()
-            for rank in self._links:
+            for rank in self._connections:
                 self._direct(rank)
 
     def _note(self, node_rank: int, report: NodeReport) -> None:
@@ -139,8 +139,8 @@ class Leader(Heartbeat):
             os.close(waiting_rsh)
 
     def _direct(self, node_rank: int) -> None:
-        if node_rank in self._links:
-            self._links[node_rank].send([self.directive, self._daemons.get(node_rank)])
+        if node_rank in self._connections:
+            self._connections[node_rank].send([self.directive, self._daemons.get(node_rank)])
 
     def _pack(self, names: tuple[str, ...]) -> IO[bytes]:
         file = tempfile.TemporaryFile(dir=self._paths.root)  # noqa: SIM115
@@ -148,8 +148,8 @@ class Leader(Heartbeat):
         file.flush()
         return file
 
-    async def _serve(self, link: TlsConnection) -> None:
-        hello, _ = await link.receive(self._lost_after)
+    async def _serve(self, connection: TlsConnection) -> None:
+        hello, _ = await connection.receive(self._lost_after)
         if "blobs" in hello:
             # Most nodes lack the same files, and one pack serves them all.
             if (names := tuple(hello["blobs"])) not in self._packs:
@@ -161,24 +161,24 @@ class Leader(Heartbeat):
                 cause: Cause = "disk_full" if disk.is_full(error) else "setup"
                 self._add([failure(me, cause, f"Cannot pass the code on: {error.strerror}.")])
                 raise
-            await link.send_file(file)
+            await connection.send_file(file)
             return
         rank = hello["node_rank"]
-        self._links[rank] = link
+        self._connections[rank] = connection
         self._direct(rank)
         while True:
-            report, _ = await link.receive(self._lost_after)
+            report, _ = await connection.receive(self._lost_after)
             before = self._reports[rank]
             self._note(rank, report)
             # A wake looks at every node, so one for each heartbeat would cost their square.
-            if not before or _news(before) != _news(report):
+            if not before or _significant(before) != _significant(report):
                 self._wake()
 
 
 class Follower(Heartbeat):
     def __init__(self, start: StartRequest, paths: AttemptDir, wake: Callable[[], None]) -> None:
         super().__init__(start, paths, wake)
-        self._link: TlsConnection | None = None
+        self._connection: TlsConnection | None = None
         self._heard = self._joined = time.monotonic()
         self._sent: object = None
         self._refusals = self._timeouts = 0
@@ -194,10 +194,10 @@ class Follower(Heartbeat):
         while (wanted := await asyncio.to_thread(snapshot.missing, node, snapshot_id)) != []:
             with tempfile.TemporaryFile(dir=self._paths.root) as file:
                 try:
-                    link = await self._connect()
-                    link.send({"blobs": wanted or [snapshot_id]})
-                    await link.receive_file(file, 600)
-                    link.close()
+                    connection = await self._connect()
+                    connection.send({"blobs": wanted or [snapshot_id]})
+                    await connection.receive_file(file, 600)
+                    connection.close()
                 except BROKEN as error:
                     if disk.is_full(error):
                         raise
@@ -210,13 +210,15 @@ class Follower(Heartbeat):
 
     def exchange(self, report: NodeReport) -> None:
         self._add(report["failures"])
-        news = _news(report)
-        if self._link and (news != self._sent or self._beat_is_due()):
+        news = _significant(report)
+        if self._connection and (news != self._sent or self._beat_is_due()):
             self._sent = news
-            self._link.send(report)
+            self._connection.send(report)
         if report["phase"] != "ended":
             self._lose_if_silent(0, self._heard, port_hint=self._heard == self._joined)
-        elif time.monotonic() - self._heard > (self._lost_after if self._link else 3 * self.beat):
+        elif time.monotonic() - self._heard > (
+            self._lost_after if self._connection else 3 * self.beat
+        ):
             self._lost.add(0)  # it may simply have finished first
         if 0 in self._lost:
             stop = self.directive["stop"] or "node_lost"
@@ -227,10 +229,10 @@ class Follower(Heartbeat):
         from .tls import connect
 
         address, identity = self._task["chief_address"], self._paths.run.identity
-        return await connect(address, self._port, identity, self._patience)
+        return await connect(address, self._port, identity, self._timeout)
 
     @property
-    def _patience(self) -> float:
+    def _timeout(self) -> float:
         """It grows, or many nodes trying again would keep a busy leader from answering any."""
         least = max(3 * self.beat, 3)
         return max(least, min(least * (1 + self._timeouts), self._lost_after / 4))
@@ -247,10 +249,10 @@ class Follower(Heartbeat):
 
         while 0 not in self._lost:
             try:
-                self._link, self._sent = await self._connect(), None
-                self._link.send({"node_rank": self._task["node_rank"]})
+                self._connection, self._sent = await self._connect(), None
+                self._connection.send({"node_rank": self._task["node_rank"]})
                 while 0 not in self._lost:
-                    message, _ = await self._link.receive(self._patience)
+                    message, _ = await self._connection.receive(self._timeout)
                     (self.directive, self.daemon_command), self._heard = message, time.monotonic()
                     self._refusals = 0
                     self._wake()
@@ -260,6 +262,6 @@ class Follower(Heartbeat):
         self._hang_up()
 
     def _hang_up(self) -> None:
-        if self._link:
-            self._link.close()
-            self._link = None
+        if self._connection:
+            self._connection.close()
+            self._connection = None

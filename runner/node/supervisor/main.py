@@ -17,7 +17,7 @@ from .attempt import Supervisor
 from .log_writer import LogWriter, Pipes
 
 
-def work(
+def supervise(
     start: StartRequest, paths: AttemptDir, pipes: Pipes, slots: list[int], crash: str | None
 ) -> None:
     """`crash` says how an earlier supervisor of this attempt ended, if there was one."""
@@ -25,46 +25,46 @@ def work(
     status: NodeStatus = disk.read_json(paths.status) or new_status()
     if crash and paths.log.exists():
         os.truncate(paths.log, logformat.whole_size(str(paths.log)))
-    relay = LogWriter(paths.log, pipes, start["secrets"].values())
-    relay.start()
-    results = Uploader(task, paths, lambda text: supervisor.warn(text))
-    supervisor = Supervisor(start, paths, status, relay, results)
+    log_writer = LogWriter(paths.log, pipes, start["secrets"].values())
+    log_writer.start()
+    uploader = Uploader(task, paths, lambda text: supervisor.warn(text))
+    supervisor = Supervisor(start, paths, status, log_writer, uploader)
     # Not asyncio.run, which would wait for threads that are restoring files nobody needs now.
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
     loop.run_until_complete(supervisor.run_after_crash(crash) if crash else supervisor.run(slots))
 
     disk.remove(paths.ballast)
-    relay.close()
+    log_writer.close()
     # The log first, in case time runs out. The status goes on showing life while outputs are sent.
-    results.stop_repeating("status")
-    results.insist(lambda: results.send_status(status))
-    results.repeat("status", lambda: results.send_status(status))
-    results.stop_repeating("outputs")
+    uploader.stop_repeating("status")
+    uploader.retry(lambda: uploader.send_status(status))
+    uploader.repeat("status", lambda: uploader.send_status(status))
+    uploader.stop_repeating("outputs")
     keep_outputs = paths.restored.exists() and _send_outputs(
-        supervisor, results, paths, task, crash
+        supervisor, uploader, paths, task, crash
     )
     if left := _tidy(paths, keep_outputs):
-        relay.note(f"The job left {left} in {paths.work}. Only $MUSTER_OUTPUT_DIR is stored.")
-    results.stop_repeating("status")
+        log_writer.note(f"The job left {left} in {paths.work}. Only $MUSTER_OUTPUT_DIR is stored.")
+    uploader.stop_repeating("status")
     status["phase"], status["log_size"] = "done", paths.log.stat().st_size
-    if reason := results.insist(lambda: results.send_status(status)):
+    if reason := uploader.retry(lambda: uploader.send_status(status)):
         status["warnings"].append(f"The log is not in the store ({reason}); it is in {paths.log}.")
     release(task, paths, status)
 
 
 def _send_outputs(
-    supervisor: Supervisor, results: Uploader, paths: AttemptDir, task: Task, crash: str | None
+    supervisor: Supervisor, uploader: Uploader, paths: AttemptDir, task: Task, crash: str | None
 ) -> bool:
     """Whether anything is left that the store lacks."""
     unsent: set[str] = set()
 
     def send() -> None:
         if crash:
-            results.outputs.take_over()
-        unsent.update(results.outputs.send(lambda: supervisor.writes.unfinished, final=True))
+            uploader.outputs.take_over()
+        unsent.update(uploader.outputs.send(lambda: supervisor.writes.unfinished, final=True))
 
-    if reason := results.insist(send):
+    if reason := uploader.retry(send):
         text = f"The outputs could not be stored ({reason}). They are in {paths.output}."
         supervisor.warn(text)
         claims.note_unsent(paths.node, paths.job_id, True)

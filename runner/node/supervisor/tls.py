@@ -65,11 +65,11 @@ async def listen(
     address: str, port: int, identity: Path, serve: Callable[[TlsConnection], Awaitable[None]]
 ) -> asyncio.AbstractServer:
     async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        link = TlsConnection(reader, writer)
+        connection = TlsConnection(reader, writer)
         try:
-            await serve(link)
+            await serve(connection)
         except BROKEN:
-            link.close()
+            connection.close()
 
     context = _context(ssl.PROTOCOL_TLS_SERVER, identity)
     return await asyncio.start_server(accept, address, port, ssl=context, backlog=1024)

@@ -42,17 +42,17 @@ def retire(paths: AttemptDir) -> list[str]:
     record = disk.read_json(paths.laid_out)
     if record is None or not paths.work.is_dir():
         return []
-    survey = _Changes(paths, record)
-    survey.visit(".")
-    if survey.made or survey.disturbed:
-        for name in survey.untouched:
+    changes = _Changes(paths, record)
+    changes.visit(".")
+    if changes.made or changes.disturbed:
+        for name in changes.untouched:
             with suppress(OSError):
                 (paths.work / name).unlink()
         disk.prune_empty(paths.work)
     else:
-        _offer_spare(paths, {**record, "files": survey.untouched})
+        _offer_spare(paths, {**record, "files": changes.untouched})
     disk.remove(paths.laid_out)
-    return sorted(name[2:] for name in survey.made)
+    return sorted(name[2:] for name in changes.made)
 
 
 class _Changes:

@@ -4,7 +4,7 @@ from runner.domain.outcome import describe_stacks, ranks_text
 from runner.jobs.verdict import judge, may_restart, outcome_of
 from runner.node.causes import diagnose
 from runner.node.protocol import failure, new_status
-from runner.node.supervisor.coordination import PATIENCE, decide, no_directive
+from runner.node.supervisor.coordination import CAUSE_TIMEOUT, decide, no_directive
 
 
 def traceback(last_line):
@@ -96,7 +96,9 @@ def test_a_job_whose_ranks_all_succeeded_never_runs_again():
 
 def test_a_consequence_waits_a_moment_for_its_cause():
     running = {**no_directive(), "go": True}
-    stops = [decide(running, ["running"], [died(0, ECHO)], age)["stop"] for age in (0, PATIENCE)]
+    stops = [
+        decide(running, ["running"], [died(0, ECHO)], age)["stop"] for age in (0, CAUSE_TIMEOUT)
+    ]
     assert stops == [None, "exception"]
     assert decide(running, ["running"], [died(0, code=3)], 0)["stop"] == "exit"
     assert not decide(no_directive(), ["ready", None], [], 0)["go"]

@@ -72,7 +72,9 @@ def test_a_reply_that_breaks_off_is_asked_for_again_and_then_is_an_outage(cloud,
 def test_of_many_who_race_for_an_attempt_exactly_one_wins(store):
     def race(token):
         return asyncio.run(
-            JobStore(store, "j").win(Attempt(number=0, started=0, nodes=[], token=str(token)))
+            JobStore(store, "j").create_attempt(
+                Attempt(number=0, started=0, nodes=[], token=str(token))
+            )
         )
 
     with ThreadPoolExecutor(8) as pool:
