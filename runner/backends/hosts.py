@@ -1,25 +1,33 @@
 """Machines that the user already has, reached as `ssh` would reach them."""
 
+import hashlib
 import os
 import shlex
-from collections.abc import Collection
+import shutil
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from infra.model.errors import BadInput
 from infra.model.paths import muster_home
+from runner.concurrency import gather_or_cancel
 from runner.domain.backend import Backend, Login, Pool
+from runner.domain.hardware import NodeSpec, SSHConfig
 from runner.domain.node import Node
 from runner.formats.host import Host
 from runner.formats.host_lists import read_hosts
 from runner.node.protocol import Cause
 from runner.progress import Progress
+from runner.remote.routes import Routes
+from runner.spec.nodes import from_host
 from runner.store.folder import FileVault, FolderStore
 
 POOL = "hosts"
 
 
 class HostsBackend(Backend):
-    nodes_reach_store = False
+    nodes_reach_store = knows_hardware = False
+    shares_store = True
     identity = "hosts"
 
     def __init__(self, path: Path, ssh_config: Path | None, progress: Progress) -> None:
@@ -31,8 +39,8 @@ class HostsBackend(Backend):
         self.flags = shlex.join(
             ["--hosts", str(path), *(["--ssh-config", str(ssh_config)] if ssh_config else [])]
         )
-        self.hosts = {host.name: host for host in read_hosts(path, progress.note)}
-        self._nodes = [_node(host) for host in self.hosts.values()]
+        self._hosts = {host.name: host for host in read_hosts(path, progress.note)}
+        self._nodes = [_node(host) for host in self._hosts.values()]
         self._folder = path.parent
         self._progress = progress
         self._key_files: dict[str, str | None] = {}
@@ -42,11 +50,30 @@ class HostsBackend(Backend):
         self.store = FolderStore(muster_home() / "store" / "_hosts")
         self.vault = FileVault()
 
+    @property
+    def queue_id(self) -> str:
+        """Each hostfile has its own queue in the one store."""
+        place = os.path.realpath(self.name) if os.path.exists(self.name) else self.name
+        return "hosts-" + hashlib.sha256(os.fsencode(place)).hexdigest()[:12]
+
+    async def hardware(self, nodes: Sequence[Node], progress: Progress) -> list[NodeSpec]:
+        routes = Routes()
+
+        async def as_ssh_sees_it(node: Node) -> NodeSpec:
+            spec = from_host(self._hosts[node.name])
+            if (node.ssh_user and node.ssh_port) or not shutil.which("ssh"):
+                return spec
+            route = await routes.of(await self.login(node))
+            ssh = replace(spec.ssh or SSHConfig(), username=route.user, port=route.port)
+            return replace(spec, ssh=ssh)
+
+        return await gather_or_cancel(map(as_ssh_sees_it, nodes))
+
     async def nodes(self) -> list[Node]:
         return list(self._nodes)
 
     async def login(self, node: Node) -> Login:
-        ssh = self.hosts[node.name].ssh if node.name in self.hosts else None
+        ssh = self._hosts[node.name].ssh if node.name in self._hosts else None
         key = self._find_key(ssh.key_file) if ssh and ssh.key_file else None
         return Login(node.ssh_host, node.ssh_port, node.ssh_user, key_file=key, config=self._config)
 

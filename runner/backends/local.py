@@ -3,14 +3,19 @@
 import asyncio
 from collections.abc import Collection, Sequence
 from dataclasses import replace as changed
+from datetime import datetime
 from pathlib import Path
 
 from infra.local import servers
 from infra.model.errors import ClusterError
 from infra.model.outputs import ClusterOutput
-from runner.domain.backend import Login, StackBackend
+from runner.backends.stack import StackBackend
+from runner.domain.backend import Login
+from runner.domain.hardware import NodeSpec
 from runner.domain.node import Node
+from runner.domain.results import Allowed
 from runner.progress import Progress
+from runner.spec.nodes import from_node
 from runner.store.folder import FileVault, FolderStore
 
 SLOTS = 2
@@ -50,7 +55,12 @@ class LocalBackend(StackBackend):
         raise ClusterError(f"{node.name} is no longer in {self.name}.")
 
     async def acquire(
-        self, pool: str, count: int, progress: Progress, without: Collection[str] = ()
+        self,
+        pool: str,
+        count: int,
+        progress: Progress,
+        without: Collection[str] = (),
+        wait: float | None = None,
     ) -> list[Node]:
         before = [node.name for node in await self.nodes() if node.pool == pool]
         if (lacking := count - len(set(before) - set(without))) > 0:
@@ -72,6 +82,12 @@ class LocalBackend(StackBackend):
                 else:
                     sizes[node.pool] -= 1
         return removed
+
+    async def hardware(self, nodes: Sequence[Node], progress: Progress) -> list[NodeSpec]:
+        return [from_node(node, None) for node in nodes]
+
+    async def allow(self, cidr: str | None, until: datetime, progress: Progress) -> Allowed:
+        return Allowed(None, None)
 
     async def why_unreachable(self, node: Node, timed_out: bool) -> str:
         return f"Its server's log is under {self._directory}. `pulumi up {self.flags}` repairs it."

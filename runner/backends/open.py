@@ -1,10 +1,11 @@
 """From a stack's name to the source of its nodes."""
 
-import os
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from infra.model.paths import PathLike
 from runner.pulumi_cli.project import PulumiProject, StackIsNotUp
 
 if TYPE_CHECKING:
@@ -12,13 +13,19 @@ if TYPE_CHECKING:
 
 
 def open_stack(
-    stack: str | None, project_dir: str | os.PathLike[str] | None = None, results_only: bool = False
+    stack: str | None,
+    project_dir: PathLike | None = None,
+    results_only: bool = False,
+    preload: Sequence[str] = (),
 ) -> "Backend":
-    """With `results_only`, a stack that has been destroyed still opens, for its jobs."""
+    """The stack's backend. With `results_only`, one that was destroyed still opens, for its jobs.
+
+    The modules in `preload` are imported while Pulumi is being waited for.
+    """
     project = PulumiProject(project_dir)
     with ThreadPoolExecutor(1) as pool:
         reading = pool.submit(project.outputs, stack)
-        for name in ("runner.cluster.api", "infra.model.outputs", "runner.remote.handshake"):
+        for name in (*preload, "infra.model.outputs", "runner.remote.handshake"):
             import_module(name)  # together they take about as long as Pulumi does
     from infra.model.outputs import read_cluster_output
     from runner.backends.store_only import StoreOnlyBackend

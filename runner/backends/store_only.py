@@ -1,16 +1,18 @@
 """A store with no machines behind it: a stack that was destroyed, or `--store` alone."""
 
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from infra.model.errors import BadInput, MusterError
 from infra.model.files import read_yaml
 from infra.model.paths import aws_store, local_store
 from runner.domain.backend import UNKNOWN, Backend, Login
+from runner.domain.hardware import NodeSpec
 from runner.domain.node import Node
 from runner.domain.store import Store, Vault
 from runner.node.protocol import Cause
+from runner.progress import Progress
 from runner.pulumi_cli.project import PulumiProject, short_name
 from runner.store.folder import FileVault, FolderStore
 from runner.store.open import open_aws_store, open_store
@@ -57,6 +59,9 @@ class StoreOnlyBackend(Backend):
         raise self._why
 
     async def login(self, node: Node) -> Login:
+        raise self._why
+
+    async def hardware(self, nodes: Sequence[Node], progress: Progress) -> list[NodeSpec]:
         raise self._why
 
     async def gone(self, names: Collection[str], identity: str) -> dict[str, tuple[Cause, str]]:

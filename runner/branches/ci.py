@@ -5,14 +5,13 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from infra.model.errors import MusterError
-from infra.model.plan import Plan
 from runner.branches import stacks
 from runner.branches.record import PlannedPool, RunRecord
 from runner.branches.settings import CiSettings
 from runner.branches.summary import summary
-from runner.cluster.api import Cluster
+from runner.cluster.blocking import Cluster
 from runner.domain.job import Job
-from runner.domain.records import Outcome
+from runner.domain.outcome import Outcome
 from runner.output import LabelledOutput, Output
 from runner.progress import Progress
 
@@ -28,13 +27,12 @@ class CiRun:
         with self._step("plan"):
             Job.from_file(self._settings.job_file)
             plan = stacks.plan(self._settings.recipe)
-            if isinstance(plan, Plan):
-                priced = [(n, p.nodes, str(p.choice), p.hourly_usd) for n, p in plan.pools.items()]
-            else:
-                priced = [(name, pool.nodes, "local", 0.0) for name, pool in plan.pools.items()]
             self._note(
                 pools=[
-                    PlannedPool(name=n, nodes=c, machine=m, hourly_usd=p) for n, c, m, p in priced
+                    PlannedPool(
+                        name=name, nodes=p.nodes, machine=str(p.choice), hourly_usd=p.hourly_usd
+                    )
+                    for name, p in plan.pools.items()
                 ],
                 hourly_usd=plan.hourly_usd,
                 warnings=list(plan.warnings),

@@ -3,21 +3,23 @@
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
-from infra.model.errors import BadInput
-from runner.domain.records import VERSION, Outcome, Stored
+from infra.model.record import Record
+from runner.domain.outcome import Outcome
+from runner.domain.store import read_versioned
+from runner.node.disk import write_bytes
 
 
-class PlannedPool(Stored):
+class PlannedPool(Record):
     name: str
     nodes: int
     machine: str
     hourly_usd: float | None
 
 
-class RunRecord(Stored):
-    version: int = VERSION
+class RunRecord(Record):
+    version: int = 1
     pools: list[PlannedPool] = Field(default_factory=list)
     hourly_usd: float | None = None
     warnings: list[str] = Field(default_factory=list)
@@ -32,13 +34,9 @@ class RunRecord(Stored):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        try:
-            return cls.model_validate_json(path.read_bytes()) if path.exists() else cls()
-        except ValidationError:
-            raise BadInput(f"{path} is not the record of a run.", "Delete it.") from None
+        if not path.exists():
+            return cls()
+        return read_versioned(path.read_bytes(), str(path), cls.model_validate)
 
     def write(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        aside = path.with_suffix(".partial")
-        aside.write_text(self.model_dump_json(indent=2), "utf-8")
-        aside.replace(path)
+        write_bytes(path, self.model_dump_json(indent=2).encode())

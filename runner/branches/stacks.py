@@ -9,20 +9,21 @@ from infra.bootstrap import mark
 from infra.bootstrap.mark import Mark
 from infra.model.errors import BadInput, MusterError
 from infra.model.paths import PathLike
-from runner.backends.aws.access import Span
+from runner.backends.select import live_deadline
 from runner.branches import files
 from runner.branches.names import looks_like_a_branchs, stack_name
 from runner.branches.templates import DerivedStack, Recipe, derive
-from runner.cluster.api import Cluster
+from runner.cluster.blocking import Cluster
 from runner.progress import Progress
 from runner.pulumi_cli.config import read_document, write_document
 from runner.pulumi_cli.operations import StackState
 from runner.pulumi_cli.project import PulumiProject
+from runner.stack.access import Span
 
 if TYPE_CHECKING:
     from infra.model.plan import Plan
-    from runner.stack.down import Teardown
-    from runner.stack.plan import LocalPlan
+    from runner.domain.local_plan import LocalPlan
+    from runner.domain.results import Teardown
 
 
 def plan(recipe: Recipe, *, project_dir: PathLike | None = None) -> "Plan | LocalPlan":
@@ -97,18 +98,7 @@ def branch_of(stack: str, *, project_dir: PathLike | None = None) -> str | None:
 
 
 def deadline_of(state: StackState, found: Mark) -> datetime:
-    """On AWS the live one, which `extend` may have moved."""
-    if applied := (state.cluster or {}).get("aws"):
-        from infra.aws.account import Account, explained
-        from infra.aws.state import Altered, read_deadline
-
-        with explained(), suppress(Altered):
-            account = Account.signed_in(
-                applied["region"], applied.get("profile"), applied["account"]
-            )
-            if deadline := read_deadline(account, applied["deadline_parameter"]):
-                return deadline
-    return datetime.fromtimestamp(found.created + found.ttl, UTC)
+    return live_deadline(state) or datetime.fromtimestamp(found.created + found.ttl, UTC)
 
 
 def _has_expired(state: StackState | None) -> bool:
@@ -121,7 +111,7 @@ def _let_the_caller_in(
     project: PulumiProject, name: str, derived: DerivedStack, progress: Progress
 ) -> None:
     """SSH is open to whoever made the stack, and each run of CI has another address."""
-    if derived.config.backend == "aws" and derived.config.access != "private":
+    if derived.config.access != "private":
         with Cluster.from_stack(name, project_dir=project.root, progress=progress) as cluster:
             cluster.allow(duration="6h")
 

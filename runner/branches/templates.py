@@ -8,11 +8,11 @@ from infra.bootstrap import mark
 from infra.bootstrap.mark import Mark
 from infra.model.config import NAMESPACE, StackConfig, find_secure
 from infra.model.errors import BadInput, suggest
-from runner.backends.aws.access import Span, seconds_in
 from runner.branches.names import stack_name
 from runner.pulumi_cli.config import StackSettings, read_document, values_in
 from runner.pulumi_cli.operations import StackState
 from runner.pulumi_cli.project import PulumiProject, check_name, short_name
+from runner.stack.access import Span, seconds_in
 
 DEFAULT_TTL = 4 * 3600.0
 _ORIGIN = "muster-origin:"

@@ -2,65 +2,17 @@
 
 import functools
 import os
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from infra.model.errors import BadInput, ClusterError
-from runner.cli import common, lifecycle
-from runner.cli.status import show_status
+from infra.model.errors import ClusterError
+from runner.cli import common
+from runner.cli.display import progress
 
 if TYPE_CHECKING:
     from runner.branches.ci import CiRun
     from runner.branches.reaping import BranchStack, ReapResult
-
-_branch_option = click.option("--branch", metavar="BRANCH", help="That git branch's own stack.")
-
-
-def _extending(plain: click.Command) -> Callable[[common.Command], click.Command]:
-    """A command with the name, help and options of `plain`, and the decorated function's too."""
-    return click.command(plain.name, help=plain.help, params=list(plain.params))
-
-
-@_extending(lifecycle.up)
-@click.option("--from", "template", metavar="STACK", help="Take the config from this stack's file.")
-@_branch_option
-@click.option("--ttl", type=common.DURATION, help="In place of the template's [a branch: 4h].")
-@click.option("--network", metavar="VPC_ID", help="Share this VPC, in place of a new one.")
-@click.option("--secrets-provider", metavar="URL", help="For a new stack [the template's].")
-def up(template: str | None, **options: Any) -> Any:
-    ours = {key: options.pop(key) for key in ("branch", "ttl", "network", "secrets_provider")}
-    if template is None:
-        if given := [key.replace("_", "-") for key, value in ours.items() if value is not None]:
-            raise BadInput(f"--{given[0]} needs a template.", "Add --from STACK, as in --from dev.")
-        return click.get_current_context().invoke(lifecycle.up, **options)
-    from runner.branches import stacks
-    from runner.branches.templates import Recipe
-    from runner.cli.display import progress
-
-    recipe = Recipe(template, options["stack"], **ours)
-    with stacks.up(recipe, wait=options["wait"], progress=progress()) as cluster:
-        progress().note(f"It is up. Name it with --stack {recipe.name}")
-        return show_status(cluster.status(), options["as_json"])
-
-
-@_extending(lifecycle.down)
-@_branch_option
-def down(branch: str | None, **options: Any) -> Any:
-    if branch is not None and options["stack"] is not None:
-        raise BadInput("--stack and --branch each name a stack.", "Give only one of them.")
-    from runner.branches import stacks
-    from runner.cli.display import progress
-
-    if options["stack"]:  # this checkout may lack the file of a branch's stack
-        branch = stacks.branch_of(options["stack"])
-    if branch is None:
-        return click.get_current_context().invoke(lifecycle.down, **options)
-    tear_down = functools.partial(stacks.down, branch, force=options["force"], progress=progress())
-    if not lifecycle.show_teardown(tear_down, options["as_json"]) and not options["as_json"]:
-        click.echo(f"Branch {branch!r} has no stack.")
-    return None
 
 
 @click.command("stack-name", context_settings={"ignore_unknown_options": True})
@@ -79,7 +31,6 @@ def stack_name(branch: str) -> None:
 def reap(yes: bool, force: bool, as_json: bool) -> None:
     """List branch stacks that have expired or whose branch is gone, and leftovers in AWS."""
     from runner.branches import reaping
-    from runner.cli.display import progress
 
     found = reaping.reap(destroy=yes, force=force, progress=progress())
     common.print_json(found) if as_json else _show(found)
@@ -121,7 +72,6 @@ def _step(work: common.Command) -> None:
     def step() -> Any:
         from runner.branches.ci import CiRun
         from runner.branches.settings import CiSettings
-        from runner.cli.display import progress
 
         return work(CiRun(CiSettings.from_env(os.environ), progress()))
 

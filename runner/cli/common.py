@@ -3,8 +3,6 @@
 import dataclasses
 import functools
 import json
-import os
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
@@ -13,9 +11,12 @@ import click
 
 from infra.model.durations import parse_duration
 from infra.model.errors import BadInput
+from runner.cli.display import has_colour, progress
 
 if TYPE_CHECKING:
     from runner import Cluster, Outcome
+
+_LIBRARY = ["runner.cluster.blocking"]
 
 Command = Callable[..., Any]
 
@@ -101,10 +102,11 @@ def open_cluster(
             "--ssh-config goes with --hosts.", "A stack brings its own keys and addresses."
         )
     from runner.backends.open import open_stack
-    from runner.cli.display import progress
 
     # Before the import, which it overlaps with its wait for Pulumi.
-    backend = None if hosts or store else open_stack(stack, results_only=results_only)
+    backend = (
+        None if hosts or store else open_stack(stack, results_only=results_only, preload=_LIBRARY)
+    )
     from runner import AsyncCluster, Cluster
 
     if backend:
@@ -120,10 +122,6 @@ def assignments(flag: str, texts: Iterable[str]) -> dict[str, str]:
         if not equals:
             raise BadInput(f"{flag} {name} has no value.", f"Write {flag} {name}=VALUE.")
     return {name: value for name, _, value in pairs}
-
-
-def has_colour() -> bool:
-    return sys.stdout.isatty() and sys.stderr.isatty() and not os.environ.get("NO_COLOR")
 
 
 def print_json(value: object) -> None:

@@ -1,6 +1,7 @@
 """Progress on standard error: a spinner on a terminal, and plain lines elsewhere."""
 
 import atexit
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -11,11 +12,11 @@ from typing import TYPE_CHECKING
 
 import click
 
-from runner.cli.common import has_colour
 from runner.progress import Progress
 
 if TYPE_CHECKING:
     from rich.status import Status
+
 
 _SHOWN_AFTER = 0.3
 _LINE_EVERY = 3.0
@@ -92,3 +93,7 @@ class TerminalProgress(Progress):
 @cache
 def progress() -> TerminalProgress:
     return TerminalProgress()
+
+
+def has_colour() -> bool:
+    return sys.stdout.isatty() and sys.stderr.isatty() and not os.environ.get("NO_COLOR")

@@ -8,6 +8,8 @@ import click
 
 from infra.model.durations import format_duration
 from runner.cli import common
+from runner.cli.display import has_colour
+from runner.text import format_bytes, plural
 
 if TYPE_CHECKING:
     from runner import Cluster, JobInfo, Outcome
@@ -30,7 +32,6 @@ def jobs(cluster: "Cluster", as_json: bool) -> None:
 
 def _row(job: "JobInfo") -> tuple[object, ...]:
     from runner.domain.outcome import headline
-    from runner.text import format_bytes
 
     if job.waiting:
         detail = f"waiting {job.waiting}"
@@ -62,7 +63,7 @@ def logs(cluster: "Cluster", job: str | None, follow: bool, rank: tuple[int, ...
     """Print a job's output, the newest job's by default. Leaving never stops the job."""
     from runner import LabelledOutput
 
-    output = LabelledOutput(ranks=rank or None, colour=common.has_colour())
+    output = LabelledOutput(ranks=rank or None, colour=has_colour())
     if outcome := cluster.job(job).logs(output, follow=follow):
         common.print_outcome(outcome, as_json=False)
 
@@ -94,7 +95,7 @@ def cancel(cluster: "Cluster", job: str, as_json: bool) -> None:
 
 
 def _is_group(name: str) -> bool:
-    from runner.queue.submit import GROUP_ID
+    from runner.queue.groups import GROUP_ID
 
     return GROUP_ID.fullmatch(name) is not None
 
@@ -112,7 +113,7 @@ def _print_outcomes(outcomes: "list[Outcome]", as_json: bool) -> int:
 @common.with_cluster()
 def dump(cluster: "Cluster", job: str, as_json: bool) -> None:
     """Show where every rank of a running job is, without stopping it."""
-    from runner.domain.outcome import describe_stacks
+    from runner.domain.stack_dumps import describe_stacks
 
     stacks = cluster.job(job).dump()
     common.print_json(stacks) if as_json else click.echo(describe_stacks(stacks))
@@ -125,7 +126,6 @@ def dump(cluster: "Cluster", job: str, as_json: bool) -> None:
 @common.with_cluster(results_only=True)
 def fetch(cluster: "Cluster", job: str, folder: str, as_json: bool) -> None:
     """Copy a job's outputs into DIR."""
-    from runner.text import plural
 
     files = cluster.job(job).fetch(folder)
     if as_json:
@@ -142,7 +142,6 @@ def fetch(cluster: "Cluster", job: str, folder: str, as_json: bool) -> None:
 @common.with_cluster(results_only=True)
 def rm(cluster: "Cluster", job: tuple[str, ...], as_json: bool) -> None:
     """Delete jobs that have ended, with their logs and outputs."""
-    from runner.text import format_bytes
 
     handles = {handle.id: handle for handle in map(cluster.job, job)}
     freed = {job_id: handle.remove() for job_id, handle in handles.items()}

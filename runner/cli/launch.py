@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from runner.cli import common
+from runner.cli.display import has_colour, progress
 from runner.cli.job_options import job_from, job_options
 
 if TYPE_CHECKING:
@@ -27,11 +28,10 @@ def launch(
 ) -> int:
     """Run a job across the cluster, and follow it."""
     from runner import LabelledOutput
-    from runner.cli.display import progress
 
     job = job_from(options)
     # With --json, standard output is for the outcome alone.
-    output = LabelledOutput(sys.stderr.buffer if as_json else None, colour=common.has_colour())
+    output = LabelledOutput(sys.stderr.buffer if as_json else None, colour=has_colour())
     with common.open_cluster(**options) as cluster:
         if dry_run:
             tasks = cluster.dry_run(job, resume=resume)
@@ -87,7 +87,7 @@ def _ask() -> str:
 
 
 def _print_tasks(tasks: "list[Task]") -> None:
-    from runner.domain.outcome import ranks_text
+    from runner.domain.stack_dumps import ranks_text
 
     def shown(argv: list[str], env: dict[str, str]) -> str:
         # Braces are ours, and are left bare to be read as placeholders.

@@ -9,17 +9,7 @@ import sys
 import click
 
 from infra.model.errors import MusterError
-from runner.cli import (
-    branches,
-    describing,
-    everyday,
-    jobs,
-    launch,
-    lifecycle,
-    nodes,
-    project,
-    queue,
-)
+from runner.cli import branches, doctor, jobs, launch, nodes, project, queue, spec, stack, status
 from runner.cli.common import Terminated
 
 
@@ -29,8 +19,7 @@ def muster() -> None:
     """Run commands and jobs across a short-lived cluster."""
 
 
-# `branches` comes after `lifecycle`, whose `up` and `down` it extends.
-for module in (launch, jobs, queue, nodes, lifecycle, everyday, describing, project, branches):
+for module in (launch, jobs, queue, nodes, stack, status, doctor, spec, project, branches):
     for command in vars(module).values():
         if isinstance(command, click.Command):
             project.add_completions(command)
@@ -48,20 +37,20 @@ def main() -> None:
     # A shell starts a background command with SIGINT ignored, and scripts still send it.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        status = muster.main(standalone_mode=False)
+        code = muster.main(standalone_mode=False)
     except click.ClickException as error:
         error.show()
-        status = error.exit_code
+        code = error.exit_code
     except click.Abort:
-        status = 130
+        code = 130
     except MusterError as error:
         click.echo(f"error: {error}", err=True)
-        status = error.exit_code
+        code = error.exit_code
     except OSError as error:
         where = f"{os.fsdecode(error.filename)}: " if error.filename else ""
         click.echo(f"error: {where}{error.strerror or error}", err=True)
         if error.errno == errno.EMFILE:
             click.echo("Raise the hard limit (`ulimit -Hn`) to three for each node.", err=True)
-        status = 125
+        code = 125
     gc.freeze()  # or Python spends a tenth of a second on taking them apart
-    sys.exit(status or 0)
+    sys.exit(code or 0)

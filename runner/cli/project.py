@@ -9,6 +9,7 @@ import click
 from click.shell_completion import CompletionItem, get_completion_class
 
 from runner.cli import common
+from runner.cli.display import progress
 
 
 @click.command()
@@ -23,7 +24,6 @@ def init(
     folder: str, github: bool, name: str | None, requirement: str | None, as_json: bool
 ) -> None:
     """Add a Pulumi project, two stacks and a job to FOLDER. Overwrites nothing."""
-    from runner.cli.display import progress
     from runner.project import scaffold
 
     done = scaffold.init(folder, name=name, github=github, requirement=requirement)
@@ -77,3 +77,26 @@ def add_completions(command: click.Command) -> None:
             option.type = _StackName()
         elif option.type is click.STRING and option.metavar in ("FILE", "DIR"):
             option.type = _FileName()
+
+
+@click.command("import")
+@click.option("--stack", "-s", metavar="NAME", help="The stack to write [the cluster's own name].")
+@click.option("--force", is_flag=True, help="Replace the stack's file if there is one.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, and write nothing.")
+@click.argument("file")
+def import_(file: str, stack: str | None, force: bool, as_json: bool) -> None:
+    """Turn a Ray, ec2-cluster or ClearML file into a stack's config."""
+    from runner import import_file
+
+    imported = import_file(file, stack=stack)
+    if as_json:
+        common.print_json(imported)
+        return
+    path = imported.write(force=force)
+    for note in imported.notes:
+        progress().note(f"note: {note}")
+    click.echo(path)
+    name = imported.stack
+    progress().note(
+        f"Read it through, then run `pulumi stack select --create {name} && pulumi up`."
+    )

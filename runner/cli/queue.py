@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 @click.option("--dry-run", is_flag=True, help="Show the jobs, and queue nothing.")
 @click.option("--resume", metavar="JOB", help="Start from that job's outputs.")
 @click.option("--down", is_flag=True, help="Give the job's nodes back as soon as it ends.")
-@click.option("--detach", "-d", is_flag=True, hidden=True, expose_value=False)
 @common.json_option
 @job_options
 def submit(

@@ -12,7 +12,7 @@ from runner.cli import common
 
 if TYPE_CHECKING:
     from runner import Cluster, Node
-    from runner.cluster.queueing import QueueState
+    from runner.domain.results import QueueState
     from runner.domain.status import Status
 
 _WATCH_EVERY = 3.0

@@ -4,17 +4,19 @@ import asyncio
 import time
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from infra.model.errors import ClusterError
 from runner.concurrency import gather_or_cancel
 from runner.doctor.checks import clock_from, judge
 from runner.doctor.report import Finding, Reading, Report
-from runner.domain.backend import NodeNotReady
+from runner.domain.errors import NodeNotReady
 from runner.domain.node import Node
+from runner.node.protocol import BootState, NodeFacts
 from runner.remote.agent import AgentClient
 from runner.remote.client import ClusterClient, peer_address
 from runner.remote.errors import Unreachable
+from runner.text import plural
 
 T = TypeVar("T")
 
@@ -29,11 +31,19 @@ _CLOCK_SAMPLES = 5
 class _Contact:
     node: Node
     agent: AgentClient
-    facts: dict[str, Any]
+    facts: NodeFacts
     port: int
 
 
 async def examine(client: ClusterClient, nodes: Sequence[Node]) -> Report:
+    client.progress.waiting(f"Examining {plural(len(nodes), 'node')}")
+    try:
+        return await _examine(client, nodes)
+    finally:
+        client.progress.waiting(None)
+
+
+async def _examine(client: ClusterClient, nodes: Sequence[Node]) -> Report:
     faults: dict[str, Finding] = {}
     turns = asyncio.Semaphore(_EXAMINED_AT_ONCE)
 
@@ -55,14 +65,14 @@ async def examine(client: ClusterClient, nodes: Sequence[Node]) -> Report:
 
     async def meet(node: Node) -> _Contact:
         agent = await client.agent(node)
-        if client.backend.boots and (boot := await agent.call("boot"))["state"] != "ready":
+        if client.backend.boots and (boot := await agent.boot())["state"] != "ready":
             faults[node.name] = _not_booted(node, boot)
-        facts = await agent.call("facts", accelerators=False)
-        return _Contact(node, agent, facts, await agent.call("listen"))
+        facts = await agent.facts(accelerators=False)
+        return _Contact(node, agent, facts, await agent.listen())
 
     met = [each for each in await gather_or_cancel(tried(n, meet(n)) for n in nodes) if each]
     one_machine = len({each.facts["hostname"] for each in met}) == 1
-    places = [(m.node.name, [peer_address(m.node, m.facts, one_machine), m.port]) for m in met]
+    places = [(m.node.name, (peer_address(m.node, m.facts, one_machine), m.port)) for m in met]
     taken = await gather_or_cancel(
         tried(each.node, _read(each, dict(peers_of(index, places))))
         for index, each in enumerate(met)
@@ -77,15 +87,13 @@ def peers_of(index: int, everyone: Sequence[T]) -> list[T]:
     return [everyone[(index + step) % len(everyone)] for step in steps]
 
 
-async def _read(met: _Contact, peers: dict[str, list[Any]]) -> Reading:
-    measured = await met.agent.call("examine", peers=peers, activate=met.node.activate or "")
-    samples = [
-        (time.time(), await met.agent.call("clock"), time.time()) for _ in range(_CLOCK_SAMPLES)
-    ]
+async def _read(met: _Contact, peers: dict[str, tuple[str, int]]) -> Reading:
+    measured = await met.agent.examine(peers, met.node.activate or "")
+    samples = [(time.time(), await met.agent.clock(), time.time()) for _ in range(_CLOCK_SAMPLES)]
     return Reading(met.node, clock_from(samples), peers=len(peers), **measured)
 
 
-def _not_booted(node: Node, boot: dict[str, str]) -> Finding:
+def _not_booted(node: Node, boot: BootState) -> Finding:
     log = "The end of its boot log:\n" + "\n".join(boot["log"].splitlines()[-10:])
     if boot["state"] == "failed":
         return Finding("boot", "problem", (node.name,), f"Its boot failed: {boot['reason']}", log)

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from typing import Any
 
-from infra.model.errors import ClusterError
+from infra.model.errors import BadInput, ClusterError
 from runner.concurrency import gather_or_cancel
+from runner.doctor.probe import probe
 from runner.domain.node import Node
 from runner.node.bin.measure import MARK
 from runner.remote.agent import package
@@ -15,9 +16,18 @@ from runner.remote.client import ClusterClient
 from runner.remote.connections import Session
 from runner.remote.errors import broken
 from runner.spec.measurements import Measurement, rounds
+from runner.spec.resource_spec import ResourceSpec
 
 
-async def measure(
+async def measure(client: ClusterClient, seconds: float, rounds: int) -> ResourceSpec:
+    if not 0 < seconds <= 600 or rounds < 1:
+        raise BadInput("Measuring needs 1 or more rounds, of above 0 and up to 600 seconds.")
+    specs, ready = await probe(client, await client.select(None))
+    nodes = {spec.host: node for spec, node in zip(specs, ready, strict=True)}
+    return ResourceSpec.of(specs, await _measure(client, nodes, seconds, rounds))
+
+
+async def _measure(
     client: ClusterClient, nodes: Mapping[str, Node], seconds: float, most_rounds: int
 ) -> list[Measurement]:
     """`nodes` are ready, so they have our code, and are keyed by the name to report."""

@@ -1,20 +1,20 @@
-"""Where nodes come from. Nothing after discovery knows which source it has."""
+"""The interface to where nodes come from. Nothing above it knows which backend it has."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from infra.model.errors import ClusterError
+from infra.model.errors import BadInput, ClusterError
+from runner.domain.hardware import NodeSpec
 from runner.domain.node import Node
+from runner.domain.results import Allowed
+from runner.domain.status import PoolStatus, Status
 from runner.domain.store import Store, Vault
 from runner.node.protocol import AwsSettings, Cause
 from runner.progress import Progress
-
-if TYPE_CHECKING:
-    from infra.model.outputs import ClusterOutput
 
 UNKNOWN = ""
 """The identity of a store that is read alone, whose stack may or may not be up."""
@@ -30,6 +30,8 @@ class Pool:
     """What a node of this pool looks like, for checking a job before any is paid for."""
     resizable: bool = True
     idle_timeout: float | None = None
+    scales_itself: bool = False
+    """Whether AWS resizes it by load, whatever size it is given."""
 
 
 @dataclass(frozen=True)
@@ -47,14 +49,6 @@ class Login:
     gateway: Node | None = None
 
 
-class NodeNotReady(ClusterError):
-    """A node cannot be reached, for a reason that may pass while it boots."""
-
-
-class NoCapacity(ClusterError):
-    """The nodes were asked for, and not granted."""
-
-
 class Backend(ABC):
     name: str
     """For messages: `stack 'dev'`."""
@@ -68,9 +62,21 @@ class Backend(ABC):
     head: str | None = None
     job_defaults: Mapping[str, Any] = {}
     queues: Mapping[str, Sequence[str]] = {}
+    region: str | None = None
     nodes_reach_store = True
+    """If not, whoever follows a job collects its results over SSH."""
+    shares_store = False
+    """Whether the store also holds other clusters' jobs, which `owns` tells from ours."""
+    knows_hardware = True
+    """If not, each node is asked for its GPUs."""
     boots = False
     """Whether its nodes take time to boot, and say when they have."""
+    has_controller_host = False
+
+    @property
+    def queue_id(self) -> str:
+        """What the store knows this cluster's queue by."""
+        return self.identity
 
     @abstractmethod
     async def nodes(self) -> list[Node]:
@@ -79,18 +85,45 @@ class Backend(ABC):
     @abstractmethod
     async def login(self, node: Node) -> Login: ...
 
+    @abstractmethod
+    async def hardware(self, nodes: Sequence[Node], progress: Progress) -> list[NodeSpec]:
+        """What can be known of these nodes without connecting to any."""
+
+    async def status(self, progress: Progress) -> Status:
+        nodes = await self.nodes()
+        return self.status_of(nodes, await self.sizes())
+
+    def status_of(self, nodes: list[Node], sizes: Mapping[str, int]) -> Status:
+        """The part of the status that these nodes and sizes decide."""
+        pools = {}
+        for name, pool in self.pools.items():
+            live = [node for node in nodes if node.pool == name and node.state != "leaving"]
+            outdated = sum(node.outdated for node in live)
+            pools[name] = PoolStatus(
+                sizes[name], len(live), pool.min_nodes, pool.max_nodes, outdated
+            )
+        return Status(None, "hosts", nodes, pools, self.store.url, hourly_usd=None, cost_usd=None)
+
+    def check_resizable(self) -> None:
+        raise BadInput(f"The machines of {self.name} are not Muster's to resize.", "Edit it.")
+
     async def sizes(self) -> dict[str, int]:
         """How many nodes each pool has been asked for, which may not all exist yet."""
         nodes = await self.nodes()
         return {name: sum(node.pool == name for node in nodes) for name in self.pools}
 
     async def acquire(
-        self, pool: str, count: int, progress: Progress, without: Collection[str] = ()
+        self,
+        pool: str,
+        count: int,
+        progress: Progress,
+        without: Collection[str] = (),
+        wait: float | None = None,
     ) -> list[Node]:
         """Returns once the pool has `count` nodes besides those named in `without`.
 
         The result is the nodes by which it grew. If it cannot get them all, or is cancelled, it
-        gives them back first.
+        gives them back first. With `wait` it goes on asking for that long after a refusal.
         """
         raise ClusterError(f"Pool '{pool}' of {self.name} cannot grow to {count} nodes.")
 
@@ -101,8 +134,8 @@ class Backend(ABC):
         """
         return []
 
-    async def stop_asking(self, pool: str) -> None:  # noqa: B027
-        """Lowers a pool's size to the nodes that it has."""
+    async def cancel_pending(self, pool: str, size: int) -> None:  # noqa: B027
+        """Stops asking for nodes beyond `size` that have not been granted. It ends none."""
 
     async def gone(self, names: Collection[str], identity: str) -> dict[str, tuple[Cause, str]]:
         """Those of a job's nodes that are known to be dead and not just out of reach, and why."""
@@ -119,38 +152,23 @@ class Backend(ABC):
         """The fix to suggest, and the end of the node's boot log if it can be had without SSH."""
         return "Check that the machine is on, and that `ssh` reaches it."
 
-    async def aws_for(self, node: Node) -> AwsSettings | None:
+    async def aws_settings(self, node: Node) -> AwsSettings | None:
         return None
 
     async def deadline(self) -> datetime | None:
         return None
 
+    async def extend(self, by: timedelta) -> datetime:
+        """Postpones the deadline, and returns the new one."""
+        raise BadInput(f"There is no deadline on {self.name}.", "Only a stack on AWS has one.")
 
-class StackBackend(Backend):
-    """What an AWS stack and a local one share."""
+    async def allow(self, cidr: str | None, until: datetime, progress: Progress) -> Allowed:
+        """Opens SSH to `cidr`, which is the caller's own address by default."""
+        raise BadInput(f"The firewall of {self.name} is not Muster's to open.")
 
-    def __init__(self, output: "ClusterOutput", private_key: str) -> None:
-        self.output = output
-        self.private_key = private_key
-        self.name = f"stack '{output.stack}'"
-        self.flags = f"--stack {output.stack}"
-        self.identity = output.creation_id
-        self.head = output.head
-        self.queues = output.queues
-        self.job_defaults = output.job_defaults
-        self.pools = {
-            name: Pool(
-                name,
-                pool.nodes,
-                pool.min_nodes,
-                pool.max_nodes,
-                self.sample(name),
-                not pool.fleet_id,
-                pool.idle_timeout,
-            )
-            for name in sorted(output.pools, key=lambda name: (name != output.head, name))
-            for pool in [output.pools[name]]
-        }
-
-    @abstractmethod
-    def sample(self, pool: str) -> Node: ...
+    async def controller_host(self) -> Node:
+        """The machine on which the controller can run as a service."""
+        raise BadInput(
+            f"The controller can be installed only on an AWS stack, which {self.name} is not.",
+            f"Instead, run `controller {self.flags}` on a machine that stays on.",
+        )

@@ -1,14 +1,15 @@
-"""A verdict, and a set of stacks, in words. Pure."""
+"""How an attempt and a job ended, as data and in words."""
 
-import re
 import signal
-from collections.abc import Iterable, Mapping
-from itertools import groupby
+from typing import Literal
 
-from runner.domain.records import Failure, Outcome, Verdict
+from pydantic import Field
+
+from infra.model.record import Record
+from runner.domain.stack_dumps import describe_stacks, ranks_text, short_paths
+from runner.node.protocol import Cause
 from runner.text import plural
 
-_FRAMES_SHOWN = 12
 _WHAT_HAPPENED = {
     "exception": "{who} raised an exception",
     "exit": "{who} exited with status {code}",
@@ -41,14 +42,47 @@ _ADVICE = {
 }
 
 
-def ranks_text(ranks: Iterable[int]) -> str:
-    """`rank 3`, or `ranks 0-2, 5`."""
-    ordered = sorted(ranks)
-    runs = [
-        [rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda p: p[1] - p[0])
-    ]
-    spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
-    return f"rank{'s' * (len(ordered) > 1)} {spans}"
+JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+
+
+class Failure(Record):
+    node: str
+    rank: int | None = None
+    cause: Cause
+    excerpt: str = ""
+    exit_code: int | None = None
+    signal: int | None = None
+
+
+class Verdict(Record):
+    """How one attempt ended."""
+
+    failure: Failure | None = None
+    followers: list[int] = Field(default_factory=list)
+    """Ranks that ended only because of that failure."""
+    others: list[Failure] = Field(default_factory=list)
+    """Ranks that failed for reasons of their own, a little later."""
+    stacks: dict[int, str] = Field(default_factory=dict)
+    warnings: list[str] = Field(default_factory=list)
+    lost: list[str] = Field(default_factory=list)
+    """Nodes that a restart must do without."""
+
+
+class Outcome(Verdict):
+    version: int = 1
+    id: str
+    state: JobState
+    exit_code: int
+    attempts: int
+    ended: float
+
+    @property
+    def succeeded(self) -> bool:
+        return self.state == "succeeded"
+
+    def report(self) -> str:
+        """The verdict as `launch` prints it."""
+        return describe(self)
 
 
 def headline(failure: Failure) -> str:
@@ -70,7 +104,7 @@ def headline(failure: Failure) -> str:
 
 def details(verdict: Verdict) -> list[str]:
     assert verdict.failure
-    lines = [f"  {line}" for line in _short_paths(verdict.failure.excerpt).splitlines()]
+    lines = [f"  {line}" for line in short_paths(verdict.failure.excerpt).splitlines()]
     if verdict.failure.cause == "hang":
         lines += describe_stacks(verdict.stacks).splitlines()
     for other in verdict.others:
@@ -93,37 +127,3 @@ def describe(outcome: Outcome) -> str:
         if advice := _ADVICE.get(outcome.failure.cause):
             lines.append(advice.format(id=outcome.id))
     return "\n".join([*lines, *(f"warning: {text}" for text in outcome.warnings)])
-
-
-def main_frames(dump: str) -> tuple[str, ...]:
-    """The main thread's frames, outermost first. faulthandler prints that thread last."""
-    thread = re.split(r"^(?:Current thread|Thread) 0x.*$", dump, flags=re.M)[-1]
-    frames = [line.strip() for line in thread.splitlines() if line.strip().startswith("File ")]
-    return tuple(map(_short_paths, reversed(frames)))
-
-
-def _short_paths(traceback: str) -> str:
-    """The user's files as they know them. Each node has them in a different, long folder."""
-    return re.sub(r'(?<=File ")[^"\n]*/\.muster/nodes/[^"\n]*?/jobs/[^/"]+/work/', "", traceback)
-
-
-def describe_stacks(stacks: Mapping[int, str]) -> str:
-    """Ranks with the same stack are shown once, and the odd ones out come first."""
-    if not stacks:
-        return "No rank has a Python stack to show."
-    alike: dict[tuple[str, ...], list[int]] = {}
-    for rank in sorted(stacks):
-        alike.setdefault(main_frames(stacks[rank]), []).append(rank)
-    groups = sorted(alike.items(), key=lambda item: (len(item[1]), _in_collective(item[0])))
-    # In a tie, the one that is not waiting for the others is holding them up.
-    weights = [(len(ranks), _in_collective(frames)) for frames, ranks in groups]
-    lines = []
-    for (frames, ranks), weight in zip(groups, weights, strict=True):
-        odd = " (the odd one out)" if weight < weights[-1] else ""
-        lines.append(f"{ranks_text(ranks).capitalize()}{odd}:")
-        lines += [f"  {frame}" for frame in frames[-_FRAMES_SHOWN:]] or ["  gave no stack"]
-    return "\n".join(lines)
-
-
-def _in_collective(frames: tuple[str, ...]) -> bool:
-    return any("distributed_c10d.py" in frame or "/distributed.py" in frame for frame in frames)

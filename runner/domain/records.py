@@ -1,26 +1,17 @@
 """What the store keeps of a job. Each is written once, so no reader sees one change."""
 
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
-from runner.node.protocol import Cause
-
-VERSION = 1
-JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+from infra.model.record import Record
+from runner.domain.outcome import Failure, JobState, Verdict
 
 
-class Stored(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="ignore", defer_build=True)
-
-
-class Versioned(Stored):
-    version: int = VERSION
-
-
-class JobRecord(Versioned):
+class JobRecord(Record):
     """What was asked for: enough to run it again."""
 
+    version: int = 1
     id: str
     name: str | None = None
     created: float
@@ -44,30 +35,7 @@ class JobRecord(Versioned):
     """The key that lists it for the controller, until it has ended."""
 
 
-class Failure(Stored):
-    node: str
-    rank: int | None = None
-    cause: Cause
-    excerpt: str = ""
-    exit_code: int | None = None
-    signal: int | None = None
-
-
-class Verdict(Stored):
-    """How one attempt ended."""
-
-    failure: Failure | None = None
-    followers: list[int] = Field(default_factory=list)
-    """Ranks that ended only because of that failure."""
-    others: list[Failure] = Field(default_factory=list)
-    """Ranks that failed for reasons of their own, a little later."""
-    stacks: dict[int, str] = Field(default_factory=dict)
-    warnings: list[str] = Field(default_factory=list)
-    lost: list[str] = Field(default_factory=list)
-    """Nodes that a restart must do without."""
-
-
-class AttemptNode(Stored):
+class AttemptNode(Record):
     name: str
     pool: str
     slots: int
@@ -77,9 +45,10 @@ class AttemptNode(Stored):
     image_id: str | None = None
 
 
-class Attempt(Versioned):
+class Attempt(Record):
     """Whoever stores this has won the right to start it. One with no nodes is a cancellation."""
 
+    version: int = 1
     number: int
     started: float
     nodes: list[AttemptNode]
@@ -89,25 +58,7 @@ class Attempt(Versioned):
     """Tells two racers' attempts apart."""
 
 
-class Outcome(Verdict, Versioned):
-    id: str
-    state: JobState
-    exit_code: int
-    attempts: int
-    ended: float
-
-    @property
-    def succeeded(self) -> bool:
-        return self.state == "succeeded"
-
-    def report(self) -> str:
-        """The verdict as `launch` prints it."""
-        from runner.domain.outcome import describe
-
-        return describe(self)
-
-
-class JobInfo(Stored):
+class JobInfo(Record):
     """A job as `jobs` lists it."""
 
     id: str

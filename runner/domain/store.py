@@ -1,10 +1,14 @@
 """What the runner asks of a store. Calls block, and raise `StoreError` when the store fails."""
 
 import builtins
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
 
-from infra.model.errors import ClusterError
+from infra.model.errors import BadInput, ClusterError
 from runner.node.outputs.folder_store import ObjectStore
+from runner.node.protocol import NewerFormat, parse_versioned
+
+T = TypeVar("T")
 
 
 class StoreError(ClusterError):
@@ -13,6 +17,10 @@ class StoreError(ClusterError):
 
 class StoreOutage(StoreError):
     """It did not answer, which may pass."""
+
+
+class NotStored(StoreError):
+    """The object to be downloaded or copied is not in the store."""
 
 
 class Damaged(StoreError):
@@ -46,3 +54,15 @@ class Vault(Protocol):
     def read(self, job_id: str) -> dict[str, str]: ...
     def forget(self, job_id: str, cluster: str | None = None) -> None:
         """`cluster` is the creation id of the stack that ran it, if that is not this one."""
+
+
+def read_versioned(
+    data: bytes, where: str, build: Callable[[Any], T], fix: str = "Delete it."
+) -> T:
+    """What `build` makes of stored JSON. One that is damaged or too new is refused by name."""
+    try:
+        return build(parse_versioned(data))
+    except NewerFormat:
+        raise BadInput(f"{where} was written by a newer Muster.", "Upgrade Muster.") from None
+    except (ValueError, KeyError, TypeError):
+        raise Damaged(f"{where} is damaged.", fix) from None

@@ -9,9 +9,9 @@ from typing import TypeVar
 from infra.model.errors import suggest
 from infra.model.files import Document
 from infra.model.schema import squeezed
+from runner.domain.hardware import SSHConfig
 from runner.formats.fields import Field, Reading, named
 from runner.formats.host import Host, checked_address, checked_port, checked_user
-from runner.spec.devices import SSHConfig
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ import ipaddress
 import re
 from dataclasses import dataclass
 
-from runner.spec.devices import SSHConfig
+from runner.domain.hardware import SSHConfig
 
 MAX_HOSTS = 10_000
 _NAME = re.compile(r"\w[\w.-]{0,239}", re.ASCII)

@@ -35,7 +35,7 @@ class Claims:
     def __init__(self, client: ClusterClient, job: Job, job_id: str, attempt: int) -> None:
         self._client = client
         self._job = job
-        self._who = {"job_id": job_id, "attempt": attempt}
+        self._attempt = (job_id, attempt)
         self._held: dict[str, Share] = {}
         self._refusals: dict[str, list[str]] = {}
 
@@ -87,9 +87,8 @@ class Claims:
         """Gives back leases. A claim whose job has started is not ours to give back."""
 
         async def release(node: Node) -> None:
-            with suppress(MusterError, TimeoutError):  # it runs out by itself
-                async with asyncio.timeout(10):
-                    await (await self._client.agent(node)).call("release", **self._who)
+            with suppress(MusterError):  # it runs out by itself
+                await self._client.call_once(node, 10, lambda agent: agent.release(*self._attempt))
 
         await gather_or_cancel(
             release(s.node) for s in self._held.values() if s.node.name not in keeping
@@ -98,13 +97,12 @@ class Claims:
     async def _claim(self, share: Share, ports: Sequence[str] = ()) -> dict[str, int]:
         node = share.node
         self._held[node.name] = share  # first, so that an interrupt still releases it
-        answer = await self._client.call(
-            node, "claim", **self._who, slots=share.slots, total=node.slots, ports=list(ports)
-        )
-        if "claim" in answer:
-            return dict(answer["claim"]["ports"])
+        wanted = (*self._attempt, share.slots, node.slots or 1, list(ports))
+        answer = await self._client.call(node, lambda agent: agent.claim(*wanted))
+        if not isinstance(answer, list):
+            return answer["ports"]
         del self._held[node.name]
-        self._refusals[node.name] = answer["busy"]
+        self._refusals[node.name] = answer
         if ports:
             raise self._busy(len(self._held) + 1)
         return {}

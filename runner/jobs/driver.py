@@ -7,8 +7,8 @@ from contextlib import suppress
 from infra.model.errors import BadInput, ClusterError, MusterError
 from runner.domain.backend import UNKNOWN
 from runner.domain.job import Job
-from runner.domain.outcome import details, headline
-from runner.domain.records import Attempt, JobRecord, Outcome, Verdict
+from runner.domain.outcome import Outcome, Verdict, details, headline
+from runner.domain.records import Attempt, JobRecord
 from runner.domain.store import StoreError, StoreOutage
 from runner.jobs import restart
 from runner.jobs.job_store import JobStore
@@ -18,6 +18,7 @@ from runner.jobs.submission import Submission
 from runner.jobs.verdict import CANCELLED, may_restart, outcome_of
 from runner.output import Output
 from runner.remote.client import ClusterClient
+from runner.remote.drain import release_nodes
 from runner.remote.workdir import Snapshot
 
 
@@ -122,7 +123,7 @@ class JobDriver:
         if self.record.down and ran:
             with suppress(MusterError):
                 used = await nodes_of(self._client, self.record, ran[-1])
-                await restart.release_nodes(self._client, list(used.values()))
+                await release_nodes(self._client, list(used.values()))
         return outcome
 
     async def _restart(self, attempts: list[Attempt], verdict: Verdict) -> None:

@@ -10,7 +10,8 @@ from pathlib import Path
 from infra.model.errors import BadInput, MusterError
 from runner.concurrency import Blocking, blocking, gather_or_cancel
 from runner.domain.node import Node
-from runner.domain.records import Attempt, JobInfo, Outcome
+from runner.domain.outcome import Outcome
+from runner.domain.records import Attempt, JobInfo, JobRecord
 from runner.jobs import outputs
 from runner.jobs.driver import JobDriver
 from runner.jobs.logs import Cursor, OutputBuffer
@@ -18,23 +19,29 @@ from runner.jobs.monitor import nodes_of
 from runner.jobs.queue_store import WaitReasons
 from runner.jobs.supervisors import send_event
 from runner.jobs.verdict import CANCELLED
+from runner.node.protocol import CANCEL
 from runner.output import LabelledOutput, Output
 from runner.remote.client import ClusterClient
+from runner.remote.workdir import Snapshot
 
 
 class AsyncJobHandle:
     def __init__(
-        self, client: ClusterClient, driver: JobDriver, reasons: WaitReasons | None = None
+        self,
+        client: ClusterClient,
+        record: JobRecord,
+        snapshot: Snapshot | None = None,
+        reasons: WaitReasons | None = None,
     ) -> None:
         self._reasons = reasons  # shared by the handles of one listing, which then read it once
         self._client = client
-        self._driver = driver
-        self._job_store = driver.job_store
+        self._driver = JobDriver(client, record, snapshot)
+        self._job_store = self._driver.job_store
         self._shown: Cursor = {}
         self._backlog = OutputBuffer()
-        self.id = driver.record.id
-        self.restarts = int(driver.record.job.get("restarts", 0))
-        self.group = driver.record.group
+        self.id = record.id
+        self.restarts = int(record.job.get("restarts", 0))
+        self.group = record.group
 
     async def wait(self, output: Output | None = None) -> Outcome:
         """Follows the job to its end, restarting it as `restarts` allows.
@@ -90,9 +97,8 @@ class AsyncJobHandle:
             await self._driver.close([], CANCELLED)
             attempts = await self._job_store.attempts()
         with suppress(MusterError):
-            event = {"event": "stop", "cause": "cancelled", "text": ""}
             await send_event(
-                self._client, await self._nodes(attempts[-1]), self.id, attempts[-1].number, event
+                self._client, await self._nodes(attempts[-1]), self.id, attempts[-1].number, CANCEL
             )
 
     async def cancel(self) -> Outcome:
@@ -108,11 +114,10 @@ class AsyncJobHandle:
                 f"Job {self.id} is not running.", f"See `jobs {self._client.backend.flags}`."
             )
         await self._client.backend.nodes()  # a store alone says here that it has none
-        who = {"job_id": self.id, "attempt": attempts[-1].number}
 
         async def ask(node: Node) -> dict[str, str]:
             try:
-                return dict(await (await self._client.agent(node)).call("stacks", **who))
+                return await (await self._client.agent(node)).stacks(self.id, attempts[-1].number)
             except MusterError as error:
                 self._client.progress.warn(f"No stacks from {node.name}: {error.message}")
                 return {}
@@ -135,9 +140,8 @@ class AsyncJobHandle:
         size, store = await self._job_store.stored_bytes(), self._job_store.store
 
         async def forget(node: Node) -> None:
-            with suppress(MusterError, TimeoutError):
-                async with asyncio.timeout(10):
-                    await (await self._client.agent(node)).call("forget", job_id=self.id)
+            with suppress(MusterError):
+                await self._client.call_once(node, 10, lambda agent: agent.forget(self.id))
 
         with suppress(MusterError):
             used = {node.name: node for attempt in attempts for node in await self._nodes(attempt)}

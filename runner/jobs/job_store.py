@@ -5,17 +5,21 @@ import json
 import os
 import re
 import time
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 from infra.model.errors import BadInput, suggest
+from infra.model.record import Record
 from runner.concurrency import gather_or_cancel
-from runner.domain.records import VERSION, Attempt, JobRecord, Outcome, Versioned
-from runner.domain.store import Damaged, Store
+from runner.domain.outcome import Outcome
+from runner.domain.records import Attempt, JobRecord
+from runner.domain.store import Store, read_versioned
 from runner.node.logformat import PAGE
 from runner.node.paths import JobKeys
 from runner.node.protocol import NodeStatus
 
-R = TypeVar("R", bound=Versioned)
+T = TypeVar("T")
+
 JOB_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
 
 
@@ -23,19 +27,9 @@ def new_id() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(3).hex()}"
 
 
-def encode(value: Versioned) -> bytes:
+def encode(value: Record) -> bytes:
     # Not pydantic's JSON, which cannot carry an argument that is not UTF-8.
     return json.dumps(value.model_dump()).encode()
-
-
-def decode(kind: type[R], data: bytes, where: str) -> R:
-    try:
-        fields = json.loads(data)
-        if fields["version"] > VERSION:
-            raise BadInput(f"{where} was written by a newer Muster.", "Upgrade Muster.")
-        return kind.model_validate(fields)
-    except (ValueError, KeyError, TypeError):
-        raise Damaged(f"{where} is damaged.", "Remove that job's folder from the store.") from None
 
 
 class JobStore:
@@ -47,10 +41,10 @@ class JobStore:
         self.keys = JobKeys(job_id)
 
     async def record(self) -> JobRecord | None:
-        return await self._read(JobRecord, self.keys.record)
+        return await self._read(JobRecord.model_validate, self.keys.record)
 
     async def attempt(self, number: int) -> Attempt | None:
-        return await self._read(Attempt, self.keys.plan(number))
+        return await self._read(Attempt.model_validate, self.keys.plan(number))
 
     async def attempts(self) -> list[Attempt]:
         found: list[Attempt] = []
@@ -59,7 +53,7 @@ class JobStore:
         return found
 
     async def outcome(self) -> Outcome | None:
-        return await self._read(Outcome, self.keys.outcome)
+        return await self._read(Outcome.model_validate, self.keys.outcome)
 
     async def add_record(self, record: JobRecord) -> None:
         await self._create(self.keys.record, record)
@@ -82,8 +76,9 @@ class JobStore:
         return await asyncio.to_thread(self.store.get, self.keys.cancel) is not None
 
     async def status(self, attempt: int, node_rank: int) -> NodeStatus | None:
-        data = await asyncio.to_thread(self.store.get, self.keys.status(attempt, node_rank))
-        return json.loads(data) if data else None
+        return await self._read(
+            lambda fields: cast(NodeStatus, fields), self.keys.status(attempt, node_rank)
+        )
 
     async def put_status(self, attempt: int, node_rank: int, status: NodeStatus) -> None:
         await asyncio.to_thread(
@@ -117,11 +112,13 @@ class JobStore:
             sum, (entry.size for entry in self.store.list(self.keys.root))
         )
 
-    async def _read(self, kind: type[R], key: str) -> R | None:
-        data = await asyncio.to_thread(self.store.get, key)
-        return decode(kind, data, f"{self.store.url}/{key}") if data else None
+    async def _read(self, build: Callable[[Any], T], key: str) -> T | None:
+        if not (data := await asyncio.to_thread(self.store.get, key)):
+            return None
+        fix = "Remove that job's folder from the store."
+        return read_versioned(data, f"{self.store.url}/{key}", build, fix)
 
-    async def _create(self, key: str, value: Versioned) -> bool:
+    async def _create(self, key: str, value: Record) -> bool:
         return await asyncio.to_thread(self.store.create, key, encode(value))
 
 

@@ -12,12 +12,10 @@ from runner.domain.job import Job
 from runner.domain.topology import ring_order
 from runner.jobs import outputs, placement
 from runner.jobs.claims import preferred
-from runner.jobs.driver import JobDriver
 from runner.jobs.handle import AsyncJobHandle
 from runner.jobs.job_store import JobStore
 from runner.jobs.queue_store import QueueStore
-from runner.jobs.restart import start_on_enough
-from runner.jobs.start import tasks_on
+from runner.jobs.start import start_on_enough, tasks_on
 from runner.jobs.submission import Submission, prepare
 from runner.node.protocol import Task
 from runner.remote.client import ClusterClient
@@ -73,7 +71,7 @@ async def launch(client: ClusterClient, job: Job, resume: str | None, down: bool
     if job.restarts or down:  # what a controller can do for it
         record = record.model_copy(update={"marker": QueueStore(backend).marker(record.id)})
     job_store = JobStore(backend.store, record.id)
-    handle = AsyncJobHandle(client, JobDriver(client, record, submission.snapshot))
+    handle = AsyncJobHandle(client, record, submission.snapshot)
     await asyncio.to_thread(backend.store.prepare)
     try:
         if job.restarts and submission.secrets:

@@ -7,10 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from infra.model.errors import ClusterError, MusterError
-from runner.concurrency import gather_or_cancel
+from runner.concurrency import cancel_all, gather_or_cancel
 from runner.domain.job import Job
 from runner.domain.node import Node
-from runner.domain.records import Attempt, JobRecord, Verdict
+from runner.domain.outcome import Verdict
+from runner.domain.records import Attempt, JobRecord
 from runner.domain.store import StoreError
 from runner.jobs import outputs
 from runner.jobs.job_store import JobStore
@@ -18,7 +19,7 @@ from runner.jobs.logs import Cursor, decode
 from runner.jobs.supervisors import send_event
 from runner.jobs.verdict import judge
 from runner.node import logformat
-from runner.node.protocol import Cause, FailureReport, NodeStatus, failure
+from runner.node.protocol import CANCEL, Cause, Event, FailureReport, NodeLost, NodeStatus, failure
 from runner.node.supervisor.coordination import pace
 from runner.output import Output
 from runner.remote.client import ClusterClient
@@ -101,7 +102,6 @@ class AttemptMonitor:
         self._client, self._backend = client, client.backend
         self._record, self._attempt = record, attempt
         self._job_store = JobStore(self._backend.store, record.id)
-        self._who = {"job_id": record.id, "attempt": attempt.number}
         self._lost_after = Job(**record.job).lost_after
         self._output = output
         self._cursor = cursor if output and cursor is not None else {}
@@ -126,9 +126,7 @@ class AttemptMonitor:
                     if not task.cancelled():
                         task.result()
         finally:
-            for task in (checker, *followers):
-                task.cancel()
-            await asyncio.wait([checker, *followers])
+            await cancel_all([checker, *followers])
         return await self._verdict()
 
     async def poll(self) -> Verdict | None:
@@ -171,10 +169,10 @@ class AttemptMonitor:
                     raise ClusterError(f"{state.name} is not in the cluster")
                 async with asyncio.timeout(None if keep_on else 5 * state.pace):
                     agent = await self._client.agent(state.node)
-                    news, data = await agent.fetch(
-                        "follow", **self._who, offset=offset, known=stamp, wait=state.pace * keep_on
+                    news = await agent.follow(
+                        self._record.id, self._attempt.number, offset, stamp, state.pace * keep_on
                     )
-                state.never_started = not news["stamp"]
+                data, state.never_started = news["payload"], not news["stamp"]
                 if state.never_started:
                     raise ClusterError(f"{state.name} does not know the job")
                 stamp, state.status = news["stamp"], news["status"] or state.status
@@ -238,9 +236,7 @@ class AttemptMonitor:
                 await asyncio.to_thread(self._output.flush, False)
             # Nodes that reach the store see a cancellation there by themselves.
             if self._collects and not told_to_cancel and await self._job_store.is_cancelled():
-                told_to_cancel = (
-                    await self._send_event({"event": "stop", "cause": "cancelled", "text": ""}) > 0
-                )
+                told_to_cancel = await self._send_event(CANCEL) > 0
             if round % 30 == 29 and any(state.node is None for state in self._states):
                 await self._locate()
             self._mention_silence()
@@ -269,12 +265,7 @@ class AttemptMonitor:
             if state.out_of_touch and reason:
                 self._lost[state.rank], state.settled = failure(state.name, *reason), True
                 await self._send_event(
-                    {
-                        "event": "lost",
-                        "node_rank": state.rank,
-                        "cause": reason[0],
-                        "text": reason[1],
-                    }
+                    NodeLost(event="lost", node_rank=state.rank, cause=reason[0], text=reason[1])
                 )
 
     async def _read_store(self, state: NodeProgress) -> None:
@@ -314,6 +305,6 @@ class AttemptMonitor:
                 f"`wait {self._record.id} {self._backend.flags}` picks it up again.",
             )
 
-    async def _send_event(self, event: dict[str, object]) -> int:
+    async def _send_event(self, event: Event) -> int:
         nodes = [t.node for t in self._states if t.node and not t.settled and not t.out_of_touch]
         return await send_event(self._client, nodes, self._record.id, self._attempt.number, event)

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from infra.model.errors import BadInput
-from runner.domain.store import Store, StoreError
+from runner.domain.store import NotStored, Store, StoreError
 from runner.jobs.job_store import JOB_ID, JobStore, all_records, matching
 from runner.node import disk
 from runner.node.logformat import PAGE
@@ -18,6 +18,7 @@ from runner.node.outputs.mirror import objects_of
 from runner.node.protocol import NodeStatus
 from runner.remote import sync
 from runner.remote.agent import AgentClient, NodeError
+from runner.retry import retry
 from runner.store.folder import FolderStore
 from runner.store.open import open_store
 
@@ -33,7 +34,8 @@ def fetch(job_store: JobStore, folder: Path) -> list[Path]:
     """A file that was still being written comes as `NAME.partial`, beside its last whole form."""
     if folder.exists() and not folder.is_dir():
         raise BadInput(f"{folder} is a file.", "Name a folder to fetch into.")
-    for tries_left in (2, 1, 0):
+
+    def write_out() -> list[Path]:
         loaded = _load(job_store)
         files = manifests.merge(loaded)
         latest = max((each["attempt"] for each in loaded), default=0)
@@ -42,13 +44,12 @@ def fetch(job_store: JobStore, folder: Path) -> list[Path]:
                 files.update({f"{name}.partial": file for name, file in each["partial"].items()})
         try:
             manifests.write_out(job_store.store, job_store.keys, files, folder)
-            break
-        except (StoreError, FileNotFoundError):
-            if not tries_left:  # a running job may have replaced a file while we read
-                raise
         except ValueError as error:
             raise StoreError(f"Cannot fetch job {job_store.id}: {error}.") from None
-    return [folder / name for name in sorted(files)]
+        return [folder / name for name in sorted(files)]
+
+    # A running job may replace a file while we read.
+    return retry(write_out, (0, 0), lambda error: isinstance(error, NotStored))
 
 
 async def find_earlier(store: Store, wanted: str) -> JobStore:
@@ -124,7 +125,7 @@ async def collect(
                 raise
         if final:
             await job_store.put_status(attempt, node_rank, final)
-            await agent.call("forget_results", job_id=job_store.id)
+            await agent.forget_results(job_store.id)
 
 
 async def _copy_outputs(
@@ -164,8 +165,8 @@ async def seed(agent: AgentClient, job_store: JobStore) -> None:
         for name in {file["object"] for file in files.values() if file["object"]}:
             with store.path(keys.objects + name).open("rb") as file:
                 await sync.send_file(agent, file, f"results/{keys.objects}{name}")
-        await agent.call(
-            "write", manifests.inheritance(files), path=f"results/{keys.manifest(-1, 0)}", offset=0
+        await agent.write(
+            f"results/{keys.manifest(-1, 0)}", 0, payload=manifests.inheritance(files)
         )
 
 

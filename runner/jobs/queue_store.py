@@ -4,21 +4,24 @@ A job's marker goes when it ends, so reading the queue costs the same however ma
 """
 
 import asyncio
-import hashlib
 import os
 import time
 
 from pydantic import Field
 
+from infra.model.record import Record
+from runner.concurrency import gather_or_cancel
 from runner.domain.backend import UNKNOWN, Backend
-from runner.domain.records import JobRecord, Stored, Versioned
-from runner.jobs.job_store import decode, encode
+from runner.domain.records import JobRecord
+from runner.domain.results import QueueState
+from runner.domain.store import read_versioned
+from runner.jobs.job_store import JobStore, encode
 
 NOTES_EVERY = 20.0
 _DEAD_AFTER = 90.0
 
 
-class PoolNotes(Stored):
+class PoolNotes(Record):
     trouble: str | None = None
     until: float | None = None
     """When to try again. None while there is trouble means not until somebody says so."""
@@ -28,9 +31,10 @@ class PoolNotes(Stored):
     """The last one made before the pool was given up."""
 
 
-class ControllerNotes(Versioned):
+class ControllerNotes(Record):
     """What one controller leaves for `jobs`, and for the next controller. Nothing depends on it."""
 
+    version: int = 1
     at: float = 0.0
     reasons: dict[str, list[str]] = Field(default_factory=dict)
     """Why → the jobs that wait for that reason."""
@@ -44,13 +48,9 @@ class ControllerNotes(Versioned):
 class QueueStore:
     def __init__(self, backend: Backend) -> None:
         self._store = backend.store
-        owner = backend.identity
-        if not backend.nodes_reach_store:  # all hostfiles share a store, and each has its own queue
-            place = os.path.realpath(backend.name) if os.path.exists(backend.name) else backend.name
-            owner = "hosts-" + hashlib.sha256(os.fsencode(place)).hexdigest()[:12]
-        self._jobs = f"queue/{owner}/jobs/"
-        self._notes = f"queue/{owner}/notes.json"
-        self._retry = f"queue/{owner}/retry"
+        self._jobs = f"queue/{backend.queue_id}/jobs/"
+        self._notes = f"queue/{backend.queue_id}/notes.json"
+        self._retry = f"queue/{backend.queue_id}/retry"
 
     def marker(self, job_id: str) -> str:
         return self._jobs + job_id
@@ -74,11 +74,23 @@ class QueueStore:
 
     async def notes(self) -> ControllerNotes:
         data = await asyncio.to_thread(self._store.get, self._notes)
+        where = f"{self._store.url}/{self._notes}"
         return (
-            decode(ControllerNotes, data, f"{self._store.url}/{self._notes}")
+            read_versioned(data, where, ControllerNotes.model_validate)
             if data
             else ControllerNotes()
         )
+
+    async def state(self) -> QueueState:
+        notes, ids = await self.notes(), await self.job_ids()
+        if notes.alive:
+            waiting = {
+                why: count for why, jobs in notes.reasons.items() if (count := len(ids & set(jobs)))
+            }
+        else:
+            started = await gather_or_cancel(JobStore(self._store, each).attempt(0) for each in ids)
+            waiting = {"for a controller": started.count(None)} if None in started else {}
+        return QueueState(notes.alive, waiting, len(ids) - sum(waiting.values()))
 
     async def put_notes(self, notes: ControllerNotes) -> None:
         await asyncio.to_thread(self._store.put, self._notes, encode(notes))

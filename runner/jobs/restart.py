@@ -1,46 +1,25 @@
-"""Getting a job its nodes, replacing those that it lost, and giving them back."""
+"""Starting a job's next attempt, with new nodes in place of those that it lost."""
 
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
-from infra.model.errors import ClusterError, MusterError
+from infra.model.errors import ClusterError
 from runner.concurrency import gather_or_cancel
 from runner.domain.job import Job
 from runner.domain.node import Node
-from runner.domain.records import Attempt, Verdict
+from runner.domain.outcome import Verdict
+from runner.domain.records import Attempt
 from runner.jobs.claims import SlotsBusy
-from runner.jobs.start import start_attempt
+from runner.jobs.start import start_on_enough
 from runner.jobs.submission import Submission
+from runner.remote.agent import AgentClient
 from runner.remote.client import ClusterClient
-from runner.text import join_names, plural
+from runner.text import join_names
 
 _LEAST_WAIT_FOR_RETURN = 30.0
-
-
-async def start_on_enough(
-    client: ClusterClient,
-    submission: Submission,
-    counts: Mapping[str, int],
-    earlier: Sequence[Attempt] = (),
-    previous: Verdict | None = None,
-    without: Collection[str] = (),
-) -> Attempt | None:
-    """Grows pools that are too small. If the job then cannot start, the new nodes go back."""
-    backend, added = client.backend, []
-    try:
-        live = [node for node in await backend.nodes() if node.name not in without]
-        for pool, count in counts.items():
-            if sum(node.pool == pool for node in live) < count:
-                added += await backend.acquire(pool, count, client.progress, without)
-                live = [node for node in await backend.nodes() if node.name not in without]
-        return await start_attempt(client, submission, live, counts, earlier, previous)
-    except BaseException:
-        with suppress(MusterError):
-            await release_nodes(client, added, even_if_unreachable=True)
-        raise
 
 
 async def restart(
@@ -83,38 +62,6 @@ async def restart(
 
 
 async def _answers(client: ClusterClient, node: Node) -> bool:
-    with suppress(ClusterError, TimeoutError):
-        async with asyncio.timeout(10):
-            await (await client.agent(node)).call("clock")
-            return True
+    with suppress(ClusterError):
+        return bool(await client.call_once(node, 10, AgentClient.clock))
     return False
-
-
-async def release_nodes(
-    client: ClusterClient, nodes: Sequence[Node], even_if_unreachable: bool = False
-) -> None:
-    """Removes those of `nodes` that have no other job, no unsent results and no controller."""
-
-    async def is_ours_to_remove(node: Node) -> bool:
-        try:
-            async with asyncio.timeout(10):
-                agent = await client.agent(node)
-                needed = (await agent.call("claims"))["needed"]
-                return not (needed or await agent.call("drain", force=False))
-        except (ClusterError, TimeoutError):
-            return even_if_unreachable
-
-    nodes = [node for node in nodes if client.backend.pools[node.pool].resizable]
-    free = await gather_or_cancel(map(is_ours_to_remove, nodes))
-    drained = [node for node, ours in zip(nodes, free, strict=True) if ours]
-    removed: list[Node] = []
-    try:
-        removed = await client.backend.remove(drained) if drained else []
-    finally:
-        gone = {node.name for node in removed}
-        for node in drained:
-            if node.name not in gone:
-                with suppress(MusterError):
-                    await (await client.agent(node)).call("undrain")
-    if removed:
-        client.progress.note(f"Gave back {plural(len(removed), 'node')}.")

@@ -4,7 +4,7 @@ import asyncio
 import os
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,7 +12,9 @@ from infra.model.errors import ClusterError, MusterError
 from runner.concurrency import gather_or_cancel
 from runner.domain.job import Job
 from runner.domain.node import Node
-from runner.domain.records import Attempt, AttemptNode, JobRecord, Verdict
+from runner.domain.outcome import Verdict
+from runner.domain.records import Attempt, AttemptNode, JobRecord
+from runner.domain.store import NotStored
 from runner.jobs import outputs
 from runner.jobs.claims import Claims
 from runner.jobs.job_store import JobStore
@@ -24,6 +26,7 @@ from runner.node.protocol import Task
 from runner.remote import sync
 from runner.remote.agent import NodeError
 from runner.remote.client import ClusterClient
+from runner.remote.drain import NEW_NODES, release_nodes
 
 
 async def tasks_on(
@@ -34,7 +37,7 @@ async def tasks_on(
     elapsed: float = 0,
 ) -> list[Task]:
     backend = client.backend
-    aws = [await backend.aws_for(share.node) for share in shares]
+    aws = [await backend.aws_settings(share.node) for share in shares]
     store = backend.store.url if backend.nodes_reach_store else None
     return tasks_for(record, attempt, shares, store, aws, elapsed)
 
@@ -132,12 +135,12 @@ async def _send_code(
     agent, code_hash = await client.agent(chief), submission.record.code_hash
     if submission.snapshot:
         await sync.send_snapshot(agent, submission.snapshot, client.progress)
-    elif await agent.call("missing_blobs", snapshot_id=code_hash) != []:
+    elif await agent.missing_blobs(code_hash) != []:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "code")
             try:
                 await asyncio.to_thread(job_store.store.download, job_store.keys.code, path, 0)
-            except FileNotFoundError:
+            except NotStored:
                 raise ClusterError("The job's code never reached the store.") from None
             with path.open("rb") as file:
                 await sync.send_archive(agent, file, client.progress)
@@ -147,17 +150,15 @@ async def _connect_to_store(
     client: ClusterClient, job_store: JobStore, node: Node, task: Task
 ) -> None:
     """Finds out now, and not in three days, whether the node's results can be kept."""
-    if task["store"] is None:
+    if (url := task["store"]) is None:
         await outputs.seed(await client.agent(node), job_store)
         return
     region = task["aws"]["store_region"] if task["aws"] else ""
     try:
-        await client.call(
-            node, "check_store", url=task["store"], region=region, job_id=job_store.id
-        )
+        await client.call(node, lambda agent: agent.check_store(url, region, job_store.id))
     except NodeError as error:
         raise ClusterError(
-            f"{node.name} cannot write to the store {task['store']}: {error.reason}",
+            f"{node.name} cannot write to the store {url}: {error.reason}",
             "The node's role needs s3:PutObject, GetObject, DeleteObject and ListBucket there, and "
             "a route to S3."
             if task["aws"]
@@ -179,3 +180,26 @@ async def _create_and_start(
         await job_store.add_record(submission.record)  # second, so that it never lacks its attempt
     await start_supervisors(client, submission, attempt, nodes, tasks)
     return True
+
+
+async def start_on_enough(
+    client: ClusterClient,
+    submission: Submission,
+    counts: Mapping[str, int],
+    earlier: Sequence[Attempt] = (),
+    previous: Verdict | None = None,
+    without: Collection[str] = (),
+) -> Attempt | None:
+    """Grows pools that are too small. If the job then cannot start, the new nodes go back."""
+    backend, added = client.backend, []
+    try:
+        live = [node for node in await backend.nodes() if node.name not in without]
+        for pool, count in counts.items():
+            if sum(node.pool == pool for node in live) < count:
+                added += await backend.acquire(pool, count, client.progress, without)
+                live = [node for node in await backend.nodes() if node.name not in without]
+        return await start_attempt(client, submission, live, counts, earlier, previous)
+    except BaseException:
+        with suppress(MusterError):
+            await release_nodes(client, added, NEW_NODES)
+        raise

@@ -1,7 +1,6 @@
 """Starting an attempt's supervisors, and passing them events."""
 
-import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from infra.model.errors import MusterError
@@ -12,7 +11,7 @@ from runner.jobs.claims import SlotsBusy
 from runner.jobs.job_store import JobStore
 from runner.jobs.submission import Submission
 from runner.node.causes import DISK_FULL
-from runner.node.protocol import Cause, StartRequest, Task, failure, new_status
+from runner.node.protocol import Cause, Event, NodeLost, StartRequest, Task, failure, new_status
 from runner.remote.agent import NodeError
 from runner.remote.client import ClusterClient
 
@@ -37,12 +36,12 @@ async def start_supervisors(
             secrets=submission.secrets,
             identity=identity,
         )
-        answer = await client.call(nodes[node_rank], "start", start=request)
+        answer = await client.call(nodes[node_rank], lambda agent: agent.start(request))
         if answer["busy"]:
             raise SlotsBusy(f"Another job took the slots on {nodes[node_rank].name} first.")
-        return str(answer["identity"]) if answer["identity"] else None
+        return answer["identity"] or None
 
-    async def start_or_fail(node_rank: int) -> dict[str, object] | None:
+    async def start_or_fail(node_rank: int) -> NodeLost | None:
         """A node that cannot start fails the attempt like one that is lost a moment later."""
         try:
             await start(node_rank)
@@ -56,7 +55,7 @@ async def start_supervisors(
             status["phase"] = "done"
             status["failures"] = [failure(nodes[node_rank].name, cause, error.message)]
             await job_store.put_status(attempt.number, node_rank, status)
-            return {"event": "lost", "node_rank": node_rank, "cause": cause, "text": error.message}
+            return NodeLost(event="lost", node_rank=node_rank, cause=cause, text=error.message)
 
     if record.queue:
         # Two controllers may both be here. The first to reach the first node gave the identity.
@@ -71,19 +70,15 @@ async def start_supervisors(
 
 
 async def send_event(
-    client: ClusterClient,
-    nodes: Sequence[Node],
-    job_id: str,
-    attempt: int,
-    event: Mapping[str, object],
+    client: ClusterClient, nodes: Sequence[Node], job_id: str, attempt: int, event: Event
 ) -> int:
     """Passes an event to the supervisors that can be reached soon. Returns how many heard it."""
 
     async def one(node: Node) -> bool:
-        with suppress(MusterError, TimeoutError):
-            async with asyncio.timeout(8):
-                agent = await client.agent(node)
-                return bool(await agent.call("tell", job_id=job_id, attempt=attempt, event=event))
+        with suppress(MusterError):
+            return await client.call_once(
+                node, 8, lambda agent: agent.send_event(job_id, attempt, event)
+            )
         return False
 
     return sum(await gather_or_cancel(map(one, nodes)))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from runner.domain.records import Failure, JobState, Outcome, Verdict
+from runner.domain.outcome import Failure, JobState, Outcome, Verdict
 from runner.node import protocol
 from runner.node.causes import blame, doubt
 

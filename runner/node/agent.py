@@ -1,4 +1,4 @@
-"""Answers the runner's requests over one SSH channel. It keeps no state, and jobs outlive it."""
+"""The agent, which answers the runner's requests over one SSH channel. Jobs outlive it."""
 
 from __future__ import annotations
 
@@ -8,32 +8,51 @@ import shutil
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import claims, disk, facts, protocol, stacks
 from .fork_server import ForkServer
 from .paths import JobKeys, NodeDir
-from .protocol import StartRequest
+from .protocol import (
+    BootState,
+    Chunk,
+    Claim,
+    CopyReport,
+    Event,
+    Health,
+    News,
+    NodeFacts,
+    Obstacle,
+    Occupancy,
+    Requests,
+    Started,
+    StartRequest,
+)
 from .workspace import snapshot
+
+if TYPE_CHECKING:
+    from .copy_stream import Transfer
 
 _CHUNK = 1 << 20
 
 
-class Agent:
-    """Each public method is a request. One that returns a tuple ends it with raw bytes."""
+class Agent(Requests):
+    """The node's end of `Requests`. All that it remembers is the copies under way."""
 
     def __init__(self, node: NodeDir) -> None:
         self._node = node
         self._fork_server = ForkServer()
+        self._copies: dict[str, Transfer] = {}
 
-    def boot(self) -> dict[str, str]:
+    def boot(self) -> BootState:
         return facts.boot_state()
 
-    def facts(self, accelerators: bool) -> dict[str, Any]:
+    def facts(self, accelerators: bool) -> NodeFacts:
         return facts.describe(accelerators)
 
-    def examine(self, peers: dict[str, list[Any]], activate: str) -> dict[str, Any]:
+    def examine(self, peers: dict[str, tuple[str, int]], activate: str) -> Health:
         from .health import examine
 
         return examine(self._node, peers, activate)
@@ -55,29 +74,28 @@ class Agent:
 
     def claim(
         self, job_id: str, attempt: int, slots: int, total: int, ports: list[str]
-    ) -> dict[str, Any]:
+    ) -> Claim | list[str]:
         self._recover_orphans()
         return claims.claim(self._node.attempt(job_id, attempt), slots, total, ports)
 
     def release(self, job_id: str, attempt: int) -> None:
         claims.release_lease(self._node.attempt(job_id, attempt))
 
-    def claims(self) -> dict[str, Any]:
+    def occupancy(self) -> Occupancy:
         self._recover_orphans()
-        return claims.describe(self._node)
+        return claims.occupancy(self._node)
 
-    def drain(self, force: bool) -> list[str]:
+    def drain(self, despite: list[Obstacle]) -> Occupancy:
         self._recover_orphans()
-        return claims.drain(self._node, force)
+        return claims.drain(self._node, despite)
 
-    def keep(self) -> None:
-        """A waiting job counts on this node, so it must not leave for being idle."""
-        (self._node.claims / "last-busy").touch()
+    def postpone_idle(self) -> None:
+        claims.postpone_idle(self._node)
 
     def undrain(self) -> None:
         claims.undrain(self._node)
 
-    def missing_blobs(self, snapshot_id: str, payload: bytes = b"") -> list[str] | None:
+    def missing_blobs(self, snapshot_id: str, *, payload: bytes = b"") -> list[str] | None:
         return snapshot.missing(self._node, snapshot_id, payload)
 
     def unpack(self, path: str) -> None:
@@ -85,12 +103,12 @@ class Agent:
             snapshot.unpack(self._node, pack)
         self._path(path).unlink()
 
-    def start(self, start: StartRequest) -> dict[str, Any]:
+    def start(self, start: StartRequest) -> Started:
         """Starts the attempt unless it has started. Gives its identity, if it still runs."""
         task = start["task"]
         attempt = self._node.attempt(task["job_id"], task["attempt"])
         if not attempt.start.exists():
-            if "busy" in claims.claim(attempt, task["slots"], task["node_slots"], []):
+            if isinstance(claims.claim(attempt, task["slots"], task["node_slots"], []), list):
                 return {"busy": True, "identity": None}
             self._fork_server.guardian(attempt, start)
         give_up = time.monotonic() + 10  # a rival's start may be under way
@@ -103,8 +121,7 @@ class Agent:
 
     def follow(
         self, job_id: str, attempt: int, offset: int | None, known: int, wait: float
-    ) -> tuple[dict[str, Any], bytes]:
-        """Waits until the log passes `offset` or the status is not the `known` one."""
+    ) -> News:
         paths = self._node.attempt(job_id, attempt)
         if claims.is_orphan(paths):
             self._fork_server.guardian(paths, None)
@@ -120,10 +137,9 @@ class Agent:
         # The status first: once it says `done`, the log that is read after it is whole.
         status = disk.read_json(paths.status) if stamp != known else None
         data = disk.read_range(paths.log, offset, _CHUNK) if stamp and offset is not None else b""
-        return {"stamp": stamp, "status": status}, data
+        return News(stamp=stamp, status=status, payload=data)
 
-    def tell(self, job_id: str, attempt: int, event: dict[str, Any]) -> bool:
-        """Passes an event to the attempt's supervisor. False if none is listening."""
+    def send_event(self, job_id: str, attempt: int, event: Event) -> bool:
         try:
             events = self._node.attempt(job_id, attempt).run.events
             pipe = os.open(events, os.O_WRONLY | os.O_NONBLOCK)
@@ -137,10 +153,10 @@ class Agent:
         paths = self._node.attempt(job_id, attempt)
         return stacks.collect(paths) if paths.run_link.exists() else {}
 
-    def read(self, path: str, offset: int, size: int) -> tuple[None, bytes]:
-        return None, disk.read_range(self._path(path), offset, size)
+    def read(self, path: str, offset: int, size: int) -> Chunk:
+        return Chunk(payload=disk.read_range(self._path(path), offset, size))
 
-    def write(self, path: str, offset: int, payload: bytes = b"") -> None:
+    def write(self, path: str, offset: int, *, payload: bytes = b"") -> None:
         self._path(path).parent.mkdir(parents=True, exist_ok=True)
         with self._path(path).open("r+b" if offset else "wb") as file:
             file.seek(offset)
@@ -154,6 +170,39 @@ class Agent:
         shutil.rmtree(self._node.jobs / job_id, ignore_errors=True)
         claims.note_unsent(self._node, job_id, False)
 
+    def locate_copy(self, destination: str, name: str) -> str:
+        path = _from_home(destination)
+        inside = path.endswith("/") or os.path.isdir(path)
+        return os.path.realpath(os.path.join(path, name) if inside else path)
+
+    def begin_copy(self, copy_id: str, path: str, packs: bool) -> None:
+        from .copy_stream import Transfer
+
+        path = _from_home(path)
+        self._copies[copy_id] = (
+            Transfer.packing(path) if packs else Transfer.unpacking(*os.path.split(path))
+        )
+
+    def read_copy(self, copy_id: str, number: int) -> Chunk:
+        self.postpone_idle()  # a node's idle watcher does not count the agent as a login
+        return Chunk(payload=self._copies[copy_id].read(number))
+
+    def write_copy(self, copy_id: str, number: int, *, payload: bytes = b"") -> bool:
+        self.postpone_idle()
+        return self._copies[copy_id].write(number, payload)
+
+    def end_copy(self, copy_id: str) -> CopyReport:
+        try:
+            return self._copies[copy_id].finish()
+        finally:
+            self._copies.pop(copy_id, None)
+
+    def close(self) -> None:
+        """Removes what unfinished copies have staged."""
+        for copy in list(self._copies.values()):
+            with suppress(OSError):
+                copy.finish()
+
     def _path(self, relative: str) -> Path:
         return self._node.root / relative
 
@@ -164,6 +213,10 @@ class Agent:
         give_up = time.monotonic() + 10
         while any(orphan.claim.exists() for orphan in orphans) and time.monotonic() < give_up:
             time.sleep(0.05)
+
+
+def _from_home(path: str) -> str:
+    return os.path.join(os.path.expanduser("~"), os.path.expanduser(path))
 
 
 class _Seen(NamedTuple):
@@ -187,9 +240,12 @@ def serve(name: str) -> None:
     def answer(request: dict[str, Any], payload: bytes) -> None:
         reply, data = {"id": request["id"]}, b""
         try:
-            arguments = {**request["arguments"], **({"payload": payload} if payload else {})}
-            result = getattr(agent, request["name"])(**arguments)
-            reply["result"], data = result if isinstance(result, tuple) else (result, b"")
+            keywords = {**request["keywords"], **({"payload": payload} if payload else {})}
+            reply["result"] = result = getattr(agent, request["name"])(
+                *request["arguments"], **keywords
+            )
+            if isinstance(result, dict) and isinstance(result.get("payload"), bytes):
+                reply["has_payload"], data = True, result.pop("payload")
         except Exception as error:
             reply["error"] = str(error) or repr(error)
             reply["missing"] = isinstance(error, FileNotFoundError)
@@ -202,4 +258,5 @@ def serve(name: str) -> None:
         request, payload = json.loads(requests.read(text_size)), requests.read(payload_size)
         if len(payload) == payload_size:
             threading.Thread(target=answer, args=(request, payload), daemon=True).start()
+    agent.close()
     os._exit(0)  # requests that are still waiting have nobody to answer

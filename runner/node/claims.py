@@ -11,24 +11,15 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypedDict
 
 from . import disk
 from .paths import AttemptDir, NodeDir, boot_dir
+from .protocol import Claim, Obstacle, Occupancy, obstacles
 
 LEASE = 20.0
 """Short, since its holder may have been killed. One that is alive keeps renewing it."""
 # Below the range that Linux and macOS use for outgoing connections, and above Ray's workers.
 _PORTS = range(20000, 32000)
-
-
-class Claim(TypedDict):
-    version: int
-    job_id: str
-    attempt: int
-    slots: list[int]
-    ports: dict[str, int]
-    lease_until: float | None
 
 
 @contextmanager
@@ -45,17 +36,17 @@ def _held(node: NodeDir) -> Iterator[list[Claim]]:
         yield live
 
 
-def claim(paths: AttemptDir, slots: int, total: int, ports: list[str]) -> dict[str, Any]:
-    """`{"claim": ...}`, or `{"busy": [job ids]}`. Asking again renews the same lease."""
+def claim(paths: AttemptDir, slots: int, total: int, ports: list[str]) -> Claim | list[str]:
+    """A lease, or else the jobs that hold the slots. Asking again renews the same lease."""
     with _held(paths.node) as live:
         mine: Claim | None = disk.read_json(paths.claim)
         if mine is None:
             if (paths.node.claims / "draining").exists():
-                return {"busy": [], "draining": True}
+                return []
             taken = {slot for held in live for slot in held["slots"]}
             free = [slot for slot in range(total) if slot not in taken]
             if len(free) < slots:
-                return {"busy": [held["job_id"] for held in live], "draining": False}
+                return [held["job_id"] for held in live]
             mine = Claim(
                 version=1,
                 job_id=paths.job_id,
@@ -72,7 +63,7 @@ def claim(paths: AttemptDir, slots: int, total: int, ports: list[str]) -> dict[s
         if mine["lease_until"] is not None:
             mine["lease_until"] = time.time() + LEASE
         disk.write_json(paths.claim, mine)
-        return {"claim": mine}
+        return mine
 
 
 def _free_port(used: set[int]) -> int:
@@ -116,8 +107,7 @@ def releasing(paths: AttemptDir) -> Iterator[bool]:
             yield all(held["job_id"] == paths.job_id for held in started)
         finally:
             disk.remove(paths.claim)
-            with suppress(OSError):
-                (paths.node.claims / "last-busy").touch()
+            postpone_idle(paths.node)
 
 
 def is_orphan(paths: AttemptDir) -> bool:
@@ -138,21 +128,28 @@ def orphans(node: NodeDir) -> list[AttemptDir]:
     return [attempt for attempt in attempts if is_orphan(attempt)]
 
 
-def describe(node: NodeDir) -> dict[str, Any]:
+def occupancy(node: NodeDir) -> Occupancy:
     with _held(node) as live:
-        last_busy = node.claims / "last-busy"
-        if live or (node.claims / "unsent").exists() or not last_busy.exists():
-            last_busy.touch()
-        return {
-            "claims": live,
-            "draining": (node.claims / "draining").exists(),
-            "needed": (node.claims / "unsent").exists() or hosts_controller(),
-            "idle_for": time.time() - last_busy.stat().st_mtime,
-        }
+        return _occupancy(node, live)
 
 
-def hosts_controller() -> bool:
-    return (boot_dir() / "service" / "current").exists()
+def _occupancy(node: NodeDir, live: list[Claim]) -> Occupancy:
+    unsent, last_busy = disk.read_json(node.claims / "unsent") or [], node.claims / "last-busy"
+    if live or unsent or not last_busy.exists():
+        last_busy.touch()
+    return Occupancy(
+        claims=live,
+        unsent=unsent,
+        controller=(boot_dir() / "service" / "current").exists(),
+        draining=(node.claims / "draining").exists(),
+        idle_for=time.time() - last_busy.stat().st_mtime,
+    )
+
+
+def postpone_idle(node: NodeDir) -> None:
+    """Starts the node's idle time afresh."""
+    with suppress(OSError):
+        (node.claims / "last-busy").touch()
 
 
 def note_unsent(node: NodeDir, job_id: str, unsent: bool) -> None:
@@ -163,12 +160,13 @@ def note_unsent(node: NodeDir, job_id: str, unsent: bool) -> None:
         disk.write_json(path, sorted(jobs)) if jobs else disk.remove(path)
 
 
-def drain(node: NodeDir, force: bool) -> list[str]:
-    """The jobs on the node. If there is none, or with `force`, it takes no job from now on."""
+def drain(node: NodeDir, despite: list[Obstacle]) -> Occupancy:
+    """Takes no job from now on, unless something other than `despite` keeps the node."""
     with _held(node) as live:
-        if force or not live:
+        found = _occupancy(node, live)
+        if obstacles(found).issubset(despite):
             (node.claims / "draining").touch()
-        return [held["job_id"] for held in live]
+        return found
 
 
 def undrain(node: NodeDir) -> None:

@@ -10,14 +10,14 @@ import struct
 import subprocess
 import sys
 from contextlib import suppress
-from typing import Any
 
 from .paths import boot_dir
+from .protocol import BootState, NodeFacts
 
 _SIOCGIFADDR = 0x8915
 
 
-def boot_state() -> dict[str, str]:
+def boot_state() -> BootState:
     def text(name: str) -> str:
         with suppress(OSError):
             return (boot_dir() / name).read_bytes()[-8000:].decode(errors="replace")
@@ -27,7 +27,7 @@ def boot_state() -> dict[str, str]:
     return {"state": state, "reason": text("failed").strip(), "log": text("boot.log")}
 
 
-def describe(accelerators: bool) -> dict[str, Any]:
+def describe(accelerators: bool) -> NodeFacts:
     connection = os.environ.get("SSH_CONNECTION", "").split()
     return {
         "hostname": socket.gethostname(),

@@ -11,10 +11,10 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
 
 from . import facts
 from .paths import NodeDir
+from .protocol import Health
 from .workspace.environment import AUTOMATIC_ACTIVATION
 
 _PACKAGE_VERSIONS = """
@@ -52,12 +52,12 @@ def listen() -> int:
     return int(listener.getsockname()[1])
 
 
-def examine(node: NodeDir, peers: dict[str, list[Any]], activate: str) -> dict[str, Any]:
+def examine(node: NodeDir, peers: dict[str, tuple[str, int]], activate: str) -> Health:
     def output_of(argv: list[str]) -> str:
         shell = ["bash", "--norc", "-c", _ACTIVATED, "muster", activate]
         return facts.output_of([*shell, *argv], timeout=30).strip()
 
-    def reach(peer: list[Any]) -> str | None:
+    def reach(peer: tuple[str, int]) -> str | None:
         try:
             socket.create_connection((peer[0], peer[1]), timeout=4).close()
         except OSError as error:

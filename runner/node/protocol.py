@@ -1,4 +1,7 @@
-"""The data that passes between the runner and the supervisors. All of it is plain JSON."""
+"""Every request, reply and event that passes between the runner and a node, and their framing.
+
+All of it is plain JSON. A `payload` travels as raw bytes after the JSON that it belongs to.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import json
 import re
 import struct
 from collections.abc import Awaitable, Callable
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, Protocol, TypedDict, Union
 
 VERSION = 1
 
@@ -162,6 +165,209 @@ class NodeStatus(TypedDict):
     stacks: dict[str, str]
     warnings: list[str]
     log_size: int
+
+
+class Claim(TypedDict):
+    version: int
+    job_id: str
+    attempt: int
+    slots: list[int]
+    ports: dict[str, int]
+    lease_until: float | None
+
+
+Obstacle = Literal["jobs", "unsent", "controller", "unreachable"]
+"""A reason not to remove a node. The last is the runner's own finding."""
+
+
+class Occupancy(TypedDict):
+    """What a node is in use for."""
+
+    claims: list[Claim]
+    unsent: list[str]
+    """The jobs whose results exist only on this node."""
+    controller: bool
+    draining: bool
+    idle_for: float
+
+
+class BootState(TypedDict):
+    """How far a node's boot script has got."""
+
+    state: str
+    """`booting`, `ready` or `failed`."""
+    reason: str
+    log: str
+
+
+class NodeFacts(TypedDict):
+    """A node's addresses and processors, as it sees them itself."""
+
+    hostname: str
+    address: str | None
+    addresses: list[str]
+    cores: int
+    gpus: int
+
+
+class Health(TypedDict):
+    """A node's measurements for `doctor`, under the names of the runner's `Reading`."""
+
+    activates: bool
+    unreachable: dict[str, str]
+    disk_free: int
+    disk_total: int
+    gpus: int
+    neuron_devices: int
+    efa_devices: int
+    efa_provider: bool
+    memlock: int | None
+    versions: dict[str, str]
+
+
+class Started(TypedDict):
+    """The reply to a start: whether another job took the slots, and the TLS identity in use."""
+
+    busy: bool
+    identity: str | None
+
+
+class Chunk(TypedDict):
+    """A piece of a file or a stream."""
+
+    payload: bytes
+
+
+class News(Chunk):
+    """The next piece of an attempt's log, and its status if that has changed."""
+
+    stamp: int
+    """Changes with the status. It is 0 for an attempt that the node does not know."""
+    status: NodeStatus | None
+
+
+class CopyReport(TypedDict):
+    """What one end of a copy packed or unpacked."""
+
+    path: str
+    files: int
+    size: int
+    skipped: list[str]
+
+
+class Requests(Protocol):
+    """The requests that an agent answers. Paths are within the node's folder, except a copy's."""
+
+    def boot(self) -> BootState: ...
+    def facts(self, accelerators: bool) -> NodeFacts: ...
+    def clock(self) -> float: ...
+    def listen(self) -> int: ...
+    def examine(self, peers: dict[str, tuple[str, int]], activate: str) -> Health: ...
+    def check_store(self, url: str, region: str, job_id: str) -> None: ...
+
+    def claim(
+        self, job_id: str, attempt: int, slots: int, total: int, ports: list[str]
+    ) -> Claim | list[str]:
+        """Takes or renews a lease. If the slots are not free, returns the jobs that have them."""
+
+    def release(self, job_id: str, attempt: int) -> None: ...
+    def occupancy(self) -> Occupancy: ...
+
+    def drain(self, despite: list[Obstacle]) -> Occupancy:
+        """Stops taking jobs, unless there is an obstacle to removal other than those named."""
+
+    def undrain(self) -> None: ...
+    def postpone_idle(self) -> None: ...
+
+    def missing_blobs(self, snapshot_id: str, *, payload: bytes = b"") -> list[str] | None:
+        """The files of a snapshot that the node lacks, or None if it needs the listing first."""
+
+    def unpack(self, path: str) -> None: ...
+    def start(self, start: StartRequest) -> Started: ...
+
+    def follow(
+        self, job_id: str, attempt: int, offset: int | None, known: int, wait: float
+    ) -> News:
+        """Waits until the log passes `offset`, or the status's stamp is not the `known` one."""
+
+    def send_event(self, job_id: str, attempt: int, event: Event) -> bool:
+        """Passes an event to the attempt's supervisor. False if none is listening."""
+
+    def stacks(self, job_id: str, attempt: int) -> dict[str, str]: ...
+    def read(self, path: str, offset: int, size: int) -> Chunk: ...
+    def write(self, path: str, offset: int, *, payload: bytes = b"") -> None: ...
+    def forget_results(self, job_id: str) -> None: ...
+    def forget(self, job_id: str) -> None: ...
+    def locate_copy(self, destination: str, name: str) -> str: ...
+    def begin_copy(self, copy_id: str, path: str, packs: bool) -> None: ...
+    def read_copy(self, copy_id: str, number: int) -> Chunk: ...
+    def write_copy(self, copy_id: str, number: int, *, payload: bytes = b"") -> bool: ...
+    def end_copy(self, copy_id: str) -> CopyReport: ...
+
+
+class RankStarted(TypedDict):
+    """An event from a rank's shim, with the shim's own process id."""
+
+    event: Literal["started"]
+    rank: int
+    pid: int
+
+
+class RankExited(TypedDict):
+    """An event from a rank's shim. `code` is negative for a signal."""
+
+    event: Literal["exited"]
+    rank: int
+    code: int
+
+
+class DaemonWanted(TypedDict):
+    """An event from `bin/rsh.sh`: mpirun wants its daemon started on that host."""
+
+    event: Literal["spawn"]
+    host: str
+    pid: int
+
+
+class Stop(TypedDict):
+    """An event from the runner: the attempt is to end."""
+
+    event: Literal["stop"]
+    cause: Cause
+    text: str
+
+
+class NodeLost(TypedDict):
+    """An event from the runner: another node of the attempt is known to be gone."""
+
+    event: Literal["lost"]
+    node_rank: int
+    cause: Cause
+    text: str
+
+
+Event = Union[RankStarted, RankExited, DaemonWanted, Stop, NodeLost]
+CANCEL = Stop(event="stop", cause="cancelled", text="")
+
+
+class NewerFormat(ValueError):
+    """Stored data whose version is later than this code knows."""
+
+
+def parse_versioned(data: bytes, newest: int = VERSION) -> Any:
+    """The JSON of any stored format. Raises ValueError, KeyError or TypeError if it is damaged."""
+    if (fields := json.loads(data))["version"] > newest:
+        raise NewerFormat("it was written by a newer Muster")
+    return fields
+
+
+def obstacles(found: Occupancy) -> set[Obstacle]:
+    present: dict[Obstacle, object] = {
+        "jobs": found["claims"],
+        "unsent": found["unsent"],
+        "controller": found["controller"],
+    }
+    return {name for name, value in present.items() if value}
 
 
 def failure(

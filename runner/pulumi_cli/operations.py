@@ -20,6 +20,7 @@ from runner.pulumi_cli.project import (
     StackIsLocked,
     StackIsNotUp,
 )
+from runner.retry import retry_async
 
 _STEP = re.compile(r"\s*[-+~]+\s+(\S+) (\S+) (creating|updating|deleting)")
 _HOLDER_TIMEOUT = 60
@@ -81,16 +82,18 @@ async def operate(
     env: Mapping[str, str] | None = None,
 ) -> None:
     """Runs `up`, `refresh` or `destroy`. A cancellation lets the steps under way be recorded."""
-    for pause in (*RETRY_PAUSES, None):
-        status, lines = await _follow(project, stack, progress, words, env)
-        if not status:
-            return
-        error = project.explain(complaint(lines), stack)
+    lines: list[str] = []
+
+    async def attempt() -> None:
+        status, lines[:] = await _follow(project, stack, progress, words, env)
+        if status:
+            raise project.explain(complaint(lines), stack)
+
+    def may_repeat(error: Exception) -> bool:
         # Once a step has begun, the lost reply may be to a call that made something.
-        has_begun = any(_STEP.match(line) for line in lines)
-        if pause is None or has_begun or not isinstance(error, ConnectionDropped):
-            raise error
-        await asyncio.sleep(pause)
+        return isinstance(error, ConnectionDropped) and not any(map(_STEP.match, lines))
+
+    await retry_async(attempt, RETRY_PAUSES, may_repeat)
 
 
 async def _follow(

@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any
 
 from infra.model.errors import BadInput, ClusterError, MusterError, suggest
 from infra.model.files import read_yaml
+from runner.retry import retry
 
 RETRY_PAUSES = (0.5, 2.0)
 """Pulumi's S3 and KMS clients do not try again when a reply breaks off, so we do."""
@@ -173,11 +173,7 @@ class PulumiProject:
 
 
 def _despite_drops(attempt: Callable[[], str]) -> str:
-    for pause in RETRY_PAUSES:
-        with suppress(ConnectionDropped):
-            return attempt()
-        time.sleep(pause)
-    return attempt()
+    return retry(attempt, RETRY_PAUSES, lambda error: isinstance(error, ConnectionDropped))
 
 
 _NAME_RULE = "Use at most 100 letters, digits, hyphens, underscores and dots."

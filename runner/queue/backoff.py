@@ -3,7 +3,7 @@
 import time
 
 from infra.model.errors import BadInput, MusterError
-from runner.domain.backend import NoCapacity
+from runner.domain.errors import NoCapacity
 from runner.jobs.queue_store import PoolNotes
 from runner.remote.client import BootFailed
 

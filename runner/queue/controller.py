@@ -10,15 +10,16 @@ from collections import defaultdict
 from contextlib import suppress
 
 from infra.model.errors import BadInput, ClusterError, MusterError
-from runner.concurrency import gather_or_cancel
+from runner.concurrency import cancel_all, gather_or_cancel
 from runner.jobs.queue_store import NOTES_EVERY, ControllerNotes, QueueStore
-from runner.jobs.restart import release_nodes
 from runner.queue import routing
 from runner.queue.backoff import PoolBackoff
 from runner.queue.job_tracker import JobTracker
 from runner.queue.node_poller import NodePoller, PolledNodes
 from runner.queue.scheduler import Decision, PoolLimits, WaitingJob, decide
+from runner.remote.agent import AgentClient
 from runner.remote.client import ClusterClient
+from runner.remote.drain import release_nodes
 from runner.text import plural
 
 _POLL = 0.5
@@ -62,11 +63,7 @@ class Controller:
 
     async def close(self) -> None:
         growing = [task for tasks in self._growing.values() for task in tasks.values()]
-        for task in growing:
-            task.cancel()
-        await asyncio.gather(
-            *growing, self._jobs.close(), self._poller.close(), return_exceptions=True
-        )
+        await asyncio.gather(cancel_all(growing), self._jobs.close(), self._poller.close())
         with suppress(MusterError):
             await self._queue_store.put_notes(self._notes.model_copy(update={"at": 0.0}))
 
@@ -160,7 +157,10 @@ class Controller:
                     self._jobs.start(start, [polled.nodes[n] for n in start.nodes])
                     for start in decision.starts
                 ),
-                *(self._client.call(polled.nodes[name], "keep") for name in decision.kept),
+                *(
+                    self._client.call(polled.nodes[name], AgentClient.postpone_idle)
+                    for name in decision.kept
+                ),
                 release_nodes(self._client, leaving),
             ]
         )
@@ -172,7 +172,7 @@ class Controller:
             self._progress.warn(f"{error.message} Its jobs go to the next pool, or wait.")
             self._backoff.could_not_grow(pool, error)
             with suppress(MusterError):
-                await self._backend.stop_asking(pool)
+                await self._backend.cancel_pending(pool, self._backend.pools[pool].min_nodes)
         finally:
             del self._growing[pool][size]
             self._woken.set()

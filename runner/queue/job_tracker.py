@@ -6,11 +6,11 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from infra.model.errors import BadInput, MusterError
-from runner.concurrency import gather_or_cancel
+from runner.concurrency import cancel_all, gather_or_cancel
 from runner.domain.job import Job
 from runner.domain.node import Node
-from runner.domain.outcome import headline
-from runner.domain.records import Attempt, Failure, Outcome, Verdict
+from runner.domain.outcome import Failure, Outcome, Verdict, headline
+from runner.domain.records import Attempt
 from runner.domain.store import Damaged
 from runner.jobs.claims import SlotsBusy
 from runner.jobs.driver import JobDriver, Unstartable
@@ -118,10 +118,7 @@ class JobTracker:
             await tracked.driver.close(tracked.attempts, Verdict(failure=failure))
 
     async def close(self) -> None:
-        followers = [each.follower for each in self._jobs.values() if each.follower]
-        for follower in followers:
-            follower.cancel()
-        await asyncio.gather(*followers, return_exceptions=True)
+        await cancel_all(each.follower for each in self._jobs.values() if each.follower)
 
     async def _load(self, job_id: str) -> None:
         job_store = JobStore(self._backend.store, job_id)

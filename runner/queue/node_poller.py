@@ -8,6 +8,7 @@ from infra.model.errors import MusterError
 from runner.concurrency import gather_or_cancel
 from runner.domain.node import Node
 from runner.queue.scheduler import NodeSlots
+from runner.remote.agent import AgentClient
 from runner.remote.client import BootFailed, ClusterClient
 
 _ANSWER_WITHIN = 5.0
@@ -68,12 +69,11 @@ class NodePoller:
             return NodeSlots(node.name, node.pool, slots, free=slots * booting, ready=False)
         try:
             (node,) = readying.result()
-            async with asyncio.timeout(_ANSWER_WITHIN):
-                said = await (await self._client.agent(node)).call("claims")
+            said = await self._client.call_once(node, _ANSWER_WITHIN, AgentClient.occupancy)
         except BootFailed as error:
             polled.failed.append(error)
             return unusable
-        except (MusterError, TimeoutError) as error:
+        except MusterError as error:
             if readying.exception():
                 del self._readying[node.name]
                 if node.name not in self._unreachable:
@@ -88,7 +88,7 @@ class NodePoller:
             polled.draining += [] if said["claims"] else [node]
             return unusable
         slots, taken = node.slots or 1, sum(len(claim["slots"]) for claim in said["claims"])
-        idle_for = -1 if said["needed"] else said["idle_for"]
+        idle_for = -1 if said["unsent"] or said["controller"] else said["idle_for"]
         return NodeSlots(node.name, node.pool, slots, max(slots - taken, 0), idle_for=idle_for)
 
 

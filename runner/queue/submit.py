@@ -1,29 +1,24 @@
 """Putting jobs in the queue. It needs the store, and no node."""
 
 import asyncio
-import json
-import re
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from infra.model.errors import BadInput, MusterError
+from infra.model.errors import MusterError
 from runner.concurrency import gather_or_cancel
 from runner.domain.job import Job
 from runner.domain.records import JobRecord
-from runner.domain.store import Store
 from runner.jobs import checks, outputs
-from runner.jobs.driver import JobDriver
 from runner.jobs.handle import AsyncJobHandle
-from runner.jobs.job_store import JOB_ID, JobStore, new_id
+from runner.jobs.job_store import JobStore, new_id
 from runner.jobs.queue_store import QueueStore
 from runner.jobs.submission import Submission, prepare
 from runner.queue import routing
+from runner.queue.groups import store_group
 from runner.remote import sync
 from runner.remote.client import ClusterClient
-
-GROUP_ID = re.compile(f"group-{JOB_ID.pattern}")
 
 
 async def plan(
@@ -77,7 +72,7 @@ async def submit(
         record.model_copy(update={"resumed_from": earlier and earlier.id}) for record in records
     ]
     job_stores = [JobStore(backend.store, record.id) for record in records]
-    handles = [AsyncJobHandle(client, JobDriver(client, record)) for record in records]
+    handles = [AsyncJobHandle(client, record) for record in records]
 
     def stage(job_store: JobStore) -> None:
         if job_store is not job_stores[0]:
@@ -106,8 +101,7 @@ async def submit(
         await asyncio.to_thread(_store_code, shared, job_stores[0])
         await gather_or_cancel(asyncio.to_thread(stage, job_store) for job_store in job_stores)
         if group := records[0].group:
-            members = json.dumps({"version": 1, "jobs": [record.id for record in records]})
-            await asyncio.to_thread(backend.store.put, f"groups/{group}.json", members.encode())
+            await store_group(backend.store, group, [record.id for record in records])
         await gather_or_cancel(map(enqueue, job_stores, records))
     except BaseException:
         with suppress(MusterError):
@@ -123,19 +117,3 @@ def _store_code(shared: Submission, job_store: JobStore) -> None:
         size = file.tell()
         file.seek(0)
         job_store.store.upload(job_store.keys.code, file, size)
-
-
-async def members_of(store: Store, group: str) -> list[JobRecord]:
-    data = (
-        await asyncio.to_thread(store.get, f"groups/{group}.json")
-        if GROUP_ID.fullmatch(group)
-        else None
-    )
-    if data is None:
-        raise BadInput(
-            f"There is no group '{group}' in {store.url}.", "`jobs --json` shows each job's group."
-        )
-    records = await gather_or_cancel(
-        JobStore(store, job_id).record() for job_id in json.loads(data)["jobs"]
-    )
-    return [record for record in records if record]

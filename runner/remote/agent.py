@@ -5,16 +5,21 @@ import hashlib
 import itertools
 import json
 import shlex
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import Any, Self
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
 from infra.model.errors import ClusterError
 from runner.domain.node import Node
 from runner.node import protocol
 from runner.node.paths import CODE
+from runner.node.protocol import Requests
 from runner.remote.connections import Connections, Session
 from runner.remote.errors import Unreachable, broken
+
+T = TypeVar("T")
+P = ParamSpec("P")
 
 
 class NodeError(ClusterError):
@@ -36,7 +41,48 @@ def package() -> tuple[str, bytes]:
     return hashlib.sha256(line).hexdigest()[:16], line + b"\n"
 
 
+def _request(
+    declared: Callable[Concatenate[Any, P], T],
+) -> Callable[Concatenate["AgentClient", P], Coroutine[Any, Any, T]]:
+    """The method that sends a request, with the types that the protocol declares for it."""
+
+    async def send(self: "AgentClient", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return cast(T, await self._send(declared.__name__, args, kwargs))
+
+    return send
+
+
 class AgentClient:
+    """A running agent on one node, with a coroutine for each of the protocol's `Requests`."""
+
+    boot = _request(Requests.boot)
+    facts = _request(Requests.facts)
+    clock = _request(Requests.clock)
+    listen = _request(Requests.listen)
+    examine = _request(Requests.examine)
+    check_store = _request(Requests.check_store)
+    claim = _request(Requests.claim)
+    release = _request(Requests.release)
+    occupancy = _request(Requests.occupancy)
+    drain = _request(Requests.drain)
+    undrain = _request(Requests.undrain)
+    postpone_idle = _request(Requests.postpone_idle)
+    missing_blobs = _request(Requests.missing_blobs)
+    unpack = _request(Requests.unpack)
+    start = _request(Requests.start)
+    follow = _request(Requests.follow)
+    send_event = _request(Requests.send_event)
+    stacks = _request(Requests.stacks)
+    read = _request(Requests.read)
+    write = _request(Requests.write)
+    forget_results = _request(Requests.forget_results)
+    forget = _request(Requests.forget)
+    locate_copy = _request(Requests.locate_copy)
+    begin_copy = _request(Requests.begin_copy)
+    read_copy = _request(Requests.read_copy)
+    write_copy = _request(Requests.write_copy)
+    end_copy = _request(Requests.end_copy)
+
     def __init__(self, node: Node, session: Session) -> None:
         self._name = node.name
         self._session = session
@@ -45,7 +91,7 @@ class AgentClient:
         self._reader = asyncio.create_task(self._read())
 
     @classmethod
-    async def start(cls, connections: Connections, node: Node) -> Self:
+    async def connect(cls, connections: Connections, node: Node) -> Self:
         version, files = package()
         # In hex it survives any login shell's quoting, and -S keeps the node's packages out.
         source = (CODE / "bin" / "bootstrap.py").read_bytes().hex()
@@ -75,19 +121,17 @@ class AgentClient:
     def alive(self) -> bool:
         return not self._reader.done()
 
-    async def call(self, name: str, payload: bytes = b"", /, **arguments: Any) -> Any:
-        return (await self.fetch(name, payload, **arguments))[0]
+    async def close(self) -> None:
+        self._reader.cancel()
+        await asyncio.wait([self._reader])
 
-    async def fetch(
-        self, name: str, payload: bytes = b"", /, **arguments: Any
-    ) -> tuple[Any, bytes]:
-        """The result, and the bytes that came with it."""
-        number = next(self._ids)
+    async def _send(self, name: str, arguments: Sequence[object], keywords: dict[str, Any]) -> Any:
+        number, payload = next(self._ids), keywords.pop("payload", b"")
         self._waiting[number] = asyncio.get_running_loop().create_future()
         try:
             if not self.alive:
                 raise EOFError
-            request = {"id": number, "name": name, "arguments": arguments}
+            request = {"id": number, "name": name, "arguments": arguments, "keywords": keywords}
             self._session.stdin.write(protocol.encode(request, payload))
             reply, data = await self._waiting[number]
         except broken():
@@ -96,11 +140,7 @@ class AgentClient:
             del self._waiting[number]
         if "error" in reply:
             raise NodeError(self._name, reply["error"], reply["missing"])
-        return reply["result"], data
-
-    async def close(self) -> None:
-        self._reader.cancel()
-        await asyncio.wait([self._reader])
+        return {**reply["result"], "payload": data} if "has_payload" in reply else reply["result"]
 
     async def _read(self) -> None:
         try:

@@ -5,18 +5,22 @@ from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
-from typing import Any, TypeVar
+from typing import Self, TypeVar
 
 from infra.model.errors import BadInput, ClusterError, suggest
 from runner.concurrency import gather_or_cancel
-from runner.domain.backend import Backend, NodeNotReady
+from runner.domain.backend import Backend
+from runner.domain.errors import NodeNotReady
 from runner.domain.node import Node
+from runner.node.protocol import NodeFacts
 from runner.progress import Progress
 from runner.remote.agent import AgentClient
 from runner.remote.connections import Connections
 from runner.remote.errors import Unreachable
+from runner.text import join_names, plural
 
 T = TypeVar("T")
+On = str | Iterable[str] | None
 
 REACHABLE_WITHIN = timedelta(minutes=10)
 """From a machine's launch. An older one that does not answer is not booting."""
@@ -37,7 +41,13 @@ class ClusterClient:
         self.connections = Connections(backend)
         self._agents: dict[str, AgentClient] = {}
         self._starting: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._facts: dict[str, dict[str, Any]] = {}
+        self._facts: dict[str, NodeFacts] = {}
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
 
     async def close(self) -> None:
         await gather_or_cancel(agent.close() for agent in self._agents.values())
@@ -50,7 +60,7 @@ class ClusterClient:
         if agent := self._agents.pop(name, None):
             await agent.close()
 
-    async def select(self, on: str | Iterable[str] | None) -> list[Node]:
+    async def select(self, on: On) -> list[Node]:
         """The nodes that `on` names: nodes, pools or `chief`, listed or joined by commas."""
         nodes = await self.backend.nodes()
         if not nodes:
@@ -73,20 +83,45 @@ class ClusterClient:
             n for n in nodes if names & {n.name, n.pool} or ("chief" in names and n is nodes[0])
         ]
 
+    async def select_one(self, name: str | None) -> Node:
+        """The one node that `name` stands for, which is the chief by default."""
+        nodes = await self.select("chief" if name is None else [name])
+        if len(nodes) != 1:
+            raise BadInput(
+                f"'{name}' is {plural(len(nodes), 'node')}, and this needs one.",
+                f"Name one of them: {join_names([n.name for n in nodes])}."
+                if nodes
+                else "Name a node.",
+            )
+        return nodes[0]
+
+    async def connect(self, node: Node) -> None:
+        """Opens the node's SSH connection, waiting for one that is booting."""
+        try:
+            await self.reach(node, lambda: self.connections.get(node))
+        finally:
+            self.progress.waiting(None)
+
     async def agent(self, node: Node) -> AgentClient:
         """One try. `reach` is for callers who would rather wait for a node that is booting."""
         async with self._starting[node.name]:
             if node.name not in self._agents or not self._agents[node.name].alive:
-                self._agents[node.name] = await AgentClient.start(self.connections, node)
+                self._agents[node.name] = await AgentClient.connect(self.connections, node)
             return self._agents[node.name]
 
-    async def call(self, node: Node, name: str, payload: bytes = b"", /, **arguments: Any) -> Any:
-        """Asks the node's agent (see `runner/node/agent.py`), naming the node if it cannot."""
+    async def call(self, node: Node, request: Callable[[AgentClient], Awaitable[T]]) -> T:
+        """Sends a request to the node's agent, waiting for a node that may still be booting."""
+        return await self.reach(node, lambda: self.call_once(node, None, request))
 
-        async def ask() -> Any:
-            return await (await self.agent(node)).call(name, payload, **arguments)
-
-        return await self.reach(node, ask)
+    async def call_once(
+        self, node: Node, timeout: float | None, request: Callable[[AgentClient], Awaitable[T]]
+    ) -> T:
+        """Sends a request with one try. A node that takes longer than `timeout` is unreachable."""
+        try:
+            async with asyncio.timeout(timeout):
+                return await request(await self.agent(node))
+        except TimeoutError:
+            raise Unreachable("it did not answer in time", timed_out=True) from None
 
     async def reach(
         self,
@@ -140,9 +175,14 @@ class ClusterClient:
             self.progress.waiting(None)
         return self._informed(nodes)
 
+    async def with_slots(self, nodes: Sequence[Node]) -> list[Node]:
+        """The nodes with their slots counted. It connects only to those whose slots are unknown."""
+        asked = {n.name: n.slots for n in await self.ready([n for n in nodes if n.slots is None])}
+        return [node.with_slots(asked.get(node.name, node.slots)) for node in nodes]
+
     async def _booted(self, node: Node, show: Callable[[str, str], None]) -> None:
         agent, waited = await self.agent(node), False
-        while self.backend.boots and (boot := await agent.call("boot"))["state"] != "ready":
+        while self.backend.boots and (boot := await agent.boot())["state"] != "ready":
             if boot["state"] == "failed" or _age(node) > BOOTED_WITHIN:
                 tail = "\n".join(f"  {line}" for line in boot["log"].splitlines()[-20:])
                 reason = boot["reason"] or "its boot script has not finished in 45 minutes"
@@ -160,8 +200,8 @@ class ClusterClient:
             (connection := await self.connections.get(node)).close()
             await connection.wait_closed()
             agent = await self.agent(node)
-        unknown = node.slots is None or not self.backend.nodes_reach_store
-        self._facts[node.name] = await agent.call("facts", accelerators=unknown)
+        unknown = node.slots is None or not self.backend.knows_hardware
+        self._facts[node.name] = await agent.facts(accelerators=unknown)
 
     def _informed(self, nodes: Sequence[Node]) -> list[Node]:
         one_machine = len({self._facts[node.name]["hostname"] for node in nodes}) == 1
@@ -177,16 +217,14 @@ class ClusterClient:
         return informed
 
 
-def peer_address(node: Node, facts: dict[str, Any], one_machine: bool) -> str:
+def peer_address(node: Node, facts: NodeFacts, one_machine: bool) -> str:
     """Where the others reach a node, which a name from the user's SSH config does not tell."""
     if node.instance_id and node.address:
         return node.address
     address = facts["address"] or node.address
     if not one_machine and (address.startswith("127.") or ":" in address):
-        return str(
-            next((each for each in facts["addresses"] if not each.startswith("127.")), address)
-        )
-    return "127.0.0.1" if address == "::1" else str(address)
+        return next((each for each in facts["addresses"] if not each.startswith("127.")), address)
+    return "127.0.0.1" if address == "::1" else address
 
 
 def _age(node: Node) -> timedelta:

@@ -1,11 +1,10 @@
-"""One short command on one node, over a plain SSH channel. It ends if we stop listening."""
+"""A short command on every node, over plain SSH channels. It ends if we stop listening."""
 
 import asyncio
 import os
 import re
-from collections.abc import Awaitable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -13,11 +12,13 @@ from typing import TYPE_CHECKING, TypeVar
 from infra.model.errors import BadInput, ClusterError
 from runner.concurrency import gather_or_cancel
 from runner.domain.node import Node
+from runner.domain.results import Result
 from runner.node.logformat import NO_RANK, STDERR, STDOUT, Frame
 from runner.node.workspace.environment import AUTOMATIC_ACTIVATION
 from runner.output import Output
+from runner.remote.client import ClusterClient, On
 from runner.remote.connections import Connections, Session
-from runner.remote.errors import Unreachable, broken
+from runner.remote.errors import Unreachable, broken, error_about
 
 if TYPE_CHECKING:
     from asyncssh import SSHReader
@@ -30,25 +31,48 @@ _STOPPED_WITHIN = 10.0
 _CHUNK = 1 << 20
 
 
-@dataclass(frozen=True)
-class Result:
-    node: Node
-    exit_code: int
-    """125 if the node could not be reached, and 124 if the time ran out; see `error`."""
-    stdout_bytes: bytes = field(default=b"", repr=False)
-    stderr_bytes: bytes = field(default=b"", repr=False)
-    error: str | None = None
+async def run(
+    client: ClusterClient,
+    command: str | Sequence[str],
+    on: On,
+    env: Mapping[str, str],
+    timeout: float | None,
+    output: Output | None,
+) -> list[Result]:
+    _check(command, env, timeout)
 
-    @property
-    def stdout(self) -> str:
-        return self.stdout_bytes.decode(errors="replace")
+    async def on_node(node: Node) -> Result:
+        script = script_for(command, env, node.activate)
+        try:
+            await client.connect(node)
+            return await run_script(client.connections, node, script, output, timeout)
+        except ClusterError as error:
+            return Result(node, error.exit_code, error=error_about(node, error))
 
-    @property
-    def stderr(self) -> str:
-        return self.stderr_bytes.decode(errors="replace")
+    nodes = await client.select(on)
+    async with _flushing(output):
+        return await gather_or_cancel(map(on_node, nodes))
 
 
-def check(command: str | Sequence[str], env: Mapping[str, str], timeout: float | None) -> None:
+@asynccontextmanager
+async def _flushing(output: Output | None) -> AsyncIterator[None]:
+    async def tick(output: Output) -> None:
+        while True:
+            await asyncio.sleep(1)
+            await asyncio.to_thread(output.flush, False)
+
+    if output is None:
+        yield
+        return
+    ticking = asyncio.create_task(tick(output))
+    try:
+        yield
+    finally:
+        ticking.cancel()
+        await asyncio.to_thread(output.flush, True)
+
+
+def _check(command: str | Sequence[str], env: Mapping[str, str], timeout: float | None) -> None:
     words = [command] if isinstance(command, str) else list(command)
     if not all(isinstance(text, str) for text in (*words, *env, *env.values())):
         raise BadInput("A command's words and variables should be text.", "Pass them as strings.")
@@ -88,7 +112,7 @@ def _wrapper() -> bytes:
     return b"\n".join(line.strip() for line in lines if not line.strip().startswith(b"#"))
 
 
-async def skip_greeting(reader: "SSHReader[bytes]", token: str) -> tuple[bytes | None, bytes]:
+async def _skip_greeting(reader: "SSHReader[bytes]", token: str) -> tuple[bytes | None, bytes]:
     """Reads past what login scripts print, up to the line that ends with `token`.
 
     Returns what followed that line (None if it never came), and the end of what came before.
@@ -102,7 +126,7 @@ async def skip_greeting(reader: "SSHReader[bytes]", token: str) -> tuple[bytes |
     return None, seen
 
 
-async def run(
+async def run_script(
     connections: Connections,
     node: Node,
     script: bytes,
@@ -116,7 +140,7 @@ async def run(
 
     async def pump(session: Session, stream: int) -> None:
         reader = session.stdout if stream == STDOUT else session.stderr
-        data, greeting = await _or_lost(skip_greeting(reader, token))
+        data, greeting = await _or_lost(_skip_greeting(reader, token))
         if data is None:
             instead[stream] = greeting
             return

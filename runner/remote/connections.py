@@ -11,10 +11,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, TypeAlias
 
 from infra.model.errors import MusterError
-from runner.domain.backend import Backend, NodeNotReady
+from runner.domain.backend import Backend
+from runner.domain.errors import NodeNotReady
 from runner.domain.node import Node
 from runner.remote.errors import HandshakeDropped, Unreachable, broken
 from runner.remote.routes import Route, Routes
+from runner.retry import retry_async
 
 if TYPE_CHECKING:
     import asyncssh
@@ -129,13 +131,12 @@ class Connections:
         await self._load()
         from runner.remote.handshake import handshake
 
-        for tries in range(1, _HANDSHAKE_TRIES):
-            try:
-                async with self._handshakes:
-                    return await handshake(name, route, tunnel)
-            except HandshakeDropped:
-                await asyncio.sleep(random.uniform(0, 0.1 * tries))
-        return await handshake(name, route, tunnel)
+        async def attempt() -> Connection:
+            async with self._handshakes:
+                return await handshake(name, route, tunnel)
+
+        pauses = (random.uniform(0, 0.1 * tries) for tries in range(1, _HANDSHAKE_TRIES))
+        return await retry_async(attempt, pauses, lambda error: isinstance(error, HandshakeDropped))
 
 
 def _allow_open_files(count: int) -> None:

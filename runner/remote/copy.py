@@ -1,44 +1,162 @@
-"""`put` and `get` on one node: `trees.py` runs there, and its stream passes over one channel."""
+"""`put` and `get`: copying a file or folder to or from every node, through their agents."""
 
 import asyncio
-import json
+import itertools
 import os
-from collections.abc import Awaitable, Callable
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import cast
 
-from infra.model.errors import BadInput, ClusterError
-from runner.concurrency import gather_or_cancel
+from infra.model.errors import BadInput, ClusterError, MusterError
+from infra.model.paths import PathLike
+from runner.concurrency import cancel_all, gather_or_cancel
 from runner.domain.node import Node
-from runner.remote import trees
-from runner.remote.command import skip_greeting
-from runner.remote.connections import Connections, Session
-from runner.remote.errors import Unreachable, broken
+from runner.domain.results import Copied
+from runner.node.copy_stream import BadStream, Transfer, name_of
+from runner.node.protocol import CopyReport
+from runner.remote.agent import AgentClient, NodeError
+from runner.remote.client import ClusterClient, On
+from runner.remote.errors import error_about
+from runner.text import plural
 
-_LOADER = (
-    "import json,sys; source,request=json.loads(sys.stdin.buffer.readline()); "
-    "exec(source); serve(*request)"
-)
-_PYTHON = f"exec python3 -I -S -c '{_LOADER}'"
-
-
-@dataclass(frozen=True)
-class Copied:
-    node: Node
-    path: str | None = None
-    """Where the copy is: on the node after `put`, and here after `get`."""
-    files: int = 0
-    size: int = 0
-    skipped: tuple[str, ...] = ()
-    """Sockets, pipes and devices."""
-    exit_code: int = 0
-    error: str | None = None
+_COPIES_AT_ONCE = 16
+_IN_FLIGHT = 4
+_ENDED_WITHIN = 10.0
 
 
-def check_source(source: str) -> None:
+async def put(
+    client: ClusterClient, source: PathLike, destination: PathLike, on: On
+) -> list[Copied]:
+    local, remote = os.fspath(source), _path_on_nodes(destination)
+    _check_source(local)
+
+    async def locate(node: Node, agent: AgentClient) -> Copied:
+        return Copied(node, await agent.locate_copy(remote, name_of(local)))
+
+    async def send(node: Node, agent: AgentClient) -> Copied:
+        path = str(places[node].path)
+        packed, unpacked = await _copy(node, agent, path, Transfer.packing(local), to_node=True)
+        return Copied(node, path, unpacked["files"], unpacked["size"], tuple(packed["skipped"]))
+
+    # All decide first. On a shared disk, one would take another's copy for the folder to fill.
+    places = {each.node: each for each in await _on_each(client, await client.select(on), locate)}
+    sent = await _on_each(client, [node for node in places if not places[node].error], send)
+    return list((places | {each.node: each for each in sent}).values())
+
+
+async def get(client: ClusterClient, source: PathLike, folder: PathLike, on: On) -> list[Copied]:
+    remote = _path_on_nodes(source)
+    _check_folder(Path(folder))
+
+    async def receive(node: Node, agent: AgentClient) -> Copied:
+        here = Transfer.unpacking(str(Path(folder, node.name)))
+        packed, saved = await _copy(node, agent, remote, here, to_node=False)
+        return Copied(node, saved["path"], saved["files"], saved["size"], tuple(packed["skipped"]))
+
+    return await _on_each(client, await client.select(on), receive)
+
+
+async def _copy(
+    node: Node, agent: AgentClient, path: str, here: Transfer, to_node: bool
+) -> tuple[CopyReport, CopyReport]:
+    """Passes the stream from the end that packs to the other, and returns both their reports."""
+    copy_id = os.urandom(8).hex()
+    try:
+        await agent.begin_copy(copy_id, path, packs=not to_node)
+        whole = await (_send if to_node else _receive)(agent, copy_id, here)
+    except BaseException:
+        with suppress(OSError):
+            await asyncio.to_thread(here.finish)
+        with suppress(MusterError, TimeoutError):
+            await asyncio.wait_for(agent.end_copy(copy_id), _ENDED_WITHIN)
+        raise
+    ours, theirs = await asyncio.gather(
+        asyncio.to_thread(here.finish), agent.end_copy(copy_id), return_exceptions=True
+    )
+    packed, unpacked = (ours, theirs) if to_node else (theirs, ours)
+    # One end's failure fails the other too, and only the first says why.
+    for result in (packed, unpacked) if whole else (unpacked, packed):
+        if isinstance(result, BaseException):
+            raise _explain(result, node, to_node)
+    return cast(CopyReport, packed), cast(CopyReport, unpacked)
+
+
+async def _send(agent: AgentClient, copy_id: str, here: Transfer) -> bool:
+    """Whether the node took all that was packed."""
+    sending: deque[asyncio.Task[bool]] = deque()
+    try:
+        for number in itertools.count():
+            if not (data := await asyncio.to_thread(here.read, number)):
+                break
+            sending.append(asyncio.create_task(agent.write_copy(copy_id, number, payload=data)))
+            if len(sending) == _IN_FLIGHT and not await sending.popleft():
+                return False
+        return all(await gather_or_cancel(sending))
+    finally:
+        await cancel_all(sending)
+
+
+async def _receive(agent: AgentClient, copy_id: str, here: Transfer) -> bool:
+    """Whether this end took all that the node packed."""
+    asked = deque(asyncio.create_task(agent.read_copy(copy_id, n)) for n in range(_IN_FLIGHT))
+    number = 0
+    try:
+        while data := (await asked.popleft())["payload"]:
+            asked.append(asyncio.create_task(agent.read_copy(copy_id, number + _IN_FLIGHT)))
+            if not await asyncio.to_thread(here.write, number, data):
+                return False
+            number += 1
+        return True
+    finally:
+        await cancel_all(asked)
+
+
+def _explain(error: BaseException, node: Node, to_node: bool) -> BaseException:
+    if isinstance(error, NodeError):
+        return (BadInput if error.missing else ClusterError)(f"{error.message}.")
+    if isinstance(error, BadStream):
+        return ClusterError(f"Refusing the copy from {node.name}: it sent {error}.")
+    if isinstance(error, OSError) and to_node:
+        return BadInput(f"Cannot read {error}.", "Check the path.")
+    if isinstance(error, OSError):
+        return ClusterError(f"Cannot save the copy from {node.name}: {error}.")
+    return error
+
+
+async def _on_each(
+    client: ClusterClient,
+    nodes: Sequence[Node],
+    copy: Callable[[Node, AgentClient], Awaitable[Copied]],
+) -> list[Copied]:
+    turns, left = asyncio.Semaphore(_COPIES_AT_ONCE), set(nodes)
+
+    async def one(node: Node) -> Copied:
+        try:
+            await client.connect(node)
+            async with turns:
+                client.progress.waiting(f"Copying: {plural(len(left), 'node')} to go")
+                return await copy(node, await client.agent(node))
+        except MusterError as error:
+            return Copied(node, exit_code=error.exit_code, error=error_about(node, error))
+        finally:
+            left.discard(node)
+
+    try:
+        return await gather_or_cancel(map(one, nodes))
+    finally:
+        client.progress.waiting(None)
+
+
+def _path_on_nodes(path: PathLike) -> str:
+    """An unset shell variable must not mean the node's whole home."""
+    if not (text := os.fspath(path)) or "\0" in text:
+        raise BadInput("The path on the nodes is empty or not a path.", "Write `~` for the home.")
+    return text
+
+
+def _check_source(source: str) -> None:
     try:
         if os.path.isdir(source):
             os.listdir(source)
@@ -48,120 +166,10 @@ def check_source(source: str) -> None:
             os.stat(source)
             raise OSError(None, "Not a file or a folder", source)
     except OSError as error:
-        raise _unreadable(error) from None
+        raise BadInput(f"Cannot read {source}: {error.strerror}.", "Check the path.") from None
 
 
-def check_folder(folder: Path) -> None:
+def _check_folder(folder: Path) -> None:
     nearest = next(each for each in (folder, *folder.absolute().parents) if os.path.lexists(each))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise BadInput(f"{nearest} is not a folder that you can write to.", "Choose another.")
-
-
-async def locate(connections: Connections, node: Node, source: str, destination: str) -> str:
-    """Where `cp` would put `source`."""
-
-    async def nothing(session: Session, _: bytes) -> None:
-        pass
-
-    request = ["locate", destination, trees.name_of(source)]
-    return str((await _ask(connections, node, request, nothing))["path"])
-
-
-async def put(connections: Connections, node: Node, source: str, target: str) -> Copied:
-    skipped: list[str] = []
-    chunks = trees.pack(source, skipped)
-
-    def read() -> bytes:
-        try:
-            return next(chunks, b"")
-        except OSError as error:
-            raise _unreadable(error) from None
-
-    async def send(session: Session, _: bytes) -> None:
-        with suppress(OSError):  # a node that stops reading says why in its report
-            while (data := await asyncio.to_thread(read)) and session.returncode is None:
-                session.stdin.write(data)
-                await session.stdin.drain()
-            session.stdin.write_eof()
-
-    report = await _ask(connections, node, ["receive", target], send)
-    return Copied(node, target, report["files"], report["size"], tuple(skipped))
-
-
-async def get(connections: Connections, node: Node, source: str, folder: Path) -> Copied:
-    unpacker = trees.Unpacker(str(folder / node.name))
-
-    def here(step: Callable[..., None], *arguments: bytes) -> None:
-        try:
-            step(*arguments)
-        except OSError as error:
-            raise ClusterError(
-                f"Cannot save the copy from {node.name}: {trees.reason_of(error)}."
-            ) from None
-        except trees.BadStream as error:
-            raise ClusterError(f"Refusing the copy from {node.name}: it sent {error}.") from None
-
-    async def receive(session: Session, first: bytes) -> None:
-        here(unpacker.feed, first)
-        while data := await session.stdout.read(trees.CHUNK):
-            here(unpacker.feed, data)
-
-    try:
-        report = await _ask(connections, node, ["send", source], receive)
-        here(unpacker.commit)
-    finally:
-        unpacker.discard()
-    return Copied(node, unpacker.path, unpacker.files, unpacker.size, tuple(report["skipped"]))
-
-
-async def _ask(
-    connections: Connections,
-    node: Node,
-    request: list[str],
-    transfer: Callable[[Session, bytes], Awaitable[None]],
-) -> dict[str, Any]:
-    token = os.urandom(12).hex()
-    said = b""
-
-    async def talk(session: Session) -> None:
-        first, _ = await skip_greeting(session.stdout, token)
-        if first is not None:
-            await transfer(session, first)
-
-    async def listen(session: Session) -> None:
-        nonlocal said
-        while data := await session.stderr.read(trees.CHUNK):
-            said = (said + data)[-trees.CHUNK :]
-
-    async with connections.session(node, _PYTHON) as session:
-        with suppress(OSError):  # a login that ends at once is explained below
-            session.stdin.write(json.dumps([_program(), [token, *request]]).encode() + b"\n")
-        with suppress(*broken()):
-            await gather_or_cancel([talk(session), listen(session), session.wait_closed()])
-    if session.returncode is None:
-        raise Unreachable("the connection was lost during the copy")
-    return _report(node, said.decode(errors="replace").strip().rpartition("\n")[2])
-
-
-def _report(node: Node, line: str) -> dict[str, Any]:
-    try:
-        report = dict(json.loads(line))
-    except (ValueError, TypeError):
-        raise ClusterError(
-            f"Cannot copy on {node.name}: {line or 'the copying process ended'}",
-            "It needs `python3` (3.9 or later) on PATH.",
-        ) from None
-    if "error" in report:
-        raise (BadInput if report["missing"] else ClusterError)(
-            f"On {node.name}: {report['error']}."
-        )
-    return report
-
-
-def _unreadable(error: OSError) -> BadInput:
-    return BadInput(f"Cannot read {trees.reason_of(error)}.", "Check the path.")
-
-
-@cache
-def _program() -> str:
-    return Path(trees.__file__).read_text("utf-8")

@@ -1,6 +1,8 @@
 """How an SSH connection fails."""
 
-from runner.domain.backend import NodeNotReady
+from infra.model.errors import MusterError
+from runner.domain.errors import NodeNotReady
+from runner.domain.node import Node
 
 
 class Unreachable(NodeNotReady):
@@ -18,3 +20,10 @@ def broken() -> tuple[type[Exception], ...]:
     import asyncssh
 
     return asyncssh.Error, OSError, EOFError
+
+
+def error_about(node: Node, error: MusterError) -> str:
+    """The error's text, which names the node."""
+    if isinstance(error, NodeNotReady):
+        return f"{node.name}: {error}."
+    return str(error) if node.name in error.message else f"{node.name}: {error}"

@@ -6,9 +6,10 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
 
 from infra.model.errors import BadInput, ClusterError, MusterError
-from runner.concurrency import Blocking, gather_or_cancel
+from runner.concurrency import Blocking, cancel_all, gather_or_cancel
 from runner.domain.node import Node
 from runner.progress import Progress
+from runner.remote.client import ClusterClient
 from runner.remote.connections import Connections
 from runner.remote.errors import broken
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 LOOPBACK = "127.0.0.1"
 
 
-def check_port(port: int, lowest: int = 1) -> None:
+def _check_port(port: int, lowest: int = 1) -> None:
     if not lowest <= port <= 65535:
         raise BadInput(f"{port} is not a port.", "Give a number from 1 to 65535.")
 
@@ -61,9 +62,7 @@ class AsyncForward:
         if self._server:
             self._server.close()
         self._server = None
-        for client in self._clients:
-            client.cancel()
-        await asyncio.gather(*self._clients, return_exceptions=True)
+        await cancel_all(self._clients)
 
     async def __aenter__(self) -> Self:
         return self
@@ -146,3 +145,18 @@ class Forward(Blocking[AsyncForward]):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+async def open_forward(
+    client: ClusterClient, port: int, on: str | None, local_port: int | None
+) -> AsyncForward:
+    _check_port(port)
+    _check_port(local_port or 0, lowest=0)
+    await client.connect(node := await client.select_one(on))
+    forward = AsyncForward(client.connections, node, port, client.progress)
+    try:
+        await forward.open(local_port)
+    except BaseException:
+        await forward.close()
+        raise
+    return forward

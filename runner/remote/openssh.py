@@ -4,10 +4,14 @@ import hashlib
 import os
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from infra.model.paths import muster_home
+from runner.concurrency import gather_or_cancel
+from runner.domain.node import Node
 from runner.node.disk import aside
+from runner.remote.client import ClusterClient
 from runner.remote.routes import Route, config_flags, ssh_program
 
 Options = dict[str, list[str]]
@@ -18,6 +22,25 @@ _STRICT = {
     "NoHostAuthenticationForLocalhost": ["no"],
     "ServerAliveInterval": ["15"],
 }
+
+
+async def routes_to(client: ClusterClient, nodes: Sequence[Node]) -> list[Route]:
+    """The way to each node, under its own name and through its gateway if it has one."""
+    gateways: dict[str, Route] = {}
+
+    async def route_to(node: Node) -> Route:
+        login = await client.reach(node, lambda: client.backend.login(node))
+        route = replace(await client.connections.routes.of(login), name=node.name)
+        if gateway := login.gateway:
+            if gateway.name not in gateways:
+                gateways[gateway.name] = await route_to(gateway)
+            route = replace(route, jump=gateways[gateway.name])
+        return route
+
+    try:  # the first alone, so that the gateway is looked up once
+        return [await route_to(nodes[0]), *await gather_or_cancel(map(route_to, nodes[1:]))]
+    finally:
+        client.progress.waiting(None)
 
 
 def options_for(route: Route) -> Options:

@@ -29,11 +29,9 @@ def pack(snapshot: Snapshot, wanted: Iterable[str], out: IO[bytes]) -> None:
 
 async def send_snapshot(agent: AgentClient, snapshot: Snapshot, progress: Progress) -> None:
     """Only what the node lacks. The job's other nodes get it from this one."""
-    missing = await agent.call("missing_blobs", snapshot_id=snapshot.id)
+    missing = await agent.missing_blobs(snapshot.id)
     if missing is None:
-        missing = await agent.call(
-            "missing_blobs", zlib.compress(snapshot.listing, 1), snapshot_id=snapshot.id
-        )
+        missing = await agent.missing_blobs(snapshot.id, payload=zlib.compress(snapshot.listing, 1))
     if missing:
         with tempfile.TemporaryFile() as file:
             await asyncio.to_thread(pack, snapshot, missing, file)
@@ -44,21 +42,19 @@ async def send_archive(agent: AgentClient, file: IO[bytes], progress: Progress) 
     name = f"incoming/{os.urandom(8).hex()}"
     progress.waiting(f"Sending code ({format_bytes(file.seek(0, os.SEEK_END))})")
     await send_file(agent, file, name)
-    await agent.call("unpack", path=name)
+    await agent.unpack(name)
     progress.waiting(None)
 
 
 async def send_file(agent: AgentClient, file: IO[bytes], path: str) -> None:
     """`path` is within the node's own folder."""
     file.seek(0)
-    await agent.call("write", file.read(_CHUNK), path=path, offset=0)
+    await agent.write(path, 0, payload=file.read(_CHUNK))
     sending: deque[asyncio.Task[None]] = deque()
     try:
         while chunk := file.read(_CHUNK):
             offset = file.tell() - len(chunk)
-            sending.append(
-                asyncio.create_task(agent.call("write", chunk, path=path, offset=offset))
-            )
+            sending.append(asyncio.create_task(agent.write(path, offset, payload=chunk)))
             if len(sending) == _IN_FLIGHT:
                 await sending.popleft()
     finally:
@@ -69,7 +65,5 @@ async def send_file(agent: AgentClient, file: IO[bytes], path: str) -> None:
 
 async def receive_file(agent: AgentClient, path: str, file: IO[bytes]) -> None:
     size = _CHUNK * _IN_FLIGHT
-    while (
-        file.write((await agent.fetch("read", path=path, offset=file.tell(), size=size))[1]) == size
-    ):
+    while file.write((await agent.read(path, file.tell(), size))["payload"]) == size:
         pass

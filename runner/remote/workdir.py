@@ -15,7 +15,6 @@ from typing import Any
 from pathspec import GitIgnoreSpec
 
 from infra.model.errors import BadInput
-from infra.model.files import read_text
 from infra.model.paths import muster_home
 from runner.node import disk
 from runner.text import format_bytes
@@ -119,13 +118,10 @@ def _rules_in(folder: str, name: str) -> _Rules:
     path = Path(folder, name)
     if not path.is_file():
         return []
-    try:
-        text = read_text(path)
-    except BadInput:
-        text = os.fsdecode(path.read_bytes())  # git takes any bytes
+    text = path.read_text("utf-8-sig", "surrogateescape")  # as git reads it: any bytes, but a BOM
     patterns: list[Any] = []
     for line in text.splitlines():
-        with suppress(ValueError):  # and passes over a pattern that it cannot read
+        with suppress(ValueError):  # git passes over a pattern that it cannot read
             patterns += GitIgnoreSpec.from_lines([line]).patterns
     return [(folder.rstrip("/") + "/", GitIgnoreSpec(patterns))]
 

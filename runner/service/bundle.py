@@ -10,17 +10,19 @@ from pathlib import Path
 LIBRARIES = (
     "asyncssh",
     "boto3",
+    "charset-normalizer",
     "click",
     "cryptography",
+    "lazy-loader",
     "pathspec",
     "pydantic",
     "PyYAML",
     "rich",
 )
-"""Muster's dependencies, without Pulumi."""
+"""Muster's dependencies, without those that only make stacks."""
 
 _ROOT = Path(__file__).parents[2]
-_SUFFIXES = (".py", ".sh", ".json", ".tmpl")
+_SUFFIXES = (".py", ".pyi", ".sh", ".json", ".tmpl")
 
 
 @dataclass(frozen=True)

@@ -2,19 +2,13 @@
 
 import asyncio
 import shlex
-from typing import TYPE_CHECKING
 
-from infra.model.errors import BadInput, ClusterError
+from infra.model.errors import ClusterError, MusterError
 from infra.model.names import Names
-from runner.domain.backend import Backend
 from runner.domain.node import Node
-from runner.domain.status import on_aws
+from runner.jobs.queue_store import QueueStore
 from runner.remote.client import ClusterClient
 from runner.remote.errors import broken
-from runner.service import bundle
-
-if TYPE_CHECKING:
-    from runner.backends.aws.backend import AwsBackend
 
 _INSTALLED_WITHIN = 1800
 _NO_ACCESS = 77  # from `python -m runner.service --check`, through install.sh
@@ -24,10 +18,17 @@ _UNPACK = (
 )
 
 
-def has_home(backend: Backend) -> bool:
-    """Whether the stack has a gateway or a head on AWS. It asks nobody."""
-    aws = on_aws(backend)
-    return bool(aws and aws.output.aws and (aws.output.aws.access == "gateway" or aws.head))
+async def ensure_controller(client: ClusterClient) -> bool:
+    """Whether one is alive, after installing it where the backend has a machine for it."""
+    if (await QueueStore(client.backend).notes()).alive:
+        return True
+    try:
+        if client.backend.has_controller_host:
+            client.progress.note(f"The controller now runs on {await install(client)}.")
+            return True
+    except MusterError as error:
+        client.progress.warn(f"Cannot install the controller: {error}")
+    return False
 
 
 async def install(client: ClusterClient) -> str:
@@ -35,24 +36,16 @@ async def install(client: ClusterClient) -> str:
 
     A controller that is running is left as it is until its successor is known to work.
     """
+    from runner.service import bundle
+
     backend = client.backend
     elsewhere = f"run `controller {backend.flags}` on a machine that stays on."
-    if (aws := on_aws(backend)) is None:
-        raise BadInput(
-            f"The controller can be installed only on an AWS stack, which {backend.name} is not.",
-            f"Instead, {elsewhere}",
-        )
-    if not has_home(backend):
-        raise BadInput(
-            f"There is neither a gateway nor a head in {backend.name} to run the controller on.",
-            f"Name a small pool as `head` and run `up {backend.flags}`, or {elsewhere}",
-        )
-    node = await _home(aws)
+    node = await backend.controller_host()
     await client.ready([node])
     client.progress.waiting(f"Installing the controller on {node.name}")
     try:
         sent = await asyncio.to_thread(lambda: bundle.pack(bundle.files()))
-        words = [sent.version, aws.aws.region, aws.identity]
+        words = [sent.version, backend.region or "", backend.identity]
         status, said = await _run(client, node, words, sent.archive)
     finally:
         client.progress.waiting(None)
@@ -62,27 +55,12 @@ async def install(client: ClusterClient) -> str:
         if status == _NO_ACCESS:
             fix = (
                 f"Run `up {backend.flags}`. A machine keeps the role that it started with, so if "
-                f"{node.instance_id} lacks {Names(aws.identity).controller_role}, give it "
+                f"{node.instance_id} lacks {Names(backend.identity).controller_role}, give it "
                 "that instance profile or replace it. With `iam.instance_profile`, add the "
                 "rights in docs/unattended.md."
             )
         raise ClusterError(f"The controller could not be installed on {node.name}:\n{tail}", fix)
     return node.name
-
-
-async def _home(backend: "AwsBackend") -> Node:
-    if backend.aws.access == "gateway":
-        node, what = (await backend.listing()).gateway, "gateway"
-    else:
-        heads = (each for each in await backend.nodes() if each.pool == backend.head)
-        node, what = next(heads, None), f"head (pool '{backend.head}')"
-    if node is None or node.state == "leaving":
-        await backend.capacity.check_deadline()
-        raise ClusterError(
-            f"The {what} of {backend.name} is not running, so the controller has no machine.",
-            f"Run `up {backend.flags}`.",
-        )
-    return node
 
 
 async def _run(

@@ -12,6 +12,7 @@ from infra.model.names import Names
 from infra.model.outputs import ClusterOutput
 from runner.backends.aws.backend import AwsBackend
 from runner.backends.aws.calls import call_aws
+from runner.concurrency import cancel_all
 from runner.progress import Progress
 from runner.remote.client import ClusterClient
 
@@ -62,9 +63,7 @@ class Service:
             try:
                 done, _ = await asyncio.wait([working, watching], return_when="FIRST_COMPLETED")
             finally:
-                working.cancel()
-                watching.cancel()
-                await asyncio.wait([working, watching])
+                await cancel_all([working, watching])
                 await client.close()
             for task in done:
                 task.result()

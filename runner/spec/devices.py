@@ -1,10 +1,8 @@
 """The vocabulary of a resource spec. Names and values are AutoDist's, where it has them."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from enum import Enum
-from typing import Literal, Self
+from typing import Self
 
 from infra.model.errors import BadInput
 
@@ -63,28 +61,3 @@ class DeviceSpec:
 
     def __repr__(self) -> str:
         return f"<DeviceSpec: {self}>"
-
-
-@dataclass(frozen=True)
-class SSHConfig:
-    username: str = ""
-    port: int = 22
-    python_venv: str = ""
-    """A shell command, such as `source ~/venv/bin/activate`."""
-    key_file: str = ""
-    env: Mapping[str, str] = field(default_factory=dict, repr=False)
-
-
-@dataclass(frozen=True)
-class Bandwidth:
-    gbps: float
-    """Gigabits per second, in one direction."""
-    source: str
-    """Where the figure comes from, in words."""
-    basis: Literal["nominal", "measured"] = "nominal"
-
-    def __float__(self) -> float:
-        return float(self.gbps)
-
-    def __str__(self) -> str:
-        return f"{self.gbps:,.4g} Gbit/s ({self.basis}: {self.source})"

@@ -1,10 +1,8 @@
 """Nominal speeds inside a node, from what `nvidia-smi` says or from the GPU's model."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 
-from runner.spec.devices import Bandwidth
+from runner.domain.hardware import Bandwidth, GpuLinks, pcie
 
 QUESTIONS = (
     "nvidia-smi topo -m",
@@ -12,9 +10,6 @@ QUESTIONS = (
     "nvidia-smi --query-gpu=index,pcie.link.gen.max,pcie.link.width.max --format=csv,noheader",
 )
 
-# Gbit/s of one lane, after line coding.
-_PCIE_LANE = {1: 2.0, 2: 4.0, 3: 7.877, 4: 15.754, 5: 31.508, 6: 60.5}
-_USUAL_NVLINK_GBPS = 200.0
 # EC2's name for a GPU → its PCIe generation, and its Gbit/s through NVSwitch where it has that.
 _MODELS = {
     "V100": (3, None),  # pairs differ, so only the node can tell
@@ -31,41 +26,13 @@ _MODELS = {
 }
 
 
-def _pcie(generation: int, lanes: int, source: str) -> Bandwidth:
-    return Bandwidth(round(_PCIE_LANE[generation] * lanes), f"PCIe {generation} x{lanes}, {source}")
-
-
-@dataclass(frozen=True)
-class GpuLinks:
-    usual_bus: Bandwidth = field(default_factory=lambda: _pcie(3, 16, "assumed"))
-    usual_peer: Bandwidth | None = None
-    buses: Mapping[int, Bandwidth] = field(default_factory=dict)
-    paths: Mapping[tuple[int, int], str] = field(default_factory=dict)
-    """As `nvidia-smi topo` writes them: `NV12`, `PIX`, `SYS`."""
-    nvlink_gbps: Mapping[int, float] = field(default_factory=dict)
-    """Of one link of each GPU."""
-
-    def to_cpu(self, gpu: int) -> Bandwidth:
-        return self.buses.get(gpu, self.usual_bus)
-
-    def between(self, a: int, b: int) -> Bandwidth:
-        path = self.paths.get((a, b))
-        if path and (bonded := re.fullmatch(r"NV(\d+)", path)):
-            each = min(self.nvlink_gbps.get(gpu, _USUAL_NVLINK_GBPS) for gpu in (a, b))
-            return Bandwidth(round(int(bonded[1]) * each), f"{path}, from nvidia-smi")
-        if not path and self.usual_peer:
-            return self.usual_peer
-        bus = min(self.to_cpu(a), self.to_cpu(b), key=float)
-        return Bandwidth(bus.gbps, f"{path} over {bus.source}") if path else bus
-
-
 def links_of_model(model: str) -> GpuLinks:
     if model not in _MODELS:
         return GpuLinks()
     generation, nvswitch = _MODELS[model]
     source = f"usual for {model}"
     peer = Bandwidth(nvswitch, f"NVSwitch, {source}") if nvswitch else None
-    return GpuLinks(_pcie(generation, 16, source), peer)
+    return GpuLinks(pcie(generation, 16, source), peer)
 
 
 def parse_nvidia_smi(text: str, known: GpuLinks) -> GpuLinks:
@@ -82,7 +49,7 @@ def parse_nvidia_smi(text: str, known: GpuLinks) -> GpuLinks:
         elif (match := re.match(r"\s*Link \d+: (\d+(?:\.\d+)?) GB/s", line)) and gpu is not None:
             speeds[gpu] = max(speeds.get(gpu, 0.0), float(match[1]) * 8)
         elif match := re.fullmatch(r"(\d+), ([1-6]), (\d+)", line.strip()):
-            buses[int(match[1])] = _pcie(int(match[2]), int(match[3]), "from nvidia-smi")
+            buses[int(match[1])] = pcie(int(match[2]), int(match[3]), "from nvidia-smi")
         elif words and re.fullmatch(r"GPU\d+", words[0]):
             if "X" in words:
                 row = zip(columns, words[1:], strict=False)

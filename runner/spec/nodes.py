@@ -1,37 +1,13 @@
 """One node's hardware, put together from whatever is known of it. Pure."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
+from runner.domain.hardware import UNKNOWN_NETWORK, Bandwidth, NodeSpec, SSHConfig
 from runner.domain.node import Node
 from runner.formats.host import Host
-from runner.spec.devices import Bandwidth, SSHConfig
-from runner.spec.gpu_links import GpuLinks, links_of_model
-
-UNKNOWN_NETWORK = Bandwidth(1, "AutoDist's default, for want of a figure")
-
-
-@dataclass(frozen=True)
-class NodeSpec:
-    name: str
-    address: str
-    host: str
-    """What its devices are named after: its address, or its name where nodes share one."""
-    pool: str = "hosts"
-    slots: int | None = None
-    gpus: tuple[int, ...] = ()
-    cpus: tuple[int, ...] = (0,)
-    devices_known: bool = True
-    """False for a hostfile's node that has not been probed."""
-    ssh_group: str | None = None
-    ssh: SSHConfig | None = None
-    network: Bandwidth = UNKNOWN_NETWORK
-    efa: Bandwidth | None = None
-    instance_type: str | None = None
-    zone: str | None = None
-    switches: tuple[str, ...] = ()
-    gpu_links: GpuLinks = field(default_factory=GpuLinks)
+from runner.spec.gpu_links import links_of_model
 
 
 def from_host(host: Host) -> NodeSpec:

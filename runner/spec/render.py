@@ -7,10 +7,8 @@ from typing import Any
 
 import yaml
 
-from runner.spec.devices import SSHConfig
-from runner.spec.gpu_links import GpuLinks
+from runner.domain.hardware import UNKNOWN_NETWORK, GpuLinks, NodeSpec, SSHConfig
 from runner.spec.measurements import Measurement
-from runner.spec.nodes import UNKNOWN_NETWORK, NodeSpec
 
 NODE_HEADINGS = ("NODE", "ADDRESS", "SLOTS", "GPUS", "SSH", "NETWORK", "GPU TO GPU", "SWITCH")
 MOST_COLUMNS = 16

@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import Any, Self
 
 from infra.model.errors import BadInput, suggest
+from runner.domain.hardware import Bandwidth, NodeSpec, SSHConfig
 from runner.formats.host_lists import read_hosts
 from runner.progress import Progress
 from runner.spec import render
-from runner.spec.devices import Bandwidth, Connectivity, DeviceSpec, DeviceType, SSHConfig
+from runner.spec.devices import Connectivity, DeviceSpec, DeviceType
 from runner.spec.measurements import Measurement, slow_nodes
-from runner.spec.nodes import NodeSpec, from_host
+from runner.spec.nodes import from_host
 
 Device = DeviceSpec | str
 """A device, its name, or a node's name or address, which stands for its CPU 0."""

@@ -3,43 +3,38 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from functools import partial
 
 from infra.model.errors import BadInput, ClusterError, MusterError
 from runner.backends.open import open_stack
+from runner.backends.provision import Cleanup
+from runner.backends.select import cleanup_for
+from runner.concurrency import gather_or_cancel
 from runner.domain.backend import Backend
-from runner.domain.status import on_aws
+from runner.domain.node import Node
+from runner.domain.results import Teardown
 from runner.domain.store import Store
+from runner.jobs.job_store import JobStore
 from runner.node.outputs.uploader import STATUS_EVERY
 from runner.node.paths import JobKeys
+from runner.node.protocol import Obstacle, Stop
 from runner.progress import Progress
 from runner.pulumi_cli import operations
-from runner.pulumi_cli.config import values_in
 from runner.pulumi_cli.operations import StackState
 from runner.pulumi_cli.project import PulumiProject, StackIsLocked
+from runner.remote.agent import AgentClient
 from runner.remote.client import ClusterClient
-from runner.remote.drain import drain, stop_jobs, undrain
-from runner.text import join_names
-
-if TYPE_CHECKING:
-    from runner.backends.aws.cleanup import AwsCleanup
-    from runner.backends.aws.inventory import Resource
+from runner.remote.drain import ANSWER_WITHIN, draining
+from runner.text import join_names, plural
 
 _TRIES = 3
-
-
-@dataclass
-class Teardown:
-    stack: str
-    store: str | None = None
-    """Where the results still are."""
-    stopped_jobs: list[str] = field(default_factory=list)
-    swept: "list[Resource]" = field(default_factory=list)
-    """What Pulumi had no record of, or could not delete."""
-    left: "list[Resource]" = field(default_factory=list)
+_FLUSHED_WITHIN = 300.0
+_FORCED: tuple[Obstacle, ...] = ("jobs", "unsent", "controller", "unreachable")
+_UNFORCED: tuple[Obstacle, ...] = ("controller", "unreachable")
+"""The store is asked about the jobs of nodes that do not answer."""
 
 
 class LeftBehind(ClusterError):
@@ -52,28 +47,29 @@ class LeftBehind(ClusterError):
 
 
 async def tear_down(
-    project: PulumiProject, stack: str, force: bool, progress: Progress
+    project: PulumiProject, name: str | None, force: bool, progress: Progress
 ) -> Teardown:
+    stack = await asyncio.to_thread(project.named, name)
     state, result = await asyncio.to_thread(StackState.read, project, stack), Teardown(stack)
     if state.protected:
         raise BadInput(
             f"Stack '{stack}' has protected resources: {join_names(state.protected)}.",
             f"Run `pulumi state unprotect --all --stack {stack}` if they are to go.",
         )
-    remains = await _remains(project, stack, state, progress)
+    cleanup = await asyncio.to_thread(cleanup_for, project, stack, state, progress)
     backend = await asyncio.to_thread(open_stack, stack, project.root) if state.cluster else None
     failure = None
-    async with _without_jobs(backend, force, progress, result):
+    async with _without_jobs(backend, cleanup, force, progress, result):
         pulumi = _Pulumi(project, stack, force, progress)
         # What Pulumi does not know of would keep its deletions waiting for many minutes.
         in_doubt = state.interrupted
         with suppress(MusterError):  # a refused look is no reason to keep machines
-            in_doubt = in_doubt or bool(remains and await remains.unrecorded(state))
+            in_doubt = in_doubt or bool(await cleanup.unrecorded(state))
         for _ in range(_TRIES):
             try:
                 if in_doubt:
-                    await pulumi.clear_up(remains)
-                if remains and remains.is_stuck:
+                    await pulumi.recover(cleanup)
+                if cleanup.left:
                     break
                 await pulumi.run("destroy")
                 failure = None
@@ -83,17 +79,12 @@ async def tear_down(
             except ClusterError as error:
                 progress.note(error.message)
                 failure, in_doubt = error, True
-        if remains:
-            await remains.finish()
-            result.swept, result.left = remains.swept, list(remains.left)
-            if remains.left:
-                lines = [f"  {resource}: {why}" for resource, why in remains.left.items()]
-                raise LeftBehind(result, lines)
+        await cleanup.finish(None if failure else backend)
+        result.swept, result.left = cleanup.swept, list(cleanup.left)
+        if cleanup.left:
+            raise LeftBehind(result, [f"  {each}: {why}" for each, why in cleanup.left.items()])
         if failure:
             raise ClusterError(failure.message, f"Run `down --stack {stack}` again.")
-    if backend and not remains:
-        for job_id in backend.store.folders("jobs/"):
-            backend.vault.forget(job_id, backend.identity)
     return result
 
 
@@ -111,7 +102,7 @@ class _Pulumi:
             await operations.break_lock(self.project, self.stack, locked, self.force, self.progress)
             await operations.operate(self.project, self.stack, self.progress, *words)
 
-    async def clear_up(self, remains: "AwsCleanup | None") -> None:
+    async def recover(self, cleanup: Cleanup) -> None:
         """The first refresh takes the lock, which shows that no `up` is still at work."""
         try:
             await self.run("refresh", "--clear-pending-creates")
@@ -119,71 +110,80 @@ class _Pulumi:
             raise
         except ClusterError as error:  # a broken state must not keep machines billing
             self.progress.note(error.message)
-        if remains:
-            await remains.sweep(await asyncio.to_thread(StackState.read, self.project, self.stack))
+        if await cleanup.sweep(await asyncio.to_thread(StackState.read, self.project, self.stack)):
             await self.run("refresh", "--clear-pending-creates")
-
-
-async def _remains(
-    project: PulumiProject, stack: str, state: StackState, progress: Progress
-) -> "AwsCleanup | None":
-    """None for a local stack. A config that no longer parses does not stand in the way."""
-    values, file = {}, project.stack_file(stack)
-    with suppress(BadInput):
-        values = values_in(file)
-    if state.cluster or state.ids:
-        on_this_machine = not any(each["type"].startswith("aws:") for each in state.resources)
-    else:
-        on_this_machine = not values or str(values.get("muster:backend")).lower() == "local"
-    if on_this_machine and not state.home:
-        return None
-    from runner.backends.aws.cleanup import AwsCleanup
-
-    return await asyncio.to_thread(AwsCleanup, project.name, stack, state, values, progress)
 
 
 @asynccontextmanager
 async def _without_jobs(
-    backend: Backend | None, force: bool, progress: Progress, result: Teardown
+    backend: Backend | None, cleanup: Cleanup, force: bool, progress: Progress, result: Teardown
 ) -> AsyncIterator[None]:
     """No job runs or starts inside. If the block fails, nodes take jobs again."""
     if backend is None:
         yield
         return
-    result.store, client, nodes = backend.store.url, ClusterClient(backend, progress), []
+    result.store, nodes = backend.store.url, await cleanup.nodes(backend)
+    async with (
+        ClusterClient(backend, progress) as client,
+        draining(client, nodes, _FORCED if force else _UNFORCED) as drain,
+    ):
+        jobs = sorted({job for jobs in drain.busy.values() for job in jobs})
+        if drain.unreachable and not (force or jobs):
+            jobs = await asyncio.to_thread(_jobs_that_report, backend.store)
+        if jobs and not force:
+            raise ClusterError(
+                f"Jobs are running on {backend.name}: {join_names(jobs)}.",
+                f"Wait for them, or run `down --force {backend.flags}`, which stops them and "
+                "keeps their results.",
+            )
+        if drain.kept:
+            raise drain.refusal(f"Taking {backend.name} down would lose results:", "down --force")
+        for name, why in list(drain.unreachable.items())[:6]:
+            progress.warn(f"{name} could not be asked about its jobs: {why}")
+        if drain.busy:
+            await _stop_jobs(client, [node for node in nodes if node.name in drain.busy])
+            result.stopped_jobs = jobs
+        yield
+        drain.mark_removed()
+
+
+async def _stop_jobs(client: ClusterClient, nodes: Sequence[Node]) -> None:
+    """Stops every job on nodes that were drained by force, and waits for their results to leave."""
+    event = Stop(
+        event="stop", cause="shutdown", text="The stack was taken down with `down --force`."
+    )
+    give_up = time.monotonic() + _FLUSHED_WITHIN
+
+    async def stop_all(agent: AgentClient, told: set[tuple[str, int]]) -> bool:
+        for claim in (claims := (await agent.occupancy())["claims"]):
+            attempt = claim["job_id"], claim["attempt"]
+            if claim["lease_until"] is not None:
+                await agent.release(*attempt)
+            elif attempt not in told and await agent.send_event(*attempt, event):
+                told.add(attempt)
+                # Or whoever follows it would grow the pool again to restart it.
+                await JobStore(client.backend.store, claim["job_id"]).ask_to_cancel()
+        return not claims
+
+    async def emptied(node: Node) -> bool:
+        request = partial(stop_all, told=set())
+        with suppress(MusterError):
+            while time.monotonic() < give_up:
+                if await client.call_once(node, ANSWER_WITHIN, request):
+                    return True
+                await asyncio.sleep(0.25)
+        return False
+
+    client.progress.waiting(f"Stopping the jobs on {plural(len(nodes), 'node')}")
     try:
-        nodes = await backend.nodes()
-    except MusterError:
-        if on_aws(backend):  # a local stack whose folder is lost has no nodes
-            raise
-    try:
-        drained = await drain(client, nodes, force)
-        marked = [node for node in nodes if node.name not in drained.silent]
-        try:
-            jobs = drained.jobs
-            if drained.silent and not (force or jobs):
-                jobs = await asyncio.to_thread(jobs_that_report, backend.store)
-            if jobs and not force:
-                raise ClusterError(
-                    f"Jobs are running on {backend.name}: {join_names(jobs)}.",
-                    f"Wait for them, or run `down --force {backend.flags}`, which stops them and "
-                    "keeps their results.",
-                )
-            for name, why in list(drained.silent.items())[:6]:
-                progress.warn(f"{name} could not be asked about its jobs: {why}")
-            if drained.busy:
-                busy = [node for node in nodes if node.name in drained.busy]
-                await stop_jobs(client, busy, "The stack was taken down with `down --force`.")
-                result.stopped_jobs = jobs
-            yield
-        except BaseException:
-            await undrain(client, marked)
-            raise
+        done = await gather_or_cancel(map(emptied, nodes))
     finally:
-        await client.close()
+        client.progress.waiting(None)
+    if late := [node.name for node, empty in zip(nodes, done, strict=True) if not empty]:
+        client.progress.warn(f"The last results of {join_names(late)} may not be in the store.")
 
 
-def jobs_that_report(store: Store) -> list[str]:
+def _jobs_that_report(store: Store) -> list[str]:
     """Those with a node that has lately told the store that it is not done."""
     lately = time.time() - 4 * STATUS_EVERY
     return [

@@ -1,32 +1,28 @@
 """`up`: Pulumi's, and then nodes that have booted."""
 
 import asyncio
-from collections.abc import AsyncIterator, Collection, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from infra.model.config import StackConfig
-from infra.model.errors import BadInput, ClusterError
-from runner.backends.open import open_stack
-from runner.domain.backend import Backend, StackBackend
+from infra.model.errors import BadInput
+from runner.backends.provision import Provisioner
+from runner.backends.select import provisioner_for
+from runner.domain.backend import Backend
+from runner.domain.node import Node
 from runner.progress import Progress
-from runner.pulumi_cli import operations
 from runner.pulumi_cli.config import Config, StackSettings, write_config
 from runner.pulumi_cli.operations import StackState
 from runner.pulumi_cli.project import PulumiProject
 from runner.remote.client import ClusterClient
-from runner.remote.drain import drain, undrain
+from runner.remote.drain import BY_REQUEST, draining
+from runner.stack.access import Span, seconds_in
 from runner.stack.down import tear_down
 from runner.stack.scale import shrink
-from runner.text import join_names
-
-if TYPE_CHECKING:
-    from runner.backends.aws.provision import Hunt
 
 
 @dataclass
-class Up:
+class StackUp:
     project: PulumiProject
     stack: str
     progress: Progress
@@ -35,7 +31,15 @@ class Up:
     _created: bool = field(default=False, init=False)
     _file_before: bytes | None = field(default=None, init=False)
 
-    async def run(self, config: Config | None, wait: float | None) -> Backend:
+    async def run(self, config: Config | None, wait: Span | None) -> Backend:
+        """Brings the stack up. If that fails or is interrupted, an ephemeral one is destroyed."""
+        try:
+            return await self._run(config, None if wait is None else seconds_in(wait))
+        except BaseException:
+            await self.undo()
+            raise
+
+    async def _run(self, config: Config | None, wait: float | None) -> Backend:
         """All that can be refused is refused before the stack or its file is touched."""
         project, stack = self.project, self.stack
         chosen = await asyncio.to_thread(StackSettings.of_stack, project, stack, config)
@@ -50,13 +54,9 @@ class Up:
                 f"backend: stack '{stack}' is up on {state.cluster.get('backend')}.",
                 f"Run `down --stack {stack}` before changing it.",
             )
-        hunt: Hunt | None = None
-        if chosen.config.backend == "aws":
-            from runner.backends.aws import provision
-            from runner.backends.aws import provision as hunting
+        provisioner = provisioner_for(chosen, project.name, stack, state)
+        await provisioner.plan()
 
-            aws = provision.AwsStack(chosen, project.name, stack, state)
-            hunt = hunting.Hunt(self, aws, await aws.plan(), wait)
         file = project.stack_file(stack)
         self._file_before, self._begun = file.read_bytes() if file.exists() else None, True
         if config is not None:
@@ -64,70 +64,22 @@ class Up:
         if state is None:
             self._created = True
             project.create_stack(stack)  # on this thread, so that `undo` cannot overtake it
-        before = await self.open() if state and state.cluster else None
-        async with self._making_room(before, chosen.config, hunt.group_names if hunt else ()):
-            if hunt:
-                return await hunt.run(before)
-            await self.pulumi_up()
-        backend = await self.open()
-        for name, pool in backend.pools.items():
-            await backend.acquire(name, pool.nodes, self.progress)
-        await self.booted(backend)
-        return backend
-
-    async def pulumi_up(self, env: Mapping[str, str] | None = None) -> None:
-        await operations.operate(self.project, self.stack, self.progress, "up", env=env)
-
-    async def open(self) -> Backend:
-        return await asyncio.to_thread(open_stack, self.stack, self.project.root)
-
-    @asynccontextmanager
-    async def client(self, backend: Backend) -> AsyncIterator[ClusterClient]:
-        client = ClusterClient(backend, self.progress)
-        try:
-            yield client
-        finally:
-            await client.close()
-
-    async def booted(self, backend: Backend) -> None:
-        async with self.client(backend) as client:
-            await client.ready(await backend.nodes())
-
-    @asynccontextmanager
-    async def _making_room(
-        self, backend: Backend | None, config: StackConfig, groups: Collection[str]
-    ) -> AsyncIterator[None]:
-        """Pulumi and AWS know nothing of jobs, so the nodes that an edit costs are chosen here."""
-        if not isinstance(backend, StackBackend):
-            yield
-            return
-        async with self.client(backend) as client:
-            doomed = [
-                node
-                for node in await backend.nodes()
-                if node.pool not in config.pools
-                or (node.group and node.group not in groups)
-                or (config.pools[node.pool].provision == "asg")
-                != backend.pools[node.pool].resizable
-            ]
-            drained = await drain(client, doomed)
-            try:
-                if drained.busy:
-                    raise ClusterError(
-                        f"The new config removes {join_names(list(drained.busy))}, where jobs run: "
-                        f"{join_names(drained.jobs)}.",
-                        f"Wait for them, or `cancel {backend.flags} JOB`.",
+        async with AsyncExitStack() as removal:
+            drain = None
+            if state and state.cluster:
+                before = ClusterClient(await provisioner.open(project), self.progress)
+                client = await removal.enter_async_context(before)
+                doomed = await _removed_by(chosen.config, provisioner, client.backend)
+                drain = await removal.enter_async_context(draining(client, doomed, BY_REQUEST))
+                if drain.kept:
+                    raise drain.refusal(
+                        "The new config removes nodes that are in use:", "scale --force"
                     )
-                sizes, staying = await backend.sizes(), backend.pools.keys() & config.pools.keys()
-                for name in sorted(staying - {node.pool for node in doomed}):
-                    old, new = backend.pools[name], config.pools[name]
-                    size = max(new.maximum if new.nodes == old.nodes else new.nodes, old.min_nodes)
-                    if old.resizable and size < sizes[name]:
-                        await shrink(client, name, size)
-                yield
-            except BaseException:
-                await undrain(client, drained.idle)
-                raise
+                await _shrink_pools(client, chosen.config, {node.pool for node in doomed})
+            backend = await provisioner.provision(project, wait, self.progress, self.ephemeral)
+            if drain:
+                drain.mark_removed()
+        return backend
 
     async def undo(self) -> None:
         """Destroys an ephemeral stack, and leaves the project as it was found."""
@@ -143,3 +95,26 @@ class Up:
             file.unlink(missing_ok=True)
         else:
             file.write_bytes(self._file_before)
+
+
+async def _removed_by(
+    config: StackConfig, provisioner: Provisioner, backend: Backend
+) -> list[Node]:
+    """The nodes that an edit costs. Pulumi and AWS know nothing of jobs, so we must ask them."""
+    return [
+        node
+        for node in await backend.nodes()
+        if node.pool not in config.pools
+        or not provisioner.keeps(node)
+        or (config.pools[node.pool].provision == "asg") != backend.pools[node.pool].resizable
+    ]
+
+
+async def _shrink_pools(client: ClusterClient, config: StackConfig, going: set[str]) -> None:
+    """Lowers the pools that the config makes smaller, or AWS would choose which nodes go."""
+    pools, sizes = client.backend.pools, await client.backend.sizes()
+    for name in sorted(pools.keys() & config.pools.keys() - going):
+        old, new = pools[name], config.pools[name]
+        size = max(new.maximum if new.nodes == old.nodes else new.nodes, old.min_nodes)
+        if old.resizable and size < sizes[name]:
+            await shrink(client, name, size)

@@ -2,16 +2,45 @@
 
 import os
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from infra.model.paths import muster_home
-from runner.domain.store import Store, StoreError
+from runner.domain.store import NotStored, Store, StoreError, read_versioned
 from runner.node import disk
 from runner.node.outputs.folder_store import FolderObjects
 
+T = TypeVar("T")
+P = ParamSpec("P")
+
+
+def _explained(
+    method: Callable[Concatenate[Any, P], T],
+) -> Callable[Concatenate["FolderStore", P], T]:
+    """Raises `StoreError` in place of `OSError`, as the store on S3 does."""
+
+    def call(self: "FolderStore", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return method(self, *args, **kwargs)
+        except OSError as error:
+            raise StoreError(
+                f"Cannot use the store {self.url}: {error.strerror}.",
+                "Check the folder's permissions and free space.",
+            ) from None
+
+    return call
+
 
 class FolderStore(FolderObjects):
+    """A store that is a folder on this machine."""
+
+    get = _explained(FolderObjects.get)
+    put = _explained(FolderObjects.put)
+    delete = _explained(FolderObjects.delete)
+    upload = _explained(FolderObjects.upload)
+
     def __init__(self, root: Path) -> None:
         super().__init__(root)
         self.url = str(root)
@@ -26,6 +55,7 @@ class FolderStore(FolderObjects):
             ) from None
         return ""
 
+    @_explained
     def create(self, key: str, data: bytes) -> bool:
         path = self.path(key)
         draft = path.with_name(disk.ASIDE + os.urandom(8).hex())
@@ -39,11 +69,21 @@ class FolderStore(FolderObjects):
             disk.remove(draft)
         return True
 
+    @_explained
     def folders(self, prefix: str) -> list[str]:
         with suppress(FileNotFoundError):
             return sorted(entry.name for entry in os.scandir(self.path(prefix)) if entry.is_dir())
         return []
 
+    def download(self, key: str, path: Path, size: int) -> None:
+        try:
+            super().download(key, path, size)
+        except FileNotFoundError:
+            if self.path(key).exists():
+                raise
+            raise NotStored(f"There is no {key} in the store {self.url}.") from None
+
+    @_explained
     def copy(self, key: str, source: Store, source_key: str) -> None:
         with disk.aside(self.path(key)) as temporary:
             if isinstance(source, FolderStore):
@@ -51,6 +91,7 @@ class FolderStore(FolderObjects):
                     return os.link(source.path(source_key), temporary)  # objects never change
             source.download(source_key, temporary, 0)
 
+    @_explained
     def delete_all(self, prefix: str) -> None:
         with suppress(FileNotFoundError):
             shutil.rmtree(self.path(prefix))
@@ -78,7 +119,9 @@ class FileVault:
         self._path(job_id).chmod(0o600)
 
     def read(self, job_id: str) -> dict[str, str]:
-        return dict((disk.read_json(self._path(job_id)) or {}).get("secrets", {}))
+        if not (path := self._path(job_id)).exists():
+            return {}
+        return read_versioned(path.read_bytes(), str(path), lambda fields: dict(fields["secrets"]))
 
     def forget(self, job_id: str, cluster: str | None = None) -> None:
         disk.remove(self._path(job_id))

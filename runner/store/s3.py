@@ -2,9 +2,9 @@
 
 import builtins
 import tempfile
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, Self
 
@@ -20,8 +20,9 @@ from botocore.exceptions import ConnectionError as NoConnection
 
 from infra.aws.account import Account, error_code
 from infra.model.paths import default_bucket
-from runner.domain.store import Store, StoreError, StoreOutage
+from runner.domain.store import NotStored, Store, StoreError, StoreOutage
 from runner.node.outputs.folder_store import ObjectInfo
+from runner.retry import retry
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -109,10 +110,8 @@ class S3Store:
             return self._client.get_object(**self._at, Key=self._prefix + key)["Body"].read()
 
         with self._explained(ignoring=("NoSuchKey", "NoSuchBucket")):
-            for _ in range(2):  # boto3's own retries end where the body begins
-                with suppress(*_BROKE_OFF):
-                    return read()
-            return read()
+            # boto3's own retries end where the body begins.
+            return retry(read, (0, 0), lambda error: isinstance(error, _BROKE_OFF))
         return None
 
     def put(self, key: str, data: bytes) -> None:
@@ -120,14 +119,12 @@ class S3Store:
             self._client.put_object(**self._at, Key=self._prefix + key, Body=data)
 
     def create(self, key: str, data: bytes) -> bool:
-        with self._explained(ignoring=("PreconditionFailed",)):
-            for _ in range(20):
-                with self._explained(ignoring=("ConditionalRequestConflict",), translate=False):
-                    self._client.put_object(
-                        **self._at, Key=self._prefix + key, Body=data, IfNoneMatch="*"
-                    )
-                    return True
-                time.sleep(0.2)  # another writer is in the middle of it, and may yet fail
+        request = {**self._at, "Key": self._prefix + key, "Body": data, "IfNoneMatch": "*"}
+        conflict = "ConditionalRequestConflict"  # another writer is at it, and may yet fail
+        with self._explained(ignoring=("PreconditionFailed", conflict)):
+            put = partial(self._client.put_object, **request)
+            retry(put, [0.2] * 19, lambda error: error_code(error) == conflict)
+            return True
         # A retry after a lost reply is refused by our own first try.
         return self.get(key) == data
 
@@ -160,7 +157,7 @@ class S3Store:
             self._client.upload_fileobj(file, self._bucket, self._prefix + key, dict(self._owned))
 
     def download(self, key: str, path: Path, size: int) -> None:
-        with self._explained():
+        with self._explained(key=key):
             self._client.download_file(
                 self._bucket, self._prefix + key, str(path), dict(self._owned)
             )
@@ -168,7 +165,7 @@ class S3Store:
     def copy(self, key: str, source: Store, source_key: str) -> None:
         if isinstance(source, S3Store):
             origin: Any = {"Bucket": source._bucket, "Key": source._prefix + source_key}
-            with self._explained():
+            with self._explained(key=source_key):
                 self._client.copy(
                     origin,
                     self._bucket,
@@ -193,14 +190,14 @@ class S3Store:
             yield from paginator.paginate(**self._at, Prefix=self._prefix + prefix, **options)
 
     @contextmanager
-    def _explained(self, ignoring: tuple[str, ...] = (), translate: bool = True) -> Iterator[None]:
+    def _explained(self, ignoring: tuple[str, ...] = (), key: str = "") -> Iterator[None]:
         try:
             yield
         except (BotoCoreError, ClientError, RetriesExceededError) as error:
             if isinstance(error, ClientError) and error_code(error) in ignoring:
                 return
-            if not translate:
-                raise
+            if isinstance(error, ClientError) and error_code(error) in ("404", "NoSuchKey") and key:
+                raise NotStored(f"There is no {key} in the store {self.url}.") from None
             owner = f", that account {self._owner} owns the bucket" if self._owner else ""
             unanswered = isinstance(error, (NoConnection, HTTPClientError, *_BROKE_OFF))
             raise (StoreOutage if unanswered else StoreError)(

@@ -13,7 +13,7 @@ import yaml
 from infra.model.config import from_pulumi
 from infra.model.job import Container, Git, JobSettings, LauncherName
 from runner import Job, ResourceSpec
-from runner.domain.records import Failure, Verdict
+from runner.domain.outcome import Failure, Verdict
 from runner.jobs.verdict import may_restart
 from runner.node.protocol import Cause
 from tests.docs import manual

@@ -98,7 +98,7 @@ def test_a_node_that_never_ran_a_job_leaves_after_its_timeout_and_is_not_replace
     assert (stack.asked_for("queued"), len(stack.nodes("queued"))) == (2, 2)
     assert watched.node.id not in stack.ids()
     assert watched.node.connections() == 0
-    assert claims.claim(watched.dir.attempt("late", 0), 1, 1, [])["draining"]
+    assert claims.claim(watched.dir.attempt("late", 0), 1, 1, []) == []
 
 
 def test_whatever_makes_a_node_busy_starts_its_timeout_again(stack):
@@ -158,7 +158,7 @@ def test_min_nodes_stay_and_still_take_jobs(stack, pool):
     assert kept.look().startswith("staying")
     assert not (kept.claims / "leave").exists()
     assert (stack.ids(pool), stack.asked_for(pool)) == ({kept.node.id}, 1)
-    assert "claim" in claims.claim(kept.dir.attempt("job", 0), 1, 1, [])
+    assert claims.claim(kept.dir.attempt("job", 0), 1, 1, [])["slots"] == [0]
 
 
 def test_a_node_with_no_timeout_goes_only_when_told_and_outlasts_a_failing_aws(stack):

@@ -9,20 +9,20 @@ from pathlib import Path
 import pytest
 
 from runner import BadInput, Job
-from runner.remote.agent import AgentClient
+from runner.node import protocol
 from tests.e2e.drills import await_text, lines_of
 
 pytestmark = pytest.mark.slow
 
 
 def test_only_changes_are_sent_and_only_to_one_node(drill, monkeypatch):
-    sent, fetch = [], AgentClient.fetch
+    sent, encode = [], protocol.encode
 
-    async def counting(agent, name, payload=b"", /, **arguments):
+    def counting(message, payload=b""):
         sent.append(len(payload))
-        return await fetch(agent, name, payload, **arguments)
+        return encode(message, payload)
 
-    monkeypatch.setattr(AgentClient, "fetch", counting)
+    monkeypatch.setattr(protocol, "encode", counting)
     (drill.workdir / "data").write_bytes(os.urandom(3_000_000))
     (drill.workdir / "tool").write_text("#!/bin/sh\ncat link; wc -c <data\n")
     (drill.workdir / "tool").chmod(0o755)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from botocore.exceptions import ClientError
@@ -10,6 +11,7 @@ from botocore.exceptions import ClientError
 from infra.aws.account import Account, error_code, filters
 from infra.model.outputs import TAG_CLUSTER, TAG_POOL
 from runner.backends.aws.sizing import Activity, ScalingGroup
+from runner.retry import retry
 
 _BUSY = ("ScalingActivityInProgress", "ResourceContention")
 _PROTECTED_PER_CALL = 50
@@ -75,14 +77,8 @@ def _activity(described: Mapping[str, Any]) -> Activity:
 
 
 def _call(account: Account, operation: str, **request: Any) -> None:
-    for pause in (1, 2, 4, 8, 15, 30, None):
-        try:
-            getattr(account.client("autoscaling"), operation)(**request)
-            return
-        except ClientError as error:
-            if pause is None or not error_code(error).startswith(_BUSY):
-                raise
-            time.sleep(pause)
+    call = partial(getattr(account.client("autoscaling"), operation), **request)
+    retry(call, (1, 2, 4, 8, 15, 30), lambda error: error_code(error).startswith(_BUSY))
 
 
 def _accepted(account: Account, operation: str, **request: Any) -> bool:

@@ -4,22 +4,31 @@ import asyncio
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from infra.aws import state
 from infra.aws.account import Account
-from infra.model.errors import ClusterError
+from infra.aws.limits import describe_types
+from infra.aws.schedules import admit, postpone
+from infra.model.errors import BadInput, ClusterError
 from infra.model.outputs import TAG_CLUSTER, TAG_POOL, ClusterOutput
 from runner.backends.aws import host_keys
-from runner.backends.aws.calls import call_aws
+from runner.backends.aws.calls import call_aws, call_aws_shielded
 from runner.backends.aws.capacity import Capacity
 from runner.backends.aws.instances import GATEWAY, InstanceListing, node_name, sample_node
+from runner.backends.aws.status import report
 from runner.backends.aws.topology import switches_above
-from runner.domain.backend import Login, NodeNotReady, StackBackend
+from runner.backends.stack import StackBackend
+from runner.domain.backend import Login
+from runner.domain.errors import NodeNotReady
+from runner.domain.hardware import NodeSpec
 from runner.domain.node import Node
+from runner.domain.results import Allowed
+from runner.domain.status import Status
 from runner.node.protocol import AwsSettings, Cause
 from runner.progress import Progress
 from runner.remote.errors import Unreachable
+from runner.spec.nodes import from_node
 from runner.store.s3 import S3Store
 from runner.store.ssm_vault import SsmVault
 
@@ -37,9 +46,9 @@ class AwsBackend(StackBackend):
         self.account = Account.signed_in(self.aws.region, self.aws.profile, self.aws.account)
         self.store = S3Store.on(self.account, output.store)
         self.vault = SsmVault(self.account.client("ssm"), output.creation_id)
-        self.capacity = Capacity(self)
-        self.ended: set[str] = set()
-        """Instances that we ended, which EC2 goes on calling `running` for a while."""
+        self.capacity = Capacity(self, self.account)
+        self.region = self.aws.region
+        self.has_controller_host = self.aws.access == "gateway" or bool(self.head)
         self._switches: dict[str, tuple[str, ...]] = {}
         self._host_keys: dict[str, tuple[str, ...]] = {}
         self._reading_keys = asyncio.Semaphore(_KEYS_AT_ONCE)
@@ -68,7 +77,7 @@ class AwsBackend(StackBackend):
         live = [
             node
             for node in (await self.listing()).nodes.values()
-            if node.state != "leaving" and node.instance_id not in self.ended
+            if node.state != "leaving" and node.instance_id not in self.capacity.ended
         ]
         # Only machines with EFA have a topology, and two have no order to choose.
         placed = [node for node in live if node.efa_interfaces and node.state == "running"]
@@ -77,27 +86,24 @@ class AwsBackend(StackBackend):
             self._switches |= await asyncio.to_thread(switches_above, ec2, new)
         return [replace(n, switches=self._switches.get(n.instance_id or "", ())) for n in live]
 
-    async def stop_asking(self, pool: str) -> None:
-        await self.capacity.trim(pool, self.pools[pool].min_nodes)
+    async def cancel_pending(self, pool: str, size: int) -> None:
+        await self.capacity.trim(pool, size)
 
     async def sizes(self) -> dict[str, int]:
         return await self.capacity.sizes()
 
     async def acquire(
-        self, pool: str, count: int, progress: Progress, without: Collection[str] = ()
+        self,
+        pool: str,
+        count: int,
+        progress: Progress,
+        without: Collection[str] = (),
+        wait: float | None = None,
     ) -> list[Node]:
-        return await self.capacity.acquire(pool, count, progress, without)
+        return await self.capacity.acquire(pool, count, progress, without, wait)
 
     async def remove(self, nodes: Sequence[Node], *, replace: bool = False) -> list[Node]:
         return await self.capacity.remove(nodes, replace)
-
-    async def fleet_reason(self, pool: str) -> str | None:
-        """Why the pool's fleet got no nodes, if it got none."""
-        fleet_id = self.output.pools[pool].fleet_id or ""
-        try:
-            return " ".join(await call_aws(state.fleet_errors, self.account, fleet_id)) or None
-        except ClusterError:  # AWS forgets a fleet some hours after its last instance
-            return None
 
     async def login(self, node: Node) -> Login:
         listing = await self.listing(no_older_than=3)
@@ -161,7 +167,7 @@ class AwsBackend(StackBackend):
         fix = f"If your address has changed, run `allow {self.flags}`.\n" if timed_out else ""
         return fix + (f"The end of its boot log:\n{tail}" if tail else "Its boot log is empty.")
 
-    async def aws_for(self, node: Node) -> AwsSettings:
+    async def aws_settings(self, node: Node) -> AwsSettings:
         self._store_region = self._store_region or await asyncio.to_thread(self.store.prepare)
         return AwsSettings(
             region=self.aws.region,
@@ -174,3 +180,59 @@ class AwsBackend(StackBackend):
 
     async def deadline(self) -> datetime | None:
         return await call_aws(state.read_deadline, self.account, self.aws.deadline_parameter)
+
+    async def status(self, progress: Progress) -> Status:
+        return await report(self, self.capacity, self.listing(), progress)
+
+    async def hardware(self, nodes: Sequence[Node], progress: Progress) -> list[NodeSpec]:
+        names, types = sorted({node.instance_type or "" for node in nodes}), {}
+        try:
+            described = await call_aws(describe_types, self.account, names)
+            types = {each["InstanceType"]: each for each in described}
+        except ClusterError as error:
+            progress.warn(f"Network speeds are unknown: {error.message}")
+        return [from_node(node, types.get(node.instance_type)) for node in nodes]
+
+    async def extend(self, by: timedelta) -> datetime:
+        await self.capacity.check_deadline()
+        if (deadline := await self.deadline()) is None:
+            raise BadInput(
+                f"There is no deadline on {self.name}.", f"Set `ttl`, and run `up {self.flags}`."
+            )
+        await call_aws_shielded(postpone, self.account, self.aws, deadline + by)
+        return deadline + by
+
+    async def allow(self, cidr: str | None, until: datetime, progress: Progress) -> Allowed:
+        from infra.aws.lookups import caller_address
+
+        if cidr is None and self.aws.access != "private":
+            cidr = await asyncio.to_thread(caller_address)
+        if cidr is None:
+            raise BadInput(
+                "The address that your SSH comes from could not be found.",
+                f"Give it, as in `allow {self.flags} 203.0.113.7`.",
+            )
+        if cidr.endswith("/0"):
+            progress.warn("This opens SSH to the whole internet.")
+        rule = (self.output.ssh_port, cidr, until)
+        return Allowed(cidr, await call_aws_shielded(admit, self.account, self.aws, *rule))
+
+    async def controller_host(self) -> Node:
+        if not self.has_controller_host:
+            raise BadInput(
+                f"There is neither a gateway nor a head in {self.name} to run the controller on.",
+                f"Name a small pool as `head` and run `up {self.flags}`, or run "
+                f"`controller {self.flags}` on a machine that stays on.",
+            )
+        if self.aws.access == "gateway":
+            node, what = (await self.listing()).gateway, "gateway"
+        else:
+            heads = (each for each in await self.nodes() if each.pool == self.head)
+            node, what = next(heads, None), f"head (pool '{self.head}')"
+        if node is None or node.state == "leaving":
+            await self.capacity.check_deadline()
+            raise ClusterError(
+                f"The {what} of {self.name} is not running, so the controller has no machine.",
+                f"Run `up {self.flags}`.",
+            )
+        return node

@@ -5,23 +5,22 @@ import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
 
+from infra.aws import state
+from infra.aws.account import Account
 from infra.model.errors import BadInput, ClusterError, MusterError
 from infra.model.pinned import format_deadline
 from runner.backends.aws import autoscaling, sizing
 from runner.backends.aws.calls import call_aws, call_aws_shielded
 from runner.backends.aws.scale_requests import ScaleRequest, ScaleRequests
 from runner.backends.aws.sizing import ScalingGroup
-from runner.domain.backend import NoCapacity
+from runner.backends.stack import StackBackend
+from runner.domain.errors import NoCapacity
 from runner.domain.node import Node
 from runner.progress import Progress
 from runner.remote.client import ClusterClient
-from runner.remote.drain import drain
+from runner.remote.drain import NEW_NODES, draining
 from runner.text import join_names, plural
-
-if TYPE_CHECKING:
-    from runner.backends.aws.backend import AwsBackend
 
 GRANT_TIMEOUT = 600.0
 """Seconds to wait for nodes that AWS neither launches nor refuses."""
@@ -32,13 +31,15 @@ def poll_interval(waited: float) -> float:
 
 
 class Capacity:
-    def __init__(self, backend: "AwsBackend") -> None:
+    def __init__(self, backend: StackBackend, account: Account) -> None:
+        self.account = account
+        self.ended: set[str] = set()
+        """Instances that we ended, which EC2 goes on calling `running` for a while."""
         self._backend = backend
-        self._account = backend.account
         self._pools = backend.output.pools
 
     async def sizes(self) -> dict[str, int]:
-        live = await call_aws(autoscaling.describe, self._account, self._backend.identity)
+        live = await call_aws(autoscaling.describe, self.account, self._backend.identity)
         return {
             name: pool.nodes
             if pool.fleet_id
@@ -48,7 +49,7 @@ class Capacity:
 
     async def groups(self, pool: str) -> list[ScalingGroup]:
         """In the order in which to fill them."""
-        live = await call_aws(autoscaling.describe, self._account, self._backend.identity, pool)
+        live = await call_aws(autoscaling.describe, self.account, self._backend.identity, pool)
         names = [group.name for group in self._pools[pool].groups]
         if not live.keys() >= set(names):
             await self.check_deadline()
@@ -79,7 +80,7 @@ class Capacity:
         without: Collection[str] = (),
         wait: float | None = None,
     ) -> list[Node]:
-        """As `Source.acquire`. With `wait` it outlasts AWS's refusals for that many seconds."""
+        """As `Backend.acquire`. With `wait` it outlasts AWS's refusals for that many seconds."""
         await self.check_deadline()
         if self._pools[pool].fleet_id:
             await self._check_fleet(pool, count, without)
@@ -138,7 +139,7 @@ class Capacity:
             await call_aws_shielded(requests.renew, size)
             fresh: list[str] = []
             for group in (each for each in found if each.unfilled):
-                history = await call_aws(autoscaling.activities, self._account, group.name)
+                history = await call_aws(autoscaling.activities, self.account, group.name)
                 fresh = sizing.failures(history, old)
                 # What stopped the group last is news too, if we asked it for nothing more.
                 known = fresh or sizing.failures(history[:1]) * (size <= requests.request.base)
@@ -161,12 +162,12 @@ class Capacity:
         """Waits for what was asked for already. None once it is there, or else why it is not."""
         started, is_fleet = time.monotonic(), self._pools[pool].fleet_id
         while (have := sum(node.pool == pool for node in await self._backend.nodes())) < size:
-            if is_fleet and (reason := await self._backend.fleet_reason(pool)):
+            if is_fleet and (reason := await self.fleet_reason(pool)):
                 return reason
             # A group that spreads over zones goes on to the next one by itself.
             spreads = len(self._pools[pool].zones) > 1
             for group in (each for each in await self.groups(pool) if each.unfilled):
-                history = await call_aws(autoscaling.activities, self._account, group.name)
+                history = await call_aws(autoscaling.activities, self.account, group.name)
                 fresh = sizing.failures(history, old)
                 if len(fresh) >= sizing.FAILURES_TOLERATED or (
                     sizing.is_refused(fresh) and not spreads
@@ -178,12 +179,20 @@ class Capacity:
             await asyncio.sleep(poll_interval(waited))
         return None
 
+    async def fleet_reason(self, pool: str) -> str | None:
+        """Why the pool's fleet got no nodes, if it got none."""
+        fleet_id = self._pools[pool].fleet_id or ""
+        try:
+            return " ".join(await call_aws(state.fleet_errors, self.account, fleet_id)) or None
+        except ClusterError:  # AWS forgets a fleet some hours after its last instance
+            return None
+
     async def activity_ids(self, pool: str) -> set[str]:
         """What has happened so far, by id, since our clock need not agree with AWS's."""
         return {
             activity.id
             for group in self._pools[pool].groups
-            for activity in await call_aws(autoscaling.activities, self._account, group.name)
+            for activity in await call_aws(autoscaling.activities, self.account, group.name)
         }
 
     def _short(self, pool: str, have: int, count: int, reason: str) -> ClusterError:
@@ -207,7 +216,7 @@ class Capacity:
             if (size := sizes.get(group.name)) is None:
                 continue
             if size > group.desired:
-                await call_aws_shielded(autoscaling.resize, self._account, group.name, size)
+                await call_aws_shielded(autoscaling.resize, self.account, group.name, size)
             else:
                 # Where AWS scales in, jobs hold the protection, and it is not ours to clear.
                 protect = not any(
@@ -216,7 +225,7 @@ class Capacity:
                 )
                 identity = self._backend.identity
                 await call_aws_shielded(
-                    autoscaling.drop_unfilled, self._account, identity, group, size, protect
+                    autoscaling.drop_unfilled, self.account, identity, group, size, protect
                 )
 
     async def trim(self, pool: str, size: int) -> None:
@@ -251,29 +260,27 @@ class Capacity:
             if not (leaving := new[: max(0, sizing.total(found) - size)]):
                 break
             spared.update(leaving)
-            busy = await self._busy([nodes[each] for each in leaving if each in nodes], progress)
-            for instance_id in (each for each in leaving if each not in busy):
-                ended += await self._end(instance_id, shrink=True)
+            listed = [nodes[each] for each in leaving if each in nodes]
+            async with (
+                ClusterClient(self._backend, progress) as client,
+                draining(client, listed, despite=NEW_NODES) as drain,
+            ):
+                if drain.kept:
+                    names = join_names([node.name for node in drain.kept])
+                    progress.note(f"Keeping {names}, where a job has started.")
+                in_use = {node.instance_id for node in drain.kept}
+                for instance_id in (each for each in leaving if each not in in_use):
+                    ended += await self._end(instance_id, shrink=True)
+                drain.mark_removed()
         if ended:
             progress.note(f"Gave back {plural(ended, 'node')} of pool '{pool}'.")
-
-    async def _busy(self, nodes: Sequence[Node], progress: Progress) -> set[str | None]:
-        """Drains new nodes. One that cannot be reached yet has taken no job."""
-        client = ClusterClient(self._backend, progress)
-        try:
-            busy = (await drain(client, nodes)).busy
-        finally:
-            await client.close()
-        if busy:
-            progress.note(f"Keeping {join_names(list(busy))}, where a job has started.")
-        return {node.instance_id for node in nodes if node.name in busy}
 
     async def remove(self, nodes: Sequence[Node], replace: bool) -> list[Node]:
         removed = []
         for pool in dict.fromkeys(node.pool for node in nodes):
             if self._pools[pool].fleet_id:
                 continue
-            live = await call_aws(autoscaling.describe, self._account, self._backend.identity, pool)
+            live = await call_aws(autoscaling.describe, self.account, self._backend.identity, pool)
             group_of = {member: group for group in live.values() for member in group.members}
             spare = sizing.total(list(live.values())) - self._pools[pool].min_nodes
             # Members that outlived a scale-in, being protected, no longer count in the size.
@@ -292,16 +299,16 @@ class Capacity:
 
     async def _end(self, instance_id: str, shrink: bool) -> bool:
         if ended := await call_aws_shielded(
-            autoscaling.terminate, self._account, instance_id, shrink
+            autoscaling.terminate, self.account, instance_id, shrink
         ):
-            self._backend.ended.add(instance_id)
+            self.ended.add(instance_id)
         return ended
 
     async def _check_fleet(self, pool: str, count: int, without: Collection[str]) -> None:
         nodes = await self._backend.nodes()
         have = sum(node.pool == pool and node.name not in without for node in nodes)
         if have < count:
-            reason = await self._backend.fleet_reason(pool)
+            reason = await self.fleet_reason(pool)
             raise ClusterError(
                 f"Pool '{pool}' has {have} of {plural(count, 'node')}, and a fleet can neither "
                 f"grow nor replace one. {reason or ''}".strip(),

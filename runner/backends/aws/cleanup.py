@@ -13,7 +13,9 @@ from infra.model.names import identity_path
 from infra.model.outputs import TAG_CLUSTER, TAG_POOL
 from runner.backends.aws import autoscaling, cleanup, inventory
 from runner.backends.aws.calls import call_aws, call_aws_shielded
-from runner.backends.aws.inventory import Resource
+from runner.backends.provision import Cleanup
+from runner.domain.backend import Backend
+from runner.domain.results import Resource
 from runner.progress import Progress
 from runner.pulumi_cli.operations import StackState
 from runner.pulumi_cli.project import short_name
@@ -169,7 +171,7 @@ _NEVER_RECORDED = ("instance", "volume", "network-interface", "parameter")
 _PULUMI_TYPES = {"auto-scaling-group": "group", "elastic-ip": "eip"}
 
 
-class AwsCleanup:
+class AwsCleanup(Cleanup):
     def __init__(
         self,
         project: str,
@@ -178,6 +180,7 @@ class AwsCleanup:
         values: Mapping[str, Any],
         progress: Progress,
     ) -> None:
+        super().__init__()
         # In another account or region everything would seem to be gone already.
         region, expected = state.home or (values.get("aws:region"), None)
         applied = (state.cluster or {}).get("aws") or {}
@@ -185,14 +188,6 @@ class AwsCleanup:
         self._account = Account.signed_in(region, profile, expected)
         self._names, self._progress = (project, short_name(stack)), progress
         self._creation_id = creation_id_in(state.deployment, *self._names)
-        self.swept: list[Resource] = []
-        self.left: dict[Resource, str] = {}
-        """With AWS's reasons."""
-
-    @property
-    def is_stuck(self) -> bool:
-        """Pulumi would only wait on what AWS has refused to us."""
-        return bool(self.left)
 
     async def unrecorded(self, state: StackState) -> list[Resource]:
         if self._creation_id is None:
@@ -207,15 +202,16 @@ class AwsCleanup:
             if (_PULUMI_TYPES.get(each.kind, each.kind.replace("-", "")), each.id) not in recorded
         ]
 
-    async def sweep(self, state: StackState) -> None:
-        """Removes all but the identity, by which a later `down` would find the rest."""
+    async def sweep(self, state: StackState) -> bool:
+        """Leaves the identity, by which a later `down` would find the rest."""
         if self._creation_id:
             self.swept += await self.unrecorded(state)
             self.left = await self._remove_cluster(self._creation_id)
+        return True
 
-    async def finish(self) -> None:
+    async def finish(self, backend: Backend | None) -> None:
         """Also takes what an earlier stack of this name left after a plain `pulumi destroy`."""
-        if self.is_stuck:
+        if self.left:
             return
         orphans = await call_aws(inventory.orphaned_clusters, self._account, *self._names)
         for creation_id in dict.fromkeys(filter(None, [self._creation_id, *orphans])):

@@ -7,8 +7,7 @@ from typing import Any
 from botocore.exceptions import ClientError
 
 from infra.aws.account import error_code
-from infra.model.errors import BadInput
-from runner.domain.store import Damaged, Store
+from runner.domain.store import Store, read_versioned
 
 VERSION = 1
 _BLOCK = re.compile(r"-----BEGIN SSH HOST KEY KEYS-----(.*?)-----END SSH HOST KEY KEYS-----", re.S)
@@ -55,12 +54,5 @@ def host_keys(ec2: Any, store: Store, instance_id: str) -> tuple[str, ...]:
         if store.create(pin, json.dumps({"version": VERSION, "keys": keys}).encode()):
             return keys
         pinned = store.get(pin) or b""
-    try:
-        if (data := json.loads(pinned))["version"] > VERSION:
-            raise BadInput(f"{store.url}/{pin} was written by a newer Muster.", "Upgrade Muster.")
-        return tuple(data["keys"])
-    except (ValueError, KeyError, TypeError):
-        raise Damaged(
-            f"{store.url}/{pin} is not a pinned host key.",
-            "Delete it, and the key is read from EC2 again.",
-        ) from None
+    fix = "Delete it, and the key is read from EC2 again."
+    return read_versioned(pinned, f"{store.url}/{pin}", lambda fields: tuple(fields["keys"]), fix)

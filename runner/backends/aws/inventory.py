@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,16 +9,7 @@ from infra.aws.account import Account, filters, unless_missing
 from infra.aws.state import instances, read_parameter, tags_of
 from infra.model.names import Names, identity_path
 from infra.model.outputs import TAG_CLUSTER, TAG_PROJECT, TAG_STACK
-
-
-@dataclass(frozen=True)
-class Resource:
-    kind: str
-    id: str
-
-    def __str__(self) -> str:
-        return f"{self.kind} {self.id}"
-
+from runner.domain.results import Resource
 
 # Kind → the call that lists it, where its reply has them, and the field that deletion takes.
 _TAGGED = {

@@ -6,14 +6,14 @@ other may move, and is left with all its nodes or none.
 
 import asyncio
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, cast
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Mapping
+from contextlib import asynccontextmanager
 
 from infra.aws.account import Account
 from infra.aws.prepare import prepare
 from infra.aws.state import creation_id_in, live_instances, read_held, tags_of
 from infra.model import costs
-from infra.model.errors import BadInput, ClusterError, MusterError
+from infra.model.errors import BadInput, ClusterError, MusterError, PoolRefused
 from infra.model.names import Names
 from infra.model.outputs import TAG_CLUSTER, TAG_POOL
 from infra.model.pinned import Choice, steering_env
@@ -23,24 +23,28 @@ from runner.backends.aws.backend import AwsBackend
 from runner.backends.aws.calls import call_aws, call_aws_shielded
 from runner.backends.aws.capacity import poll_interval
 from runner.backends.aws.fallback import FallbackSearch
+from runner.backends.provision import Provisioner, wait_booted
 from runner.concurrency import gather_or_cancel
 from runner.domain.backend import Backend
+from runner.domain.node import Node
+from runner.node.protocol import Obstacle
+from runner.progress import Progress
 from runner.pulumi_cli.config import StackSettings
-from runner.pulumi_cli.operations import StackState
-from runner.pulumi_cli.project import StackIsLocked, short_name
-from runner.remote.drain import drain, undrain
+from runner.pulumi_cli.operations import StackState, operate
+from runner.pulumi_cli.project import PulumiProject, StackIsLocked, short_name
+from runner.remote.client import ClusterClient
+from runner.remote.drain import BY_REQUEST, NEW_NODES, Drain, draining
 from runner.text import join_names, plural
 
-if TYPE_CHECKING:
-    from runner.stack.up import Up
 
-
-class AwsStack:
+class AwsProvisioner(Provisioner):
     def __init__(
         self, settings: StackSettings, project: str, stack: str, state: StackState | None
     ) -> None:
-        self.config = settings.config
+        self.config, self.stack = settings.config, stack
         self.account = Account.from_pulumi(settings.values)
+        self.backend: AwsBackend | None = None
+        """The stack as it was last opened."""
         self._project, self._stack = project, short_name(stack)
         self._home = state.home if state else None
         self.creation_id: str | None = None
@@ -50,10 +54,25 @@ class AwsStack:
     def learn(self, state: StackState) -> None:
         self.creation_id = creation_id_in(state.deployment, self._project, self._stack)
 
-    async def plan(self, steering: Mapping[str, Choice] | None = None) -> Plan:
-        return await call_aws(self._plan, steering)
+    async def plan(self) -> Plan:
+        self._planned = await call_aws(self.plan_with, None)
+        return self._planned
 
-    def _plan(self, steering: Mapping[str, Choice] | None) -> Plan:
+    async def open(self, project: PulumiProject) -> AwsBackend:
+        self.backend = await AwsBackend.open(project, self.stack)
+        self.creation_id = self.backend.identity
+        return self.backend
+
+    def keeps(self, node: Node) -> bool:
+        groups = (group.name for pool in self._planned.pools.values() for group in pool.groups)
+        return not node.group or node.group in groups
+
+    async def provision(
+        self, project: PulumiProject, wait: float | None, progress: Progress, ephemeral: bool
+    ) -> Backend:
+        return await _CapacitySearch(self, project, self._planned, wait, progress).run(ephemeral)
+
+    def plan_with(self, steering: Mapping[str, Choice] | None) -> Plan:
         here = (self.account.region, self.account.id)
         if self._home and self._home != here:
             raise BadInput(
@@ -82,23 +101,25 @@ _PAUSE = 30.0
 _EMPTIED_WITHIN = 1800.0
 
 
-class Hunt:
-    def __init__(self, up: "Up", aws: AwsStack, plan: Plan, wait: float | None) -> None:
-        self._up, self._aws, self._plan, self._progress = up, aws, plan, up.progress
+class _CapacitySearch:
+    def __init__(
+        self,
+        aws: AwsProvisioner,
+        project: PulumiProject,
+        plan: Plan,
+        wait: float | None,
+        progress: Progress,
+    ) -> None:
+        self._aws, self._project, self._plan, self._progress = aws, project, plan, progress
         self._until = None if wait is None else time.monotonic() + wait
-        self._backend: AwsBackend | None = None
         self._search = FallbackSearch({})
         self._current = {name: pool.choice for name, pool in plan.pools.items()}
         self._anchored: dict[str, tuple[int, list[str]]] = {}
         """Pool → the size and the instances to go back to."""
         self._reasons: dict[tuple[str, Choice], str] = {}
 
-    @property
-    def group_names(self) -> list[str]:
-        return [group.name for pool in self._plan.pools.values() for group in pool.groups]
-
-    async def run(self, before: Backend | None) -> AwsBackend:
-        self._backend = cast(AwsBackend | None, before)
+    async def run(self, ephemeral: bool) -> AwsBackend:
+        before = self._aws.backend
         self._progress.note(costs.summary(self._plan))
         for warning in self._plan.warnings:
             self._progress.warn(warning)
@@ -106,13 +127,13 @@ class Hunt:
         try:
             backend = await self._fill(empty)
             await self._grow_in_place(backend)
-            await self._up.booted(backend)
+            await wait_booted(backend, self._progress)
         except StackIsLocked:
-            if self._backend is not before:  # otherwise all that runs is the other Pulumi's
-                await self._give_up()
+            if self._aws.backend is not before:  # otherwise all that runs is the other Pulumi's
+                await self._give_up(ephemeral)
             raise
         except BaseException:
-            await self._give_up()
+            await self._give_up(ephemeral)
             raise
         return backend
 
@@ -139,14 +160,21 @@ class Hunt:
         return empty
 
     async def _may_be_in_use(self, pool: str) -> bool:
-        if self._backend is None:  # with no outputs, its nodes cannot be asked
+        if self._aws.backend is None:  # with no outputs, its nodes cannot be asked
             return True
-        async with self._up.client(self._backend) as client:
-            drained = await drain(
-                client, [n for n in await self._backend.nodes() if n.pool == pool]
-            )
-            await undrain(client, drained.idle)
-        return bool(drained.busy or drained.silent)
+        async with self._draining(self._aws.backend, pool, BY_REQUEST) as drain:
+            return bool(drain.kept)
+
+    @asynccontextmanager
+    async def _draining(
+        self, backend: Backend, pool: str, despite: Collection[Obstacle]
+    ) -> AsyncIterator[Drain]:
+        nodes = [node for node in await backend.nodes() if node.pool == pool]
+        async with (
+            ClusterClient(backend, self._progress) as client,
+            draining(client, nodes, despite) as drain,
+        ):
+            yield drain
 
     async def _fill(self, empty: set[str]) -> AwsBackend:
         while True:
@@ -168,15 +196,16 @@ class Hunt:
                 raise self._no_capacity("--wait ran out")
 
     async def _apply(self, steering: dict[str, Choice]) -> AwsBackend:
-        await self._up.pulumi_up(steering_env(steering))
-        self._backend = backend = cast(AwsBackend, await self._up.open())
-        self._aws.creation_id = backend.identity
+        await operate(
+            self._project, self._aws.stack, self._progress, "up", env=steering_env(steering)
+        )
+        backend = await self._aws.open(self._project)
         held = await call_aws(read_held, self._aws.account, Names(backend.identity))
         self._current = {name: pool.choice for name, pool in held.pools.items()}
         return backend
 
     async def _activity_ids(self) -> set[str]:
-        backend = self._backend
+        backend = self._aws.backend
         pools = [pool for pool in self._search.choices if backend and pool in backend.pools]
         return {each for p in pools if backend for each in await backend.capacity.activity_ids(p)}
 
@@ -202,12 +231,11 @@ class Hunt:
             await self._release(empty)
             await self._emptied(empty)
             try:
-                planned = (await self._aws.plan(move)).pools
-            except BadInput as error:
-                blamed = error.message.removeprefix("pools.").replace(":", ".").partition(".")[0]
-                if blamed not in move:
+                planned = (await call_aws(self._aws.plan_with, move)).pools
+            except PoolRefused as error:
+                if error.pool not in move:
                     raise
-                self._refuse(blamed, move[blamed], str(error), "quota" in error.message)
+                self._refuse(error.pool, move[error.pool], str(error), error.over_quota)
                 continue
             for pool, choice in move.items():
                 count, price = planned[pool].nodes, costs.dollars(planned[pool].hourly_usd)
@@ -218,23 +246,26 @@ class Hunt:
         """Raises, after releasing the others, if a job has started in one of them."""
         if self._aws.creation_id is None:
             return
-        in_use, where = [], (self._aws.account, self._aws.creation_id)
+        in_use: list[str] = []
         for pool in sorted(pools):
-            if self._backend and (jobs := await self._drain(self._backend, pool)):
-                in_use += jobs
-            elif count := await call_aws_shielded(cleanup.empty_pool, *where, pool):
-                self._progress.note(f"Gave back {plural(count, 'node')} of pool '{pool}'.")
+            if self._aws.backend is None:
+                await self._empty(pool)
+                continue
+            async with self._draining(self._aws.backend, pool, NEW_NODES) as drain:
+                in_use += drain.jobs
+                if not drain.kept:
+                    await self._empty(pool)
+                    drain.mark_removed()
         if in_use:
             raise ClusterError(
                 f"Nodes cannot be given back, as jobs have started on them: {join_names(in_use)}.",
                 "Run `up` again when they have ended.",
             )
 
-    async def _drain(self, backend: AwsBackend, pool: str) -> list[str]:
-        async with self._up.client(backend) as client:
-            drained = await drain(client, [n for n in await backend.nodes() if n.pool == pool])
-            await undrain(client, drained.idle if drained.busy else [])
-        return drained.jobs
+    async def _empty(self, pool: str) -> None:
+        where = (self._aws.account, self._aws.creation_id or "", pool)
+        if count := await call_aws_shielded(cleanup.empty_pool, *where):
+            self._progress.note(f"Gave back {plural(count, 'node')} of pool '{pool}'.")
 
     async def _emptied(self, pools: Collection[str]) -> None:
         started, where = time.monotonic(), (self._aws.account, self._aws.creation_id or "")
@@ -251,8 +282,8 @@ class Hunt:
 
     async def _restore_minimums(self) -> AwsBackend | None:
         """Emptying a pool lowers its minimum behind Pulumi's back, and its state may have seen."""
-        assert self._backend
-        account, backend = self._aws.account, self._backend
+        assert self._aws.backend
+        account, backend = self._aws.account, self._aws.backend
         live = await call_aws(autoscaling.describe, account, backend.identity)
         lowered = {
             name: group.min_size
@@ -284,22 +315,22 @@ class Hunt:
             "a `reservation` or another region would give it more to try.",
         )
 
-    async def _give_up(self) -> None:
-        flags = f"--stack {self._up.stack}"
+    async def _give_up(self, ephemeral: bool) -> None:
+        flags = f"--stack {self._aws.stack}"
         try:
             if self._aws.creation_id is None:
                 self._aws.learn(
-                    await asyncio.to_thread(StackState.read, self._up.project, self._up.stack)
+                    await asyncio.to_thread(StackState.read, self._project, self._aws.stack)
                 )
             try:
                 await self._release(self._search.choices)
             finally:
                 for pool, (size, kept) in self._anchored.items():
-                    if self._backend and pool in self._backend.pools:
-                        await self._backend.capacity.shrink_to(pool, size, kept, self._progress)
+                    if self._aws.backend and pool in self._aws.backend.pools:
+                        await self._aws.backend.capacity.shrink_to(pool, size, kept, self._progress)
         except MusterError as error:
             self._progress.warn(f"{error.message} Check what bills with `status {flags}`.")
-        if self._aws.creation_id and not self._up.ephemeral:
+        if self._aws.creation_id and not ephemeral:
             billed = self._plan.gateway or self._plan.network.nat_subnet
             extra = " Its gateway and NAT go on billing." if billed else ""
             self._progress.note(f"The rest of the stack stays until `down {flags}`.{extra}")

@@ -7,10 +7,12 @@ import json
 import secrets
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Literal
 
-from runner.domain.store import Store
+from infra.model.errors import BadInput
+from runner.domain.store import Damaged, Store, read_versioned
 
 _RENEWED_EVERY = 20
 _ABANDONED_AFTER = 120
@@ -81,8 +83,11 @@ class ScaleRequests:
         for key, modified in written.items():
             if now - modified > _FORGOTTEN_AFTER:
                 self._store.delete(key)
-            elif (data := json.loads(self._store.get(key) or b"{}")).get("version") == 1:
-                request = ScaleRequest(**data["wish"])
+                continue
+            with suppress(BadInput, Damaged):  # it has just gone, or a newer Muster made it
+                request = read_versioned(
+                    self._store.get(key) or b"", key, lambda fields: ScaleRequest(**fields["wish"])
+                )
                 if request.state != "waiting" or now - modified < _ABANDONED_AFTER:
                     found[key] = request
         return found

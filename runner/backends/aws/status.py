@@ -1,38 +1,46 @@
 """An AWS stack's status: why a pool is short, what it has cost, and what outlasts its deadline."""
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Awaitable, Collection, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 
 from infra.aws import limits, schedules
+from infra.aws.account import Account
 from infra.aws.state import ALIVE, tags_of
 from infra.model.facts import Prices
 from infra.model.names import Names
+from infra.model.outputs import ClusterOutput
 from infra.model.subnets import GATEWAY_TYPE
 from runner.backends.aws import autoscaling, cost, inventory, sizing
-from runner.backends.aws.backend import AwsBackend
 from runner.backends.aws.calls import call_aws
+from runner.backends.aws.capacity import Capacity
 from runner.backends.aws.cost import PriceKey
-from runner.backends.aws.instances import gateway_of, nodes_of
-from runner.backends.aws.inventory import Resource
+from runner.backends.aws.instances import Instance, InstanceListing, gateway_of, nodes_of
 from runner.backends.aws.sizing import Activity
+from runner.backends.stack import StackBackend
 from runner.concurrency import gather_or_cancel
-from runner.domain.status import Status, basic_status
+from runner.domain.results import Resource
+from runner.domain.status import Status
 from runner.progress import Progress
 
 _HISTORY = 3000
 _BILLED = ("auto-scaling-group", "instance", "nat-gateway", "elastic-ip", "volume")
 
 
-async def report(backend: AwsBackend, progress: Progress) -> Status:
-    kinds = _group_kinds(backend)
+async def report(
+    backend: StackBackend,
+    capacity: Capacity,
+    listed_now: Awaitable[InstanceListing],
+    progress: Progress,
+) -> Status:
+    kinds, account = _group_kinds(backend), capacity.account
     listing, sizes, deadline, read = await asyncio.gather(
-        backend.listing(),
+        listed_now,
         backend.sizes(),
         backend.deadline(),
         gather_or_cancel(
-            call_aws(autoscaling.activities, backend.account, name, _HISTORY) for name in kinds
+            call_aws(autoscaling.activities, account, name, _HISTORY) for name in kinds
         ),
     )
     now, histories = datetime.now(UTC), dict(zip(kinds, read, strict=True))
@@ -41,14 +49,14 @@ async def report(backend: AwsBackend, progress: Progress) -> Status:
     runs = cost.runs(
         instances, [(kinds[name], histories[name]) for name in kinds], min(now, deadline or now)
     )
-    prices = await _prices(backend, {run.kind for run in runs.values()}, progress)
+    prices = await _prices(account, {run.kind for run in runs.values()}, progress)
     listed = [each for each in instances if each["State"]["Name"] != "terminated"]
-    status = basic_status(backend, nodes_of(backend.output, listed), sizes)
+    status = backend.status_of(nodes_of(backend.output, listed), sizes)
     pools, spent = {}, cost.spent(runs, prices, now)
     for name, pool in status.pools.items():
         settings = backend.output.pools[name]
         short = pool.running < pool.size and not expired
-        reason = await _why_short(backend, name, histories) if short else None
+        reason = await _why_short(backend, capacity, name, histories) if short else None
         pools[name] = replace(pool, size=0 if expired else pool.size, reason=reason)
         remembered = any(tags_of(i).get("aws:ec2:fleet-id") == settings.fleet_id for i in instances)
         if settings.fleet_id and not remembered and not reason:
@@ -62,11 +70,13 @@ async def report(backend: AwsBackend, progress: Progress) -> Status:
         expired=expired,
         hourly_usd=cost.hourly(runs, prices),
         cost_usd=spent,
-        bills_after_deadline=await _outlasting(backend, expired) if deadline else [],
+        bills_after_deadline=await _outlasting(backend, account, instances, expired)
+        if deadline
+        else [],
     )
 
 
-def _group_kinds(backend: AwsBackend) -> dict[str, PriceKey]:
+def _group_kinds(backend: StackBackend) -> dict[str, PriceKey]:
     kinds = {
         group.name: PriceKey(
             pool.instance_type or pool.instance_types[0],
@@ -76,28 +86,27 @@ def _group_kinds(backend: AwsBackend) -> dict[str, PriceKey]:
         for pool in backend.output.pools.values()
         for group in pool.groups
     }
-    if backend.aws.access == "gateway":
+    if backend.output.aws and backend.output.aws.access == "gateway":
         kinds[Names(backend.identity).gateway] = PriceKey(GATEWAY_TYPE, "on-demand")
     return kinds
 
 
 async def _why_short(
-    backend: AwsBackend, pool: str, histories: dict[str, list[Activity]]
+    backend: StackBackend, capacity: Capacity, pool: str, histories: dict[str, list[Activity]]
 ) -> str | None:
     settings = backend.output.pools[pool]
     if settings.fleet_id:
-        return await backend.fleet_reason(pool)
-    live = await call_aws(autoscaling.describe, backend.account, backend.identity, pool)
+        return await capacity.fleet_reason(pool)
+    live = await call_aws(autoscaling.describe, capacity.account, backend.identity, pool)
     unfilled = [name for name, group in live.items() if group.unfilled]
     reasons = [reason for name in unfilled for reason in sizing.failures(histories[name][:1])]
     return " ".join(dict.fromkeys(reasons)) or None
 
 
-async def _prices(backend: AwsBackend, kinds: Collection[PriceKey], progress: Progress) -> Prices:
+async def _prices(account: Account, kinds: Collection[PriceKey], progress: Progress) -> Prices:
     def types(market: str) -> set[str]:
         return {kind.instance_type for kind in kinds if kind.market == market}
 
-    account = backend.account
     prices, warnings = await call_aws(
         limits.read_prices, account, types("on-demand"), types("spot")
     )
@@ -106,16 +115,18 @@ async def _prices(backend: AwsBackend, kinds: Collection[PriceKey], progress: Pr
     return prices
 
 
-async def _outlasting(backend: AwsBackend, expired: bool) -> list[Resource]:
+async def _outlasting(
+    backend: StackBackend, account: Account, instances: Sequence[Instance], expired: bool
+) -> list[Resource]:
     """Once expired, whatever still bills. Until then, whatever no schedule would remove."""
     store = Resource("store", backend.store.url)
     if expired:
-        return [*await call_aws(inventory.find, backend.account, backend.identity, _BILLED), store]
+        return [*await call_aws(inventory.find, account, backend.identity, _BILLED), store]
     found, targets = await asyncio.gather(
-        call_aws(inventory.find, backend.account, backend.identity, ("nat-gateway", "elastic-ip")),
-        call_aws(_scheduled_requests, backend),
+        call_aws(inventory.find, account, backend.identity, ("nat-gateway", "elastic-ip")),
+        call_aws(_scheduled_requests, account, backend.output),
     )
-    for each in (await backend.listing(no_older_than=60)).instances:
+    for each in instances:
         tags = tags_of(each)
         owner = tags.get("aws:autoscaling:groupName") or tags.get("aws:ec2:fleet-id")
         if each["State"]["Name"] in ALIVE and f'"{owner}"' not in targets:
@@ -123,6 +134,7 @@ async def _outlasting(backend: AwsBackend, expired: bool) -> list[Resource]:
     return [*(each for each in found if f'"{each.id}"' not in targets), store]
 
 
-def _scheduled_requests(backend: AwsBackend) -> str:
-    found = schedules.deadline_schedules(backend.account, backend.aws)
+def _scheduled_requests(account: Account, output: ClusterOutput) -> str:
+    assert output.aws
+    found = schedules.deadline_schedules(account, output.aws)
     return " ".join(each["Target"]["Input"] for each in found if each["State"] == "ENABLED")

@@ -14,6 +14,7 @@ from typing import TypedDict, TypeVar
 
 from .. import disk
 from ..paths import JobKeys
+from ..protocol import parse_versioned
 from .folder_store import ObjectStore
 
 VERSION = 1
@@ -63,10 +64,7 @@ def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
 
 def load(store: ObjectStore, keys: JobKeys) -> list[Manifest]:
     texts = in_parallel(store.get, (entry.key for entry in store.list(keys.manifests)))
-    manifests: list[Manifest] = [json.loads(text) for text in texts if text]
-    if any(manifest["version"] > VERSION for manifest in manifests):
-        raise ValueError("these outputs were stored by a newer Muster")
-    return manifests
+    return [parse_versioned(text, VERSION) for text in texts if text]
 
 
 def merge(manifests: Iterable[Manifest]) -> dict[str, File]:

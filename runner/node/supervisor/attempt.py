@@ -9,15 +9,13 @@ import signal
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
 
 from .. import causes, disk, facts, stacks
 from ..logformat import NO_RANK
 from ..outputs.mirror import SETTLE
 from ..outputs.uploader import Uploader
-from ..outputs.writes import WriteTracker
 from ..paths import AttemptDir
-from ..protocol import Cause, FailureReport, NodeStatus, ProcessSpec, StartRequest, failure
+from ..protocol import Cause, Event, FailureReport, NodeStatus, ProcessSpec, StartRequest, failure
 from ..workspace.environment import Environment
 from ..workspace.prepare import Preparation, StepFailed, protect_from_scale_in
 from . import efa
@@ -44,7 +42,7 @@ class Supervisor:
         self._paths, self._log_writer, self._uploader = paths, log_writer, uploader
         self.status = status
         self.workers = Workers(self._task, paths)
-        self.writes = WriteTracker(self.workers, paths.output)
+        self.writes = self.workers.writes
         self._own: list[FailureReport] = list(status["failures"])
         self._saved = ""
         self._events = b""
@@ -293,18 +291,17 @@ class Supervisor:
         for line in lines:
             self._on_event(json.loads(line))
 
-    def _on_event(self, event: dict[str, Any]) -> None:
-        kind = event["event"]
-        if kind == "started":
+    def _on_event(self, event: Event) -> None:
+        if event["event"] == "started":
             self.workers.rank_started(event["rank"], event["pid"])
-        elif kind == "exited":
+        elif event["event"] == "exited":
             self._on_exit(event["rank"], event["code"])
-        elif kind == "stop":
+        elif event["event"] == "stop":
             self._stop_for(event["cause"], event["text"])
-        elif kind == "lost":
+        elif event["event"] == "lost":
             name = self._task["nodes"][event["node_rank"]]
             self._heartbeat.lose(event["node_rank"], failure(name, event["cause"], event["text"]))
-        elif kind == "spawn" and isinstance(self._heartbeat, Leader):
+        elif event["event"] == "spawn" and isinstance(self._heartbeat, Leader):
             self.workers.spare(event["pid"])
             command = (self._paths.run.spawn / event["host"]).read_text()
             self._heartbeat.start_daemon(

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from .. import disk, processes
 from ..logformat import NO_RANK, STDERR, STDOUT
+from ..outputs.writes import WriteTracker
 from ..paths import AttemptDir
 from ..protocol import ProcessSpec, Task
 
@@ -32,7 +33,7 @@ class Workers:
         self._kill_at: float | None = None
         self.is_gone = False
         """It was told to stop and no process is left, so none can appear."""
-        self.open_when_killed: set[str] = set()
+        self.writes = WriteTracker(self.being_written, paths.output)
 
     @property
     def stopping(self) -> bool:
@@ -133,7 +134,7 @@ class Workers:
         assert self._kill_at is not None
         workers, late = self._workers(), time.monotonic() - self._kill_at
         if workers and late >= 0:
-            self.open_when_killed |= processes.open_for_writing(workers, str(self._paths.output))
+            self.writes.unfinished |= processes.open_for_writing(workers, str(self._paths.output))
             processes.send(workers, signal.SIGKILL)
         unreported = set(self._shims) - set(self._codes) and self.vanished_rank() is None
         return not (workers or unreported) or late > 5

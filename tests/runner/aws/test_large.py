@@ -9,8 +9,8 @@ import pytest
 from infra.model.errors import BadInput, ClusterError
 from runner import AsyncCluster
 from runner.backends.aws import cleanup, instances
-from runner.backends.aws.inventory import Resource
 from runner.concurrency import gather_or_cancel
+from runner.domain.results import Resource
 from runner.domain.store import Damaged
 from tests.rig.cloud.large import LargeAccount
 

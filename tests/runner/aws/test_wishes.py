@@ -27,7 +27,7 @@ def test_the_last_to_give_up_undoes_the_first_ones_growth(join):
     first = join(size=4, base=2, kept=["i-1", "i-2"])
     second = join(size=3, base=4, kept=["i-1", "i-2", "i-3"])
     assert first.withdraw() == 3
-    assert (second.withdraw(), second.wish.kept) == (2, ["i-1", "i-2"])
+    assert (second.withdraw(), second.request.kept) == (2, ["i-1", "i-2"])
 
 
 def test_what_another_was_granted_meanwhile_stays(join):

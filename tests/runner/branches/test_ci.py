@@ -5,7 +5,7 @@ from runner.branches.ci import CiRun
 from runner.branches.record import RunRecord
 from runner.branches.settings import CiSettings
 from runner.branches.summary import summary
-from runner.domain.records import Failure, Outcome
+from runner.domain.outcome import Failure, Outcome
 
 
 @pytest.fixture

@@ -7,13 +7,14 @@ from click.testing import CliRunner
 from infra.model.errors import ClusterError
 from runner.branches import stacks
 from runner.branches.templates import Recipe
-from runner.cli import branches
-from runner.stack.down import LeftBehind, Teardown
+from runner.cli.stack import down as command
+from runner.domain.results import Teardown
+from runner.stack.down import LeftBehind
 
 
 def down(*words, **outcome):
     with mock.patch.object(stacks, "down", **outcome):
-        return CliRunner().invoke(branches.down, ["--branch", "a", *words]).stdout
+        return CliRunner().invoke(command, ["--branch", "a", *words]).stdout
 
 
 def test_down_of_a_branch_reports_as_any_other_does():

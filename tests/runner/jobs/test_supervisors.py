@@ -26,9 +26,9 @@ def test_why_a_node_could_not_start_is_stored(tmp_path, error, cause):
         raise error
 
     store = FolderStore(tmp_path)
-    machines = SimpleNamespace(source=SimpleNamespace(store=store), call=refuse)
+    client = SimpleNamespace(backend=SimpleNamespace(store=store), call=refuse)
     submission = SimpleNamespace(record=SimpleNamespace(id="j", queue=None), secrets={})
     attempt, nodes = Attempt(number=0, started=0, nodes=[]), [SimpleNamespace(name="n0")]
-    asyncio.run(start_supervisors(machines, submission, attempt, nodes, [{}]))
+    asyncio.run(start_supervisors(client, submission, attempt, nodes, [{}]))
     [failure] = asyncio.run(JobStore(store, "j").status(0, 0))["failures"]
     assert (failure["node"], failure["cause"]) == ("n0", cause)

@@ -1,6 +1,6 @@
 import pytest
 
-from runner.domain.outcome import describe_stacks, ranks_text
+from runner.domain.stack_dumps import describe_stacks, ranks_text
 from runner.jobs.verdict import judge, may_restart, outcome_of
 from runner.node.causes import diagnose
 from runner.node.protocol import failure, new_status

@@ -9,6 +9,7 @@ from botocore.credentials import Credentials
 
 from runner.node import aws, claims, stacks
 from runner.node.paths import CODE, NodeDir
+from runner.node.protocol import obstacles
 from runner.node.workspace import containers
 from runner.node.workspace.environment import devices_for, visible_devices
 
@@ -44,16 +45,14 @@ def node(tmp_path):
 
 
 def test_jobs_get_their_own_slots_and_ports_and_asking_twice_changes_nothing(node):
-    first, again, second = (
-        claims.claim(node.attempt(job, 0), 3, 8, ["p"])["claim"] for job in "aab"
-    )
+    first, again, second = (claims.claim(node.attempt(job, 0), 3, 8, ["p"]) for job in "aab")
     assert (first["slots"], second["slots"], again["ports"]) == (
         [0, 1, 2],
         [3, 4, 5],
         first["ports"],
     )
     assert first["ports"] != second["ports"]
-    assert claims.claim(node.attempt("c", 0), 3, 8, [])["busy"] == ["a", "b"]
+    assert claims.claim(node.attempt("c", 0), 3, 8, []) == ["a", "b"]
 
 
 def test_a_lease_runs_out_and_a_started_claim_does_not(node, monkeypatch):
@@ -63,15 +62,16 @@ def test_a_lease_runs_out_and_a_started_claim_does_not(node, monkeypatch):
     claims.release_lease(node.attempt("a", 0))
     later = time.time() + claims.LEASE + 1
     monkeypatch.setattr(time, "time", lambda: later)
-    assert [claim["job_id"] for claim in claims.describe(node)["claims"]] == ["a"]
+    assert [claim["job_id"] for claim in claims.occupancy(node)["claims"]] == ["a"]
 
 
 def test_a_node_is_either_claimed_or_draining(node):
     claims.claim(node.attempt("a", 0), 1, 2, [])
-    assert claims.drain(node, force=False) == ["a"]
+    assert obstacles(claims.drain(node, despite=[])) == {"jobs"}
+    assert not claims.occupancy(node)["draining"]
     claims.release_lease(node.attempt("a", 0))
-    assert claims.drain(node, force=False) == []
-    assert claims.claim(node.attempt("b", 0), 1, 2, [])["draining"]
+    assert not obstacles(claims.drain(node, despite=[]))
+    assert claims.claim(node.attempt("b", 0), 1, 2, []) == []
 
 
 def test_a_job_sees_only_its_own_accelerators():

@@ -1,6 +1,6 @@
 import time
 
-from runner.domain.backend import NoCapacity
+from runner.domain.errors import NoCapacity
 from runner.domain.node import Node
 from runner.queue.backoff import NO_CAPACITY_PAUSE, PoolBackoff
 from runner.remote.client import BootFailed

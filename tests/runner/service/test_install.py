@@ -6,13 +6,16 @@ import shutil
 import subprocess
 import tomllib
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from infra.aws.account import Account
 from infra.aws.describe import Made, describe
 from infra.model.errors import BadInput
-from runner.backends.aws.instances import sample_node
-from runner.domain.backend import StackBackend
+from infra.model.outputs import LocalOutput
+from runner.backends.aws.backend import AwsBackend
+from runner.backends.local import LocalBackend
 from runner.progress import Progress
 from runner.remote.client import ClusterClient
 from runner.service import bundle, install
@@ -23,11 +26,12 @@ from tests.rig.paths import ROOT
 SCRIPT = Path(install.__file__).with_name("install.sh")
 
 
-class Described(StackBackend):
-    nodes = login = None
-
-    def sample(self, pool):
-        return sample_node(self.output, pool)
+@pytest.fixture
+def backend_of(monkeypatch):
+    """Opens a described stack, in an account that no call reaches."""
+    account = mock.Mock(id="123456789012", region="us-west-2")
+    monkeypatch.setattr(Account, "signed_in", lambda *_: account)
+    return lambda described: AwsBackend(described, "")
 
 
 def output(**keys):
@@ -36,22 +40,21 @@ def output(**keys):
 
 
 @pytest.mark.parametrize("keys", [{"head": "gpu"}, {"access": "gateway"}, {"queues": {"q": "gpu"}}])
-def test_a_gateway_or_a_head_is_a_home(keys):
-    assert install.has_home(Described(output(**keys), ""))
+def test_a_gateway_or_a_head_can_host_the_controller(backend_of, keys):
+    assert backend_of(output(**keys)).has_controller_host
 
 
-@pytest.mark.parametrize(
-    ("described", "said"),
-    [
-        (output(), "Name a small pool as `head`"),
-        (output(head="gpu").model_copy(update={"aws": None}), "only on an AWS stack"),
-    ],
-)
-def test_a_stack_with_no_home_is_told_what_to_do(described, said):
-    source = Described(described, "")
-    assert not install.has_home(source)
+@pytest.mark.parametrize("on_aws", [True, False])
+def test_a_stack_with_no_host_for_it_is_told_what_to_do(backend_of, tmp_path, on_aws):
+    if on_aws:
+        backend, said = backend_of(output()), "Name a small pool as `head`"
+    else:
+        local = {"aws": None, "local": LocalOutput(directory=str(tmp_path))}
+        backend = LocalBackend(output(head="gpu").model_copy(update=local), "")
+        said = "only on an AWS stack"
+    assert not backend.has_controller_host
     with pytest.raises(BadInput, match=said) as refusal:
-        asyncio.run(install.install(ClusterClient(source, Progress())))
+        asyncio.run(install.install(ClusterClient(backend, Progress())))
     assert "`controller --stack dev`" in refusal.value.fix
 
 
@@ -60,10 +63,10 @@ def test_the_service_drops_the_laptops_way_in():
     assert (inside.aws.access, inside.aws.profile, inside.proxy_command) == ("private", None, None)
 
 
-def test_it_gets_every_dependency_but_pulumi():
+def test_it_gets_every_dependency_but_those_that_make_stacks():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     names = {re.match(r"[\w-]+", each)[0] for each in project["dependencies"]}
-    assert set(bundle.LIBRARIES) == names - {"pip", "pulumi", "pulumi-aws"}
+    assert set(bundle.LIBRARIES) == names - {"pip", "psutil", "pulumi", "pulumi-aws"}
 
 
 def test_only_code_is_sent_and_any_change_makes_a_new_version(tmp_path):

@@ -55,7 +55,7 @@ def test_a_lock_whose_pid_has_passed_to_another_program_is_broken():
 
 
 def test_a_pulumi_that_is_running_here_keeps_its_lock_even_against_force(tmp_path, monkeypatch):
-    monkeypatch.setattr(operations, "_HOLDER_PATIENCE", 1)
+    monkeypatch.setattr(operations, "_HOLDER_TIMEOUT", 1)
     (tmp_path / "pulumi").symlink_to("/bin/sh")
     with subprocess.Popen([tmp_path / "pulumi", "-c", "read x"], stdin=subprocess.PIPE) as holder:
         assert not is_broken(socket.gethostname(), holder.pid, force=True)

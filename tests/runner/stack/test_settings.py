@@ -4,10 +4,10 @@ import pytest
 import yaml
 
 from infra.model.errors import BadInput
-from runner.backends.aws.access import seconds_in
 from runner.pulumi_cli import config
 from runner.pulumi_cli.config import StackSettings
 from runner.pulumi_cli.project import PulumiProject, check_name
+from runner.stack.access import seconds_in
 
 POOLS = {"gpu": {"instanceType": "g6.8xlarge", "nodes": 2}}
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from infra.model.paths import muster_home
-from runner import BadInput, Cluster
+from runner import AsyncCluster, BadInput, Cluster
 from runner.backends.store_only import StoreOnlyBackend
 from runner.domain.records import Attempt
 from runner.domain.store import StoreError, StoreOutage
@@ -84,10 +84,7 @@ def test_of_many_who_race_for_an_attempt_exactly_one_wins(store):
 
 
 def test_the_queue_lists_only_its_own_unfinished_jobs(store):
-    ours, recreated = (
-        QueueStore(SimpleNamespace(store=store, identity=name, nodes_reach_store=True))
-        for name in "ab"
-    )
+    ours, recreated = (QueueStore(SimpleNamespace(store=store, queue_id=name)) for name in "ab")
 
     async def use():
         for job_id in ("1", "2"):
@@ -158,7 +155,7 @@ def test_a_job_resumes_from_another_stack_and_keeps_its_own_copy(store, tmp_path
 def test_version_1_of_a_job_opens_and_a_later_one_is_refused(store, tmp_path):
     put_version_1(store)
     source = StoreOnlyBackend((store, None), "", BadInput("no nodes"), "")
-    with Cluster(Cluster._async_class(source)) as cluster:
+    with Cluster(AsyncCluster(source)) as cluster:
         handle = cluster.job()
         assert (handle.text(), handle.wait().state) == ("[n rank 0] hello\n", "succeeded")
         assert [file.read_bytes() for file in handle.fetch(tmp_path / "out")] == [b"42"]

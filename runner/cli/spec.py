@@ -73,26 +73,3 @@ def _print_spec(found: "ResourceSpec") -> None:
     if found.measurements:
         hosts = [node.host for node in found.node_specs]
         click.echo("\n".join(["", *render.matrices(hosts, found.measurements)]))
-
-
-@click.command("import")
-@click.option("--stack", "-s", metavar="NAME", help="The stack to write [the cluster's own name].")
-@click.option("--force", is_flag=True, help="Replace the stack's file if there is one.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON, and write nothing.")
-@click.argument("file")
-def import_(file: str, stack: str | None, force: bool, as_json: bool) -> None:
-    """Turn a Ray, ec2-cluster or ClearML file into a stack's config."""
-    from runner import import_file
-
-    imported = import_file(file, stack=stack)
-    if as_json:
-        common.print_json(imported)
-        return
-    path = imported.write(force=force)
-    for note in imported.notes:
-        progress().note(f"note: {note}")
-    click.echo(path)
-    name = imported.stack
-    progress().note(
-        f"Read it through, then run `pulumi stack select --create {name} && pulumi up`."
-    )

@@ -2,7 +2,6 @@
 
 import os
 import re
-import secrets
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ import yaml
 from infra.model.errors import BadInput
 from infra.model.files import read_text
 from runner.formats.fields import printable
+from runner.node.disk import write_bytes
 from runner.pulumi_cli.project import PulumiProject, short_name
 
 _COMMENTS = {
@@ -69,12 +69,9 @@ class Imported:
                 f"{path} exists already.", "Choose another --stack, or replace it with --force."
             )
         text = self.text(read_text(path) if path.exists() else "")
-        aside = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
         try:
-            aside.write_text(text, "utf-8")
-            aside.replace(path)
+            write_bytes(path, text.encode())
         except OSError as error:
-            aside.unlink(missing_ok=True)
             raise BadInput(f"Cannot write {path}: {error.strerror}.", "Check the folder.") from None
         return path
 

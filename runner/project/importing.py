@@ -11,7 +11,7 @@ from runner.formats import clearml, ec2_cluster, ray
 from runner.formats.draft import Draft
 from runner.formats.fields import Field, Reading
 from runner.formats.hostfile import parse_hostfile
-from runner.formats.stack_file import Imported
+from runner.project.stack_file import Imported
 from runner.pulumi_cli.project import check_name
 
 _TOOLS = (

@@ -1,29 +1,36 @@
 """What a node sends is not trusted."""
 
-import json
+import io
 import os
+import tarfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from runner.remote.trees import BadStream, Unpacker, pack
+from runner.node import copy_stream
+from runner.node.copy_stream import BadStream, Transfer, pack, unpack
+
+KINDS = {
+    "file": tarfile.REGTYPE,
+    "folder": tarfile.DIRTYPE,
+    "link": tarfile.SYMTYPE,
+    "hard link": tarfile.LNKTYPE,
+    "device": tarfile.CHRTYPE,
+}
 
 
-def entry(kind, *path, data=b"", **more):
-    header = {"kind": kind, "path": path, "mode": 0o755, "mtime": 0, "size": len(data), **more}
-    return json.dumps(header).encode() + b"\n" + data
+def entry(kind, *path, size=0, target="", mode=0o755):
+    member = tarfile.TarInfo("/".join(path))
+    member.type, member.size, member.linkname, member.mode = KINDS[kind], size, target, mode
+    member.pax_headers = {copy_stream.MTIME: "0", "path": member.name}
+    return member.tobuf()
 
 
 def receive(folder, *pieces):
-    unpacker = Unpacker(str(folder))
-    try:
-        for piece in pieces:
-            unpacker.feed(piece)
-        unpacker.commit()
-    finally:
-        unpacker.discard()
+    return unpack(io.BytesIO(b"".join(pieces)), str(folder))
 
 
-TOP, END = entry("folder", "top"), entry("end")
+TOP, END = entry("folder", "top"), entry("file", copy_stream.END)
 
 
 @pytest.mark.parametrize(
@@ -40,6 +47,8 @@ TOP, END = entry("folder", "top"), entry("end")
         lambda out: [TOP, entry("file", "second-top")],
         lambda out: [TOP, entry("file", "top", "a\0b")],
         lambda out: [TOP, entry("file", "top", "short", size=10_000)],
+        lambda out: [TOP, entry("hard link", "top", "l", target=f"{out}/victim")],
+        lambda out: [TOP, entry("device", "top", "null")],
         lambda out: [TOP, b"[1]\n"],
         lambda out: [b"x" * 100_000],
         lambda out: [],
@@ -80,9 +89,44 @@ def test_a_clash_is_found_before_anything_is_replaced(tmp_path):
 
 def test_a_stream_may_arrive_a_byte_at_a_time(tmp_path):
     (tmp_path / "top").mkdir()
-    contents = {"empty": b"", "lines": b'\n{"kind": "end"}\n'}
+    contents = {"empty": b"", "like the end": END}
     for name, data in contents.items():
         (tmp_path / "top" / name).write_bytes(data)
-    stream = b"".join(pack(str(tmp_path / "top"), []))
-    receive(tmp_path / "out", *(bytes([byte]) for byte in stream))
+    transfer = Transfer.unpacking(str(tmp_path / "out"))
+    for number, byte in enumerate(packed(tmp_path / "top")):
+        transfer.write(number, bytes([byte]))
+    assert transfer.finish()["files"] == 2
     assert {p.name: p.read_bytes() for p in (tmp_path / "out" / "top").iterdir()} == contents
+
+
+def packed(path):
+    stream = io.BytesIO()
+    pack(str(path), stream)
+    return stream.getvalue()
+
+
+def test_a_stream_that_is_cut_anywhere_leaves_nothing(tmp_path):
+    (tmp_path / "top").mkdir()
+    for name in "ab":
+        (tmp_path / "top" / name).write_bytes(b"x" * 700)
+    stream = packed(tmp_path / "top")
+    for cut in range(0, stream.index(copy_stream.END.encode()) + 1, 256):
+        with pytest.raises(BadStream):
+            receive(tmp_path / "out", stream[:cut])
+        assert not (tmp_path / "out").exists()
+
+
+def test_chunks_are_used_in_their_order_whichever_arrives_first(tmp_path):
+    (tmp_path / "file").write_bytes(data := os.urandom(5000))
+    stream, transfer = packed(tmp_path / "file"), Transfer.unpacking(str(tmp_path / "out"))
+    chunks = list(enumerate(stream[at : at + 1000] for at in range(0, len(stream), 1000)))
+    with ThreadPoolExecutor(len(chunks)) as threads:
+        assert all(threads.map(lambda chunk: transfer.write(*chunk), reversed(chunks)))
+    assert transfer.finish()["size"] == 5000
+    assert (tmp_path / "out" / "file").read_bytes() == data
+
+
+def test_a_file_whose_size_is_known_only_by_reading_it_arrives_whole(tmp_path):
+    receive(tmp_path, packed("/proc/version"))
+    with open("/proc/version", "rb") as file:
+        assert (tmp_path / "version").read_bytes() == file.read() != b""

@@ -1,0 +1,65 @@
+"""What the backends of Pulumi stacks share."""
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Self
+
+from infra.model.outputs import ClusterOutput, read_cluster_output
+from runner.domain.backend import Backend, Pool
+from runner.domain.node import Node
+from runner.domain.status import Status
+from runner.pulumi_cli.project import PulumiProject
+
+
+class StackBackend(Backend):
+    """What an AWS stack and a local one share."""
+
+    def __init__(self, output: ClusterOutput, private_key: str) -> None:
+        self.output = output
+        self.private_key = private_key
+        self.name = f"stack '{output.stack}'"
+        self.flags = f"--stack {output.stack}"
+        self.identity = output.creation_id
+        self.head = output.head
+        self.queues = output.queues
+        self.job_defaults = output.job_defaults
+        self.pools = {
+            name: Pool(
+                name,
+                pool.nodes,
+                pool.min_nodes,
+                pool.max_nodes,
+                self.sample(name),
+                not pool.fleet_id,
+                pool.idle_timeout,
+                pool.aws_scales_in,
+            )
+            for name in sorted(output.pools, key=lambda name: (name != output.head, name))
+            for pool in [output.pools[name]]
+        }
+
+    @classmethod
+    async def open(cls, project: PulumiProject, stack: str) -> Self:
+        outputs = await asyncio.to_thread(project.outputs, stack)
+        output = read_cluster_output(outputs["cluster"], stack)
+        return await asyncio.to_thread(cls, output, outputs["ssh_private_key"])
+
+    @abstractmethod
+    def sample(self, pool: str) -> Node:
+        """What a node of the pool looks like."""
+
+    def check_resizable(self) -> None:
+        """A stack's pools are, within the limits of each."""
+
+    def status_of(self, nodes: list[Node], sizes: Mapping[str, int]) -> Status:
+        status, pools = super().status_of(nodes, sizes), {}
+        for name, pool in status.pools.items():
+            own = self.output.pools[name]
+            pools[name] = replace(
+                pool, instance_type=own.instance_type, market=own.market, zones=own.zones
+            )
+        return Status(
+            self.output.stack, self.output.backend, nodes, pools, status.store, self.region
+        )

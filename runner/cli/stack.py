@@ -1,0 +1,212 @@
+"""`up`, `scale`, `extend`, `allow` and `down`, with `plan` and `status`."""
+
+import re
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from infra.model.errors import BadInput
+from runner.cli import common
+from runner.cli.display import progress
+from runner.cli.status import show_status
+from runner.text import join_names, plural
+
+if TYPE_CHECKING:
+    from infra.model.plan import Plan, PoolPlan
+    from runner import Cluster
+    from runner.domain.results import Teardown
+
+
+_branch_option = click.option("--branch", metavar="BRANCH", help="That git branch's own stack.")
+
+
+@click.command()
+@common.stack_option
+@click.option("--wait", type=common.DURATION, help="Keep trying for this long [each choice once].")
+@common.json_option
+@click.option("--from", "template", metavar="STACK", help="Take the config from this stack's file.")
+@_branch_option
+@click.option("--ttl", type=common.DURATION, help="In place of the template's [a branch: 4h].")
+@click.option("--network", metavar="VPC_ID", help="Share this VPC, in place of a new one.")
+@click.option("--secrets-provider", metavar="URL", help="For a new stack [the template's].")
+def up(
+    stack: str | None, wait: float | None, as_json: bool, template: str | None, **changes: Any
+) -> None:
+    """Create or update a stack, trying other zones, types and markets until it is whole."""
+    from runner import Cluster
+    from runner.branches import stacks
+    from runner.branches.templates import Recipe
+
+    if template is not None:
+        recipe = Recipe(template, stack, **changes)
+        cluster = stacks.up(recipe, wait=wait, progress=progress())
+        progress().note(f"It is up. Name it with --stack {recipe.name}")
+    elif given := [key.replace("_", "-") for key, value in changes.items() if value is not None]:
+        raise BadInput(f"--{given[0]} needs a template.", "Add --from STACK, as in --from dev.")
+    else:
+        cluster = Cluster.up(stack, wait=wait, progress=progress())
+    with cluster:
+        show_status(cluster.status(), as_json)
+
+
+@click.command()
+@click.option("--pool", metavar="NAME", help="The pool [the only one, apart from the head].")
+@click.option("--wait", type=common.DURATION, help="Keep asking for this long if AWS refuses.")
+@click.option("--force", is_flag=True, help="Also remove nodes that do not answer.")
+@common.json_option
+@common.with_cluster()
+@click.argument("size", nargs=-1, required=True, metavar="[POOL=]COUNT")
+def scale(
+    cluster: "Cluster",
+    size: tuple[str, ...],
+    pool: str | None,
+    wait: float | None,
+    force: bool,
+    as_json: bool,
+) -> None:
+    """Resize a pool and wait for it. No node is taken from a job."""
+
+    given = re.fullmatch(r"(?:([^\s=]+)[ =])?([0-9]{1,9})", " ".join(size))
+    if not given or (pool and given[1] not in (None, pool)):
+        raise BadInput(
+            f"'{' '.join(size)}' is not the size of one pool.", "Write `scale 4` or `scale gpu=4`."
+        )
+    scaled = cluster.scale(int(given[2]), given[1] or pool, wait=wait, force=force)
+    if as_json:
+        common.print_json(scaled)
+        return
+    changes = {"Added": scaled.added, "Removed": scaled.removed}
+    said = [
+        f"{verb} {join_names([n.name for n in nodes])}." for verb, nodes in changes.items() if nodes
+    ]
+    click.echo(" ".join([f"Pool '{scaled.pool}' has {plural(scaled.size, 'node')}.", *said]))
+
+
+@click.command()
+@common.json_option
+@common.with_cluster()
+@click.argument("duration", type=common.DURATION)
+def extend(cluster: "Cluster", duration: float, as_json: bool) -> None:
+    """Postpone the deadline by DURATION, such as 4h."""
+    from infra.model.pinned import format_deadline
+
+    deadline = cluster.extend(duration)
+    if as_json:
+        common.print_json({"deadline": deadline})
+    else:
+        click.echo(f"Every machine now goes at {format_deadline(deadline)}.")
+
+
+@click.command()
+@click.option("--for", "duration", type=common.DURATION, default="12h", help="How long [12h].")
+@common.json_option
+@common.with_cluster()
+@click.argument("address", required=False)
+def allow(cluster: "Cluster", address: str | None, duration: float, as_json: bool) -> None:
+    """Open SSH for a while to ADDRESS, an IPv4 address or range [your own]."""
+    from infra.model.pinned import format_deadline
+
+    allowed = cluster.allow(address, duration)
+    if as_json:
+        common.print_json(allowed)
+    elif allowed.cidr:
+        click.echo(f"SSH is open to {allowed.cidr} until {format_deadline(allowed.until)}.")
+    else:
+        click.echo("A local stack has no firewall: only this machine can reach it.")
+
+
+@click.command()
+@common.stack_option
+@click.option("--force", is_flag=True, help="Stop running jobs, and break another machine's lock.")
+@common.json_option
+@_branch_option
+def down(stack: str | None, force: bool, as_json: bool, branch: str | None) -> None:
+    """Destroy a stack, and check that AWS has none of it left. Results stay in the store."""
+    from runner import Cluster
+    from runner.branches import stacks
+    from runner.stack.down import LeftBehind
+
+    if branch is not None and stack is not None:
+        raise BadInput("--stack and --branch each name a stack.", "Give only one of them.")
+    if stack:  # this checkout may lack the file of a branch's stack
+        branch = stacks.branch_of(stack)
+    try:
+        if branch is None:
+            done: Teardown | None = Cluster.down(stack, force=force, progress=progress())
+        else:
+            done = stacks.down(branch, force=force, progress=progress())
+    except LeftBehind as error:
+        if as_json:
+            common.print_json(error.teardown)
+        raise
+    if as_json:
+        common.print_json(done)
+    elif done is None:
+        click.echo(f"Branch {branch!r} has no stack.")
+    else:
+        if done.stopped_jobs:
+            click.echo(f"Stopped {join_names(done.stopped_jobs)}.")
+        for resource in done.swept:
+            click.echo(f"Removed {resource}, which Pulumi would have left.")
+        kept = f" Logs and outputs stay in {done.store}." if done.store else ""
+        click.echo(f"Nothing is left of stack '{done.stack}'.{kept}")
+
+
+@click.command()
+@common.stack_option
+@click.option("--config", metavar="FILE", help="Plan this file: as a new stack, or for --stack.")
+@common.json_option
+def plan(stack: str | None, config: str | None, as_json: bool) -> None:
+    """Show the nodes and the price of what `up` would make. Creates nothing."""
+    from runner import Cluster
+
+    made = Cluster.plan(stack, config)
+    for warning in made.warnings:
+        progress().warn(warning)
+    if as_json:
+        common.print_json(made.model_dump(mode="json"))
+    elif made.access != "local":
+        _show_plan(made)
+    else:
+        rows = [(name, pool.nodes, pool.max_nodes) for name, pool in made.pools.items()]
+        common.print_table(("POOL", "NODES", "MAX"), rows)
+        click.echo("\nThe nodes are SSH servers on this machine, and cost nothing.")
+
+
+def _show_plan(made: "Plan") -> None:
+    from infra.model import costs
+
+    rows = [(name, *_pool_row(pool)) for name, pool in made.pools.items()]
+    if gateway := made.gateway:
+        where, price = (
+            (gateway.instance_type, "on-demand", gateway.subnets[0].zone),
+            gateway.hourly_usd,
+        )
+        rows.append(("(gateway)", 1, 1, *where, None, "1 plain", _money(price), _money(price)))
+    headings = ("POOL", "NODES", "MAX", "TYPE", "MARKET", "ZONES", "ACCELERATORS", "INTERFACES")
+    common.print_table((*headings, "$/HOUR", "AT MAX"), rows)
+    click.echo(f"\nAccess: {made.access}, with SSH open to {', '.join(made.allow_from) or 'none'}.")
+    for name, pool in made.pools.items():
+        if others := sum(choice != pool.choice for choice in pool.choices):
+            click.echo(f"If pool '{name}' is refused, `up` has {others} more to try.")
+    click.echo("\n".join(costs.summary(made).splitlines()[len(made.pools) :]))
+
+
+def _pool_row(pool: "PoolPlan") -> tuple[object, ...]:
+    kinds = Counter("plain" if each.type == "interface" else each.type for each in pool.interfaces)
+    return (
+        pool.nodes,
+        pool.max_nodes,
+        pool.instance_type,
+        pool.choice.market,
+        ",".join(dict.fromkeys(subnet.zone for subnet in pool.subnets)),
+        f"{pool.accelerators} {pool.accelerator} each" if pool.accelerator else None,
+        " + ".join(f"{count} {kind}" for kind, count in kinds.items()),
+        _money(pool.hourly_usd),
+        _money(pool.full_hourly_usd),
+    )
+
+
+def _money(usd: float | None) -> str:
+    return "unknown" if usd is None else f"{usd:,.2f}"
