@@ -8,8 +8,8 @@ RUN = PATH="$$PWD/.venv/bin:$$PWD/.tools/bin:$$PATH"
 help:
 	@echo 'make demo    train on a two-node cluster on this machine, then remove it'
 	@echo 'make setup   install what Muster and its examples need'
-	@echo 'make test    run ruff, mypy and every test'
-	@echo 'make quick   run ruff, mypy and the fast tests'
+	@echo 'make test    run the linters and every test'
+	@echo 'make quick   run the linters and the fast tests'
 	@echo 'make bench   measure Muster beside other tools; ONLY=NAME picks one of benchmarks/'
 
 setup:
@@ -35,6 +35,7 @@ lint: dev-packages
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
+	.venv/bin/lint-imports
 
 dev-packages:
 	@scripts/setup-python.sh requirements-dev.txt
