@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from tests.rig import wait_for
-from tests.runner.aws.stacks import GPU, A, B, simulated_stack
+from tests.runner.backends.aws.stacks import GPU, A, B, simulated_stack
 
 pytestmark = pytest.mark.slow
 

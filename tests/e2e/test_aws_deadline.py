@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from tests.runner.aws.stacks import GPU, simulated_stack
+from tests.runner.backends.aws.stacks import GPU, simulated_stack
 
 pytestmark = pytest.mark.slow
 

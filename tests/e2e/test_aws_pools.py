@@ -4,7 +4,7 @@ import pytest
 
 from infra.model.outputs import TAG_ROLE
 from tests.rig import wait_for
-from tests.runner.aws.stacks import A, B, simulated_stack
+from tests.runner.backends.aws.stacks import A, B, simulated_stack
 
 pytestmark = pytest.mark.slow
 

@@ -8,7 +8,7 @@ from infra.model.names import identity_path
 from infra.model.outputs import TAG_CLUSTER, TAG_PROJECT, TAG_STACK
 from tests.rig import processes, wait_for
 from tests.rig.cloud import api
-from tests.runner.aws.stacks import GPU, Stack, simulated_stack
+from tests.runner.backends.aws.stacks import GPU, Stack, simulated_stack
 
 pytestmark = pytest.mark.slow
 

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from tests.runner.aws.stacks import GPU, simulated_stack
+from tests.runner.backends.aws.stacks import GPU, simulated_stack
 
 pytestmark = pytest.mark.slow
 

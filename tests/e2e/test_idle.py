@@ -22,7 +22,7 @@ from runner.backends.aws.instances import node_name
 from runner.node import claims
 from runner.node.paths import NodeDir
 from tests.rig import policy, wait_for
-from tests.runner.aws.stacks import simulated_stack
+from tests.runner.backends.aws.stacks import simulated_stack
 from tests.runner.service.hosting import furnish, installed, systemd
 
 pytestmark = pytest.mark.slow

@@ -13,7 +13,7 @@ from runner.progress import Progress
 from runner.service import bundle, server
 from tests.infra.aws.accounts import account_of
 from tests.rig import policy, wait_for
-from tests.runner.aws.stacks import simulated_stack
+from tests.runner.backends.aws.stacks import simulated_stack
 from tests.runner.service.hosting import furnish, installed, systemd
 
 pytestmark = pytest.mark.slow

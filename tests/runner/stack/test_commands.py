@@ -12,7 +12,7 @@ import pytest
 
 from runner import AsyncCluster, BadInput, Cluster, Progress
 from tests.rig import wait_for
-from tests.runner.aws.stacks import GPU, Stack
+from tests.runner.backends.aws.stacks import GPU, Stack
 
 pytestmark = pytest.mark.slow
 

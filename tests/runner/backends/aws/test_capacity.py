@@ -8,7 +8,7 @@ from infra.model.errors import BadInput, ClusterError
 from runner.backends.aws.backend import AwsBackend
 from runner.backends.open import open_stack
 from runner.progress import Progress
-from tests.runner.aws.stacks import GPU, simulated_stack
+from tests.runner.backends.aws.stacks import GPU, simulated_stack
 
 pytestmark = pytest.mark.slow
 
