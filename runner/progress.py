@@ -1,6 +1,8 @@
 """How the library says what it is doing."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _log = logging.getLogger("muster")
 
@@ -18,3 +20,14 @@ class Progress:
 
     def warn(self, text: str) -> None:
         _log.warning(text)
+
+
+@contextmanager
+def waiting(progress: Progress, text: str | None = None) -> Iterator[None]:
+    """A wait that is over when the block ends, whatever was reported inside it."""
+    if text:
+        progress.waiting(text)
+    try:
+        yield
+    finally:
+        progress.waiting(None)

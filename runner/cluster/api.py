@@ -24,7 +24,7 @@ from runner.domain.status import Status
 from runner.domain.topology import ring_order
 from runner.launchers.hostfiles import renderer
 from runner.output import Output
-from runner.progress import Progress
+from runner.progress import Progress, waiting
 from runner.pulumi_cli.project import PulumiProject
 from runner.remote import command as remote_command
 from runner.remote import openssh
@@ -32,6 +32,7 @@ from runner.remote.client import ClusterClient, On
 from runner.remote.forward import AsyncForward, open_forward
 from runner.stack.access import Span, allow, extend
 from runner.stack.scale import scale
+from runner.text import plural
 
 if TYPE_CHECKING:
     from infra.model.plan import Plan
@@ -224,7 +225,9 @@ class AsyncCluster:
         """Checks the nodes as they are now, without waiting for any to boot."""
         from runner.doctor.examine import examine
 
-        return await examine(self._client, await self._client.select(on))
+        nodes = await self._client.select(on)
+        with waiting(self._progress, f"Examining {plural(len(nodes), 'node')}"):
+            return await examine(self._client, nodes)
 
     async def run(
         self,

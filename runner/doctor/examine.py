@@ -16,7 +16,6 @@ from runner.node.protocol import BootState, NodeFacts
 from runner.remote.agent import AgentClient
 from runner.remote.client import ClusterClient, peer_address
 from runner.remote.errors import Unreachable
-from runner.text import plural
 
 T = TypeVar("T")
 
@@ -36,14 +35,6 @@ class _Contact:
 
 
 async def examine(client: ClusterClient, nodes: Sequence[Node]) -> Report:
-    client.progress.waiting(f"Examining {plural(len(nodes), 'node')}")
-    try:
-        return await _examine(client, nodes)
-    finally:
-        client.progress.waiting(None)
-
-
-async def _examine(client: ClusterClient, nodes: Sequence[Node]) -> Report:
     faults: dict[str, Finding] = {}
     turns = asyncio.Semaphore(_EXAMINED_AT_ONCE)
 

@@ -17,6 +17,7 @@ from runner.jobs.monitor import AttemptMonitor, nodes_of
 from runner.jobs.submission import Submission
 from runner.jobs.verdict import CANCELLED, may_restart, outcome_of
 from runner.output import Output
+from runner.progress import waiting
 from runner.remote.client import ClusterClient
 from runner.remote.drain import release_nodes
 from runner.remote.workdir import Snapshot
@@ -160,11 +161,9 @@ class JobDriver:
 
     async def _await_attempt(self, number: int) -> None:
         pause = 0.1
-        try:
+        with waiting(self._client.progress):
             while not await self.job_store.attempt(number):
                 self._client.progress.waiting(
                     "Waiting for the job to " + ("be restarted" if number else "start")
                 )
                 await asyncio.sleep(pause := min(pause * 1.3, 2))
-        finally:
-            self._client.progress.waiting(None)

@@ -13,7 +13,7 @@ from runner.domain.backend import Backend
 from runner.domain.errors import NodeNotReady
 from runner.domain.node import Node
 from runner.node.protocol import NodeFacts
-from runner.progress import Progress
+from runner.progress import Progress, waiting
 from runner.remote.agent import AgentClient
 from runner.remote.connections import Connections
 from runner.remote.errors import Unreachable
@@ -97,10 +97,8 @@ class ClusterClient:
 
     async def connect(self, node: Node) -> None:
         """Opens the node's SSH connection, waiting for one that is booting."""
-        try:
+        with waiting(self.progress):
             await self.reach(node, lambda: self.connections.get(node))
-        finally:
-            self.progress.waiting(None)
 
     async def agent(self, node: Node) -> AgentClient:
         """One try. `reach` is for callers who would rather wait for a node that is booting."""
@@ -169,10 +167,8 @@ class ClusterClient:
                 )
             show(node.name, None)
 
-        try:
+        with waiting(self.progress):
             await gather_or_cancel(map(one, nodes))
-        finally:
-            self.progress.waiting(None)
         return self._informed(nodes)
 
     async def with_slots(self, nodes: Sequence[Node]) -> list[Node]:

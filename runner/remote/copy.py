@@ -16,6 +16,7 @@ from runner.domain.node import Node
 from runner.domain.results import Copied
 from runner.node.copy_stream import BadStream, Transfer, name_of
 from runner.node.protocol import CopyReport
+from runner.progress import waiting
 from runner.remote.agent import AgentClient, NodeError
 from runner.remote.client import ClusterClient, On
 from runner.remote.errors import error_about
@@ -143,10 +144,8 @@ async def _on_each(
         finally:
             left.discard(node)
 
-    try:
+    with waiting(client.progress):
         return await gather_or_cancel(map(one, nodes))
-    finally:
-        client.progress.waiting(None)
 
 
 def _path_on_nodes(path: PathLike) -> str:

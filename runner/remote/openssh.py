@@ -11,6 +11,7 @@ from infra.model.paths import muster_home
 from runner.concurrency import gather_or_cancel
 from runner.domain.node import Node
 from runner.node.disk import aside
+from runner.progress import waiting
 from runner.remote.client import ClusterClient
 from runner.remote.routes import Route, config_flags, ssh_program
 
@@ -37,10 +38,8 @@ async def routes_to(client: ClusterClient, nodes: Sequence[Node]) -> list[Route]
             route = replace(route, jump=gateways[gateway.name])
         return route
 
-    try:  # the first alone, so that the gateway is looked up once
+    with waiting(client.progress):  # the first alone, so that the gateway is looked up once
         return [await route_to(nodes[0]), *await gather_or_cancel(map(route_to, nodes[1:]))]
-    finally:
-        client.progress.waiting(None)
 
 
 def options_for(route: Route) -> Options:

@@ -7,6 +7,7 @@ from infra.model.errors import ClusterError, MusterError
 from infra.model.names import Names
 from runner.domain.node import Node
 from runner.jobs.queue_store import QueueStore
+from runner.progress import waiting
 from runner.remote.client import ClusterClient
 from runner.remote.errors import broken
 
@@ -42,13 +43,10 @@ async def install(client: ClusterClient) -> str:
     elsewhere = f"run `controller {backend.flags}` on a machine that stays on."
     node = await backend.controller_host()
     await client.ready([node])
-    client.progress.waiting(f"Installing the controller on {node.name}")
-    try:
+    with waiting(client.progress, f"Installing the controller on {node.name}"):
         sent = await asyncio.to_thread(lambda: bundle.pack(bundle.files()))
         words = [sent.version, backend.region or "", backend.identity]
         status, said = await _run(client, node, words, sent.archive)
-    finally:
-        client.progress.waiting(None)
     if status:
         tail = "\n".join(f"  {line}" for line in said.strip().splitlines()[-15:])
         fix = f"Fix that and run `controller {backend.flags} --install`, or {elsewhere}"

@@ -21,7 +21,7 @@ from runner.jobs.job_store import JobStore
 from runner.node.outputs.uploader import STATUS_EVERY
 from runner.node.paths import JobKeys
 from runner.node.protocol import Obstacle, Stop
-from runner.progress import Progress
+from runner.progress import Progress, waiting
 from runner.pulumi_cli import operations
 from runner.pulumi_cli.operations import StackState
 from runner.pulumi_cli.project import PulumiProject, StackIsLocked
@@ -174,11 +174,8 @@ async def _stop_jobs(client: ClusterClient, nodes: Sequence[Node]) -> None:
                 await asyncio.sleep(0.25)
         return False
 
-    client.progress.waiting(f"Stopping the jobs on {plural(len(nodes), 'node')}")
-    try:
+    with waiting(client.progress, f"Stopping the jobs on {plural(len(nodes), 'node')}"):
         done = await gather_or_cancel(map(emptied, nodes))
-    finally:
-        client.progress.waiting(None)
     if late := [node.name for node, empty in zip(nodes, done, strict=True) if not empty]:
         client.progress.warn(f"The last results of {join_names(late)} may not be in the store.")
 

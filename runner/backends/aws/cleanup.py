@@ -16,7 +16,7 @@ from runner.backends.aws.calls import call_aws, call_aws_shielded
 from runner.backends.provision import Cleanup
 from runner.domain.backend import Backend
 from runner.domain.results import Resource
-from runner.progress import Progress
+from runner.progress import Progress, waiting
 from runner.pulumi_cli.operations import StackState
 from runner.pulumi_cli.project import short_name
 from runner.text import join_names
@@ -234,7 +234,7 @@ class AwsCleanup(Cleanup):
 
     async def _remove(self, creation_id: str, kinds: Collection[str] | None) -> dict[Resource, str]:
         started, blocked, pause = time.monotonic(), 0, 0.25
-        try:
+        with waiting(self._progress):
             while found := await call_aws(inventory.find, self._account, creation_id, kinds):
                 self._progress.waiting(f"Removing {join_names(list(map(str, found)), 3)}")
                 refusals = await call_aws_shielded(cleanup.delete, self._account, found)
@@ -247,6 +247,4 @@ class AwsCleanup(Cleanup):
                     return {each: str(refusals.get(each, "still being deleted")) for each in found}
                 await asyncio.sleep(pause)
                 pause = min(pause * 2, 15)
-        finally:
-            self._progress.waiting(None)
         return {}
