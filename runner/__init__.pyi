@@ -15,12 +15,12 @@ from .domain.outcome import Outcome as Outcome
 from .domain.records import JobInfo as JobInfo
 from .domain.results import Allowed as Allowed
 from .domain.results import Copied as Copied
+from .domain.results import PoolStatus as PoolStatus
 from .domain.results import QueueState as QueueState
 from .domain.results import Result as Result
 from .domain.results import Scaled as Scaled
+from .domain.results import Status as Status
 from .domain.results import Teardown as Teardown
-from .domain.status import PoolStatus as PoolStatus
-from .domain.status import Status as Status
 from .jobs.handle import AsyncJobHandle as AsyncJobHandle
 from .jobs.handle import JobHandle as JobHandle
 from .output import LabelledOutput as LabelledOutput

@@ -79,7 +79,7 @@ def _standard(name: str) -> BinaryIO:
 
 
 class LabelledOutput:
-    """Writes `[node rank N] line`. Bytes pass unchanged, and memory does not grow with a line."""
+    """An output that writes `[node rank N] line`. Bytes pass unchanged, in bounded memory."""
 
     def __init__(
         self,

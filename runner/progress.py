@@ -1,4 +1,4 @@
-"""How the library says what it is doing."""
+"""How the library reports what it is doing."""
 
 import logging
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ _log = logging.getLogger("muster")
 
 
 class Progress:
-    """Reports to the `muster` logger. Subclass it to show progress your own way."""
+    """The receiver of progress reports: the `muster` logger, unless a subclass does otherwise."""
 
     def waiting(self, text: str | None) -> None:
         """What is being waited for now, in place of the last; None when the wait is over."""

@@ -9,7 +9,7 @@ from typing import Self
 from infra.model.outputs import ClusterOutput, read_cluster_output
 from runner.domain.backend import Backend, Pool
 from runner.domain.node import Node
-from runner.domain.status import Status
+from runner.domain.results import Status
 from runner.pulumi_cli.project import PulumiProject
 
 

@@ -12,8 +12,7 @@ from runner.cli import common
 
 if TYPE_CHECKING:
     from runner import Cluster, Node
-    from runner.domain.results import QueueState
-    from runner.domain.status import Status
+    from runner.domain.results import QueueState, Status
 
 _WATCH_EVERY = 3.0
 

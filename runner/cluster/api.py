@@ -19,8 +19,7 @@ from runner.backends.open import open_stack
 from runner.backends.store_only import StoreOnlyBackend
 from runner.domain.backend import Backend
 from runner.domain.node import Node
-from runner.domain.results import Allowed, Copied, QueueState, Result, Scaled, Teardown
-from runner.domain.status import Status
+from runner.domain.results import Allowed, Copied, QueueState, Result, Scaled, Status, Teardown
 from runner.domain.topology import ring_order
 from runner.launchers.hostfiles import renderer
 from runner.output import Output

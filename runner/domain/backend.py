@@ -10,8 +10,7 @@ from typing import Any
 from infra.model.errors import BadInput, ClusterError
 from runner.domain.hardware import NodeSpec
 from runner.domain.node import Node
-from runner.domain.results import Allowed
-from runner.domain.status import PoolStatus, Status
+from runner.domain.results import Allowed, PoolStatus, Status
 from runner.domain.store import Store, Vault
 from runner.node.protocol import AwsSettings, Cause
 from runner.progress import Progress
@@ -22,6 +21,8 @@ UNKNOWN = ""
 
 @dataclass(frozen=True)
 class Pool:
+    """A set of like nodes, with the limits on its size."""
+
     name: str
     nodes: int
     min_nodes: int
@@ -50,6 +51,8 @@ class Login:
 
 
 class Backend(ABC):
+    """A cluster's nodes, store and vault: on AWS, in a `local` stack, or from `--hosts`."""
+
     name: str
     """For messages: `stack 'dev'`."""
     flags: str

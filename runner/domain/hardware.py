@@ -8,6 +8,8 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class SSHConfig:
+    """How to log in to a node, as a resource spec states it."""
+
     username: str = ""
     port: int = 22
     python_venv: str = ""
@@ -18,6 +20,8 @@ class SSHConfig:
 
 @dataclass(frozen=True)
 class Bandwidth:
+    """The speed of a link, and where the figure comes from."""
+
     gbps: float
     """Gigabits per second, in one direction."""
     source: str
@@ -43,6 +47,8 @@ def pcie(generation: int, lanes: int, source: str) -> Bandwidth:
 
 @dataclass(frozen=True)
 class GpuLinks:
+    """The links inside one node: from each GPU to the CPU, and between GPUs."""
+
     usual_bus: Bandwidth = field(default_factory=lambda: pcie(3, 16, "assumed"))
     usual_peer: Bandwidth | None = None
     buses: Mapping[int, Bandwidth] = field(default_factory=dict)
@@ -70,6 +76,8 @@ UNKNOWN_NETWORK = Bandwidth(1, "AutoDist's default, for want of a figure")
 
 @dataclass(frozen=True)
 class NodeSpec:
+    """One node of a resource spec: its devices, its login and its network."""
+
     name: str
     address: str
     host: str

@@ -15,7 +15,7 @@ _MERGED_KEY_BY_KEY = ("env", "files")
 
 
 class Job(JobSettings):
-    """Takes the keys of `job.yaml`. Relative paths start from the current directory."""
+    """A job, made from the keys of `job.yaml`. Relative paths start from the current directory."""
 
     def __init__(self, **keys: Any) -> None:
         try:

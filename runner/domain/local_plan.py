@@ -7,6 +7,8 @@ from infra.model.record import Record
 
 
 class LocalPoolPlan(Record):
+    """One pool of a `local` stack's plan."""
+
     nodes: int
     min_nodes: int
     max_nodes: int
@@ -17,7 +19,7 @@ class LocalPoolPlan(Record):
 
 
 class LocalPlan(Record):
-    """The fields of a `Plan` that mean something on this machine."""
+    """The plan of a `local` stack, with those fields of a `Plan` that mean something there."""
 
     version: int = 1
     stack: str

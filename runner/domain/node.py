@@ -1,4 +1,4 @@
-"""A node: what the rest of the runner knows of a machine, whichever source found it."""
+"""A node, as the runner knows it."""
 
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -9,6 +9,8 @@ NodeState = Literal["pending", "running", "leaving"]
 
 @dataclass(frozen=True)
 class Node:
+    """One machine of a cluster, whichever backend found it."""
+
     name: str
     """Its identity. Addresses are shared and reused, so nothing is keyed by them."""
     pool: str

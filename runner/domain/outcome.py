@@ -46,6 +46,8 @@ JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
 
 class Failure(Record):
+    """Why a rank or a node failed."""
+
     node: str
     rank: int | None = None
     cause: Cause
@@ -69,6 +71,8 @@ class Verdict(Record):
 
 
 class Outcome(Verdict):
+    """How a job ended: its last attempt's verdict, with its state and exit status."""
+
     version: int = 1
     id: str
     state: JobState

@@ -9,7 +9,7 @@ from runner.domain.outcome import Failure, JobState, Verdict
 
 
 class JobRecord(Record):
-    """What was asked for: enough to run it again."""
+    """A job as it was handed in, with enough to run it again."""
 
     version: int = 1
     id: str
@@ -36,6 +36,8 @@ class JobRecord(Record):
 
 
 class AttemptNode(Record):
+    """One node of an attempt, and its share of the work."""
+
     name: str
     pool: str
     slots: int
@@ -46,7 +48,10 @@ class AttemptNode(Record):
 
 
 class Attempt(Record):
-    """Whoever stores this has won the right to start it. One with no nodes is a cancellation."""
+    """One run of a job. Created by a conditional put, so only one runner starts it.
+
+    One with no nodes closes the job, so that no other can start.
+    """
 
     version: int = 1
     number: int

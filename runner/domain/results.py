@@ -1,5 +1,6 @@
 """What the library's calls on nodes, stacks and the queue return."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
@@ -8,6 +9,8 @@ from runner.domain.node import Node
 
 @dataclass(frozen=True)
 class Copied:
+    """What `put` or `get` did on one node."""
+
     node: Node
     path: str | None = None
     """Where the copy is: on the node after `put`, and here after `get`."""
@@ -21,6 +24,8 @@ class Copied:
 
 @dataclass(frozen=True)
 class Result:
+    """What a command did on one node."""
+
     node: Node
     exit_code: int
     """125 if the node could not be reached, and 124 if the time ran out; see `error`."""
@@ -39,6 +44,8 @@ class Result:
 
 @dataclass(frozen=True)
 class Scaled:
+    """A pool's new size, and the nodes that it gained or lost."""
+
     pool: str
     size: int
     added: list[Node]
@@ -47,6 +54,8 @@ class Scaled:
 
 @dataclass(frozen=True)
 class Allowed:
+    """An address range to which SSH has been opened, and until when."""
+
     cidr: str | None
     """None where there is no firewall to open."""
     until: datetime | None
@@ -54,6 +63,8 @@ class Allowed:
 
 @dataclass(frozen=True)
 class Resource:
+    """Something in AWS that belongs to a stack."""
+
     kind: str
     id: str
 
@@ -63,6 +74,8 @@ class Resource:
 
 @dataclass
 class Teardown:
+    """What `down` stopped, removed and could not remove."""
+
     stack: str
     store: str | None = None
     """Where the results still are."""
@@ -74,7 +87,50 @@ class Teardown:
 
 @dataclass(frozen=True)
 class QueueState:
+    """How many queued jobs run and wait, and whether a controller is alive."""
+
     controller_alive: bool
     waiting: dict[str, int]
     """Why → how many jobs wait for that reason."""
     running: int
+
+
+@dataclass(frozen=True)
+class PoolStatus:
+    """One pool's size, limits and market."""
+
+    size: int
+    """How many nodes it has been asked for."""
+    running: int
+    """How many it has, counting those that are starting."""
+    min_nodes: int
+    max_nodes: int
+    outdated: int = 0
+    instance_type: str | None = None
+    """What a new node gets."""
+    market: str | None = None
+    zones: Sequence[str] = ()
+    reason: str | None = None
+    """AWS's own words for why it is short."""
+
+
+@dataclass(frozen=True)
+class Status:
+    """A cluster's nodes, pools, deadline and cost."""
+
+    stack: str | None
+    backend: str
+    """`aws`, `local` or `hosts`."""
+    nodes: list[Node]
+    pools: dict[str, PoolStatus]
+    store: str
+    region: str | None = None
+    gateway: Node | None = None
+    deadline: datetime | None = None
+    seconds_left: int | None = None
+    expired: bool = False
+    hourly_usd: float | None = 0.0
+    cost_usd: float | None = 0.0
+    """Machines only, at today's prices. None if a part of it is unknown."""
+    bills_after_deadline: list[Resource] = field(default_factory=list)
+    version: int = 1

@@ -12,11 +12,11 @@ T = TypeVar("T")
 
 
 class StoreError(ClusterError):
-    pass
+    """The store or the vault failed, whichever kind it is."""
 
 
 class StoreOutage(StoreError):
-    """It did not answer, which may pass."""
+    """The store did not answer, which may pass."""
 
 
 class NotStored(StoreError):
@@ -24,10 +24,12 @@ class NotStored(StoreError):
 
 
 class Damaged(StoreError):
-    pass
+    """An object in the store cannot be read as what it should be."""
 
 
 class Store(ObjectStore, Protocol):
+    """Where job records, logs and outputs are kept: S3, or a folder."""
+
     url: str
 
     def prepare(self) -> str:
@@ -48,7 +50,7 @@ class Store(ObjectStore, Protocol):
 
 
 class Vault(Protocol):
-    """Holds a job's secrets for as long as the job may still start or restart."""
+    """Where a job's secrets are kept for as long as it may still start or restart."""
 
     def keep(self, job_id: str, secrets: dict[str, str]) -> None: ...
     def read(self, job_id: str) -> dict[str, str]: ...

@@ -17,7 +17,7 @@ from runner.text import join_names, plural
 
 
 class SlotsBusy(ClusterError):
-    """Other jobs hold the slots."""
+    """Other jobs hold the slots that this one needs."""
 
 
 def preferred(nodes: Sequence[Node], count: int) -> list[Node]:
@@ -32,6 +32,8 @@ def _without(nodes: Sequence[Node], others: Sequence[Node]) -> list[Node]:
 
 
 class Claims:
+    """The leases that one attempt holds on its nodes until it has started."""
+
     def __init__(self, client: ClusterClient, job: Job, job_id: str, attempt: int) -> None:
         self._client = client
         self._job = job

@@ -1,4 +1,4 @@
-"""A job's course from attempt to attempt, to its outcome. Any number of runners may follow it."""
+"""Taking a job from attempt to attempt, to its outcome."""
 
 import asyncio
 import time
@@ -24,10 +24,12 @@ from runner.remote.workdir import Snapshot
 
 
 class Unstartable(ClusterError):
-    """Waiting will not help."""
+    """The job cannot start, and waiting will not help."""
 
 
 class JobDriver:
+    """Follows one job, restarts it and concludes it. Any number of runners may do so at once."""
+
     def __init__(
         self, client: ClusterClient, record: JobRecord, snapshot: Snapshot | None = None
     ) -> None:

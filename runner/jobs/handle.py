@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from infra.model.errors import BadInput, MusterError
-from runner.concurrency import Blocking, blocking, gather_or_cancel
+from runner.concurrency import Blocking, LoopThread, blocking, gather_or_cancel
 from runner.domain.node import Node
 from runner.domain.outcome import Outcome
 from runner.domain.records import Attempt, JobInfo, JobRecord
@@ -26,6 +26,8 @@ from runner.remote.workdir import Snapshot
 
 
 class AsyncJobHandle:
+    """One job of a cluster, which can be followed, stopped and fetched."""
+
     def __init__(
         self,
         client: ClusterClient,
@@ -162,17 +164,11 @@ class AsyncJobHandle:
 
 
 class JobHandle(Blocking[AsyncJobHandle]):
-    @property
-    def id(self) -> str:
-        return self._inner.id
+    """The calls of `AsyncJobHandle`, made blocking."""
 
-    @property
-    def restarts(self) -> int:
-        return self._inner.restarts
-
-    @property
-    def group(self) -> str | None:
-        return self._inner.group
+    def __init__(self, inner: AsyncJobHandle, loop: LoopThread) -> None:
+        super().__init__(inner, loop)
+        self.id, self.restarts, self.group = inner.id, inner.restarts, inner.group
 
     wait = blocking(AsyncJobHandle.wait)
     logs = blocking(AsyncJobHandle.logs)

@@ -33,7 +33,7 @@ def encode(value: Record) -> bytes:
 
 
 class JobStore:
-    """One job's entries."""
+    """One job's record, attempts, statuses, logs and outcome in a store."""
 
     def __init__(self, store: Store, job_id: str) -> None:
         self.store = store

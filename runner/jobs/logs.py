@@ -1,4 +1,4 @@
-"""Reading a job's log, and remembering how far it has been shown."""
+"""Reading a job's stored log, and buffering its output for a slow reader."""
 
 import asyncio
 import os
@@ -58,7 +58,10 @@ _Piece = tuple[str, list[Frame]] | None
 
 
 class OutputBuffer:
-    """An `Output` that waits only when both its memory and its file are full."""
+    """An `Output` that holds what a reader is slow to take, so that no restart waits for one.
+
+    It waits only when both its memory and its file are full.
+    """
 
     def __init__(self) -> None:
         self._changed = threading.Condition()

@@ -32,6 +32,8 @@ _START_TIMEOUT = 120.0
 
 @dataclass
 class NodeProgress:
+    """What is known of one node of an attempt, and since when it has been silent."""
+
     rank: int
     name: str
     pace: float
@@ -79,7 +81,7 @@ _LEAST_CONTACT_TIMEOUT = 120.0
 
 
 class ContactLost(ClusterError):
-    """We cannot tell what became of the job. It has not been stopped."""
+    """No node of the job can be reached, so its fate is unknown. It has not been stopped."""
 
 
 async def nodes_of(client: ClusterClient, record: JobRecord, attempt: Attempt) -> dict[str, Node]:
@@ -91,6 +93,8 @@ async def nodes_of(client: ClusterClient, record: JobRecord, attempt: Attempt) -
 
 
 class AttemptMonitor:
+    """Reads the logs and statuses of one attempt's nodes, and notices those that have died."""
+
     def __init__(
         self,
         client: ClusterClient,

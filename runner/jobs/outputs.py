@@ -1,4 +1,4 @@
-"""A job's stored outputs: fetching them, and handing them on to a job that resumes it."""
+"""A job's outputs: fetching them, handing them on, and collecting them from `--hosts`."""
 
 import asyncio
 import io

@@ -22,6 +22,8 @@ _DEAD_AFTER = 90.0
 
 
 class PoolNotes(Record):
+    """Why a pool is not to grow for now, as one controller leaves it for the next."""
+
     trouble: str | None = None
     until: float | None = None
     """When to try again. None while there is trouble means not until somebody says so."""
@@ -32,7 +34,7 @@ class PoolNotes(Record):
 
 
 class ControllerNotes(Record):
-    """What one controller leaves for `jobs`, and for the next controller. Nothing depends on it."""
+    """A controller's heartbeat and reasons, for `jobs` and the next controller to read."""
 
     version: int = 1
     at: float = 0.0
@@ -46,6 +48,8 @@ class ControllerNotes(Record):
 
 
 class QueueStore:
+    """One cluster's queue in the store."""
+
     def __init__(self, backend: Backend) -> None:
         self._store = backend.store
         self._jobs = f"queue/{backend.queue_id}/jobs/"
@@ -97,7 +101,7 @@ class QueueStore:
 
 
 class WaitReasons:
-    """Why queued jobs wait. It reads the notes once, however many jobs it is asked about."""
+    """The reasons why queued jobs wait, read once however many jobs are asked about."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend

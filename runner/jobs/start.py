@@ -1,4 +1,4 @@
-"""Starting one attempt: claim the nodes, send the code, win the attempt, start the supervisors."""
+"""Starting one attempt: get and claim the nodes, send the code, and start the supervisors."""
 
 import asyncio
 import os
@@ -73,7 +73,7 @@ async def start_attempt(
         attempt = Attempt(
             number=number,
             started=time.time(),
-            nodes=[_member(share) for share in shares],
+            nodes=[_attempt_node(share) for share in shares],
             ports={name: port for each in ports for name, port in each.items()},
             previous=previous,
             token=os.urandom(8).hex(),
@@ -116,17 +116,9 @@ async def _release_unused(claims: Claims, job_store: JobStore, number: int) -> N
     await claims.release(keeping=[member.name for member in rival.nodes] if rival else [])
 
 
-def _member(share: Share) -> AttemptNode:
-    node = share.node
-    return AttemptNode(
-        name=node.name,
-        pool=node.pool,
-        slots=share.slots,
-        processes=share.processes,
-        instance_id=node.instance_id,
-        instance_type=node.instance_type,
-        image_id=node.image_id,
-    )
+def _attempt_node(share: Share) -> AttemptNode:
+    """The node's own fields, with the slots that are the job's in place of all that it has."""
+    return AttemptNode(**vars(share.node) | {"slots": share.slots, "processes": share.processes})
 
 
 async def _send_code(

@@ -16,6 +16,8 @@ from runner.remote.workdir import Snapshot, take_snapshot
 
 @dataclass(frozen=True)
 class Submission:
+    """All that is needed to start a job: its record, its code and its secrets."""
+
     record: JobRecord
     snapshot: Snapshot | None
     """None for a job whose code is in the store."""

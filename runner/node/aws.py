@@ -1,4 +1,7 @@
-"""The few AWS calls that a node makes under its own role. A node may have no boto3."""
+"""The few AWS calls that a node makes, and its watch for a spot notice or the deadline.
+
+A node may have no boto3, so requests are signed here, under the node's own role.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +26,8 @@ _RETRIED = re.compile(rb"Throttl|SlowDown|RequestTimeout|ExpiredToken|InternalEr
 
 
 class AwsError(OSError):
+    """AWS answered a request with an error."""
+
     def __init__(self, what: str, status: int, body: bytes) -> None:
         said = re.findall(
             r'(?:<Code>|<Message>|"message": ?")([^<"]*)', body.decode("latin-1"), re.I

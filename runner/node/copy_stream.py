@@ -26,7 +26,7 @@ _BUFFER = 1 << 16
 
 
 class BadStream(OSError):
-    """The other end sent something that no tree packs to."""
+    """The other end sent something that no file or folder packs to."""
 
 
 class Transfer:

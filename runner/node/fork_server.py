@@ -18,6 +18,8 @@ from .protocol import StartRequest
 
 
 class ForkServer:
+    """A child of the agent that has no threads, and so can safely fork guardians."""
+
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()
         if os.fork() == 0:

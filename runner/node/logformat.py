@@ -19,6 +19,8 @@ _HEADER = struct.Struct(">BBiI")
 
 
 class Frame(NamedTuple):
+    """A piece of one rank's stream."""
+
     stream: int
     rank: int
     data: bytes

@@ -30,6 +30,8 @@ class NodeDir:
 
 
 class AttemptDir:
+    """The files of one attempt of a job, on one node."""
+
     def __init__(self, node: NodeDir, job_id: str, attempt: int) -> None:
         self.node = node
         self.job_id = job_id

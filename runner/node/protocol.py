@@ -37,13 +37,15 @@ Phase = Literal["preparing", "ready", "running", "finished", "ended", "done"]
 
 
 class ProcessSpec(TypedDict):
-    """Something that the supervisor starts. Its `{placeholders}` are filled on the node."""
+    """A process that the supervisor starts. Its `{placeholders}` are filled on the node."""
 
     argv: list[str]
     env: dict[str, str]
 
 
 class Rank(TypedDict):
+    """One rank, and the variables that are its own."""
+
     rank: int
     env: dict[str, str]
 
@@ -69,23 +71,31 @@ class LaunchPlan(TypedDict):
 
 
 class Peer(TypedDict):
+    """A node's name, and the address at which the others reach it."""
+
     name: str
     address: str
 
 
 class SetupSpec(TypedDict):
+    """A job's setup script, and the stamp that says whether it must run again."""
+
     script: str
     project: str
     stamp: str
 
 
 class ContainerSpec(TypedDict):
+    """The container that a job runs in."""
+
     image: str
     engine: str
     args: list[str]
 
 
 class AwsSettings(TypedDict):
+    """What a node on EC2 needs to know of its stack."""
+
     region: str
     store_region: str
     instance_id: str
@@ -95,6 +105,8 @@ class AwsSettings(TypedDict):
 
 
 class Limits(TypedDict):
+    """A job's time limits, in seconds."""
+
     timeout: float | None
     hang_timeout: float | None
     grace: float
@@ -103,6 +115,8 @@ class Limits(TypedDict):
 
 
 class Task(TypedDict):
+    """All that one node is to do for one attempt."""
+
     version: int
     job_id: str
     attempt: int
@@ -135,7 +149,7 @@ class Task(TypedDict):
 
 
 class StartRequest(TypedDict):
-    """What a supervisor gets on its standard input. Only `task` is ever recorded."""
+    """A task with its ports and secrets. The secrets and the identity are never recorded."""
 
     task: Task
     ports: dict[str, int]
@@ -145,6 +159,8 @@ class StartRequest(TypedDict):
 
 
 class FailureReport(TypedDict):
+    """A failure as a node saw it, with the clues by which the first cause is told."""
+
     node: str
     rank: int | None
     cause: Cause
@@ -157,6 +173,8 @@ class FailureReport(TypedDict):
 
 
 class NodeStatus(TypedDict):
+    """How far one node has got with an attempt, and what has gone wrong there."""
+
     version: int
     phase: Phase
     succeeded: bool
@@ -168,6 +186,8 @@ class NodeStatus(TypedDict):
 
 
 class Claim(TypedDict):
+    """An attempt's hold on some of a node's slots and ports."""
+
     version: int
     job_id: str
     attempt: int

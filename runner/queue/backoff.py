@@ -13,6 +13,8 @@ FAILED_BOOTS_TOLERATED = 3
 
 
 class PoolBackoff:
+    """The pools that are paused or halted, and the reason for each."""
+
     def __init__(self, flags: str) -> None:
         self._flags = flags
         self.notes: dict[str, PoolNotes] = {}

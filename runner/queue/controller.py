@@ -1,4 +1,4 @@
-"""The loop: read the jobs and the nodes, decide, apply.
+"""The controller's loop: read the jobs and the nodes, decide, and apply the decision.
 
 It holds nothing that the store and the nodes do not, so it can be killed at any point and two can
 run at once. A node's claim and the store's conditional put settle every race.
@@ -28,6 +28,8 @@ _LONGEST_BACKOFF = 60.0
 
 
 class Controller:
+    """Starts queued jobs, restarts failed ones, and sizes the pools to the work."""
+
     def __init__(self, client: ClusterClient) -> None:
         self._client, self._backend, self._progress = client, client.backend, client.progress
         self._queue_store = QueueStore(self._backend)
@@ -216,4 +218,4 @@ class Controller:
 
 
 class QueueStuck(ClusterError):
-    """`until_idle` would wait for ever."""
+    """The waiting jobs can never start, so `until_idle` would wait for ever."""

@@ -40,6 +40,8 @@ class _TrackedJob:
 
 
 class JobTracker:
+    """Loads, starts and follows the jobs that are in the queue."""
+
     def __init__(self, client: ClusterClient, wake: Callable[[], None]) -> None:
         self._client, self._backend = client, client.backend
         self._queue_store = QueueStore(client.backend)

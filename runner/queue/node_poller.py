@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from infra.model.errors import MusterError
-from runner.concurrency import gather_or_cancel
+from runner.concurrency import cancel_all, gather_or_cancel
 from runner.domain.node import Node
 from runner.queue.scheduler import NodeSlots
 from runner.remote.agent import AgentClient
@@ -16,6 +16,8 @@ _ANSWER_WITHIN = 5.0
 
 @dataclass
 class PolledNodes:
+    """The nodes, their free slots and their troubles, as one round found them."""
+
     nodes: dict[str, Node] = field(default_factory=dict)
     slots: list[NodeSlots] = field(default_factory=list)
     claimed: set[str] = field(default_factory=set)
@@ -28,6 +30,8 @@ class PolledNodes:
 
 
 class NodePoller:
+    """Asks every node what it is in use for, without waiting for those that are booting."""
+
     def __init__(self, client: ClusterClient, wake: Callable[[], None]) -> None:
         self._client = client
         self._wake = wake
@@ -40,7 +44,7 @@ class NodePoller:
             {n.name: n for n in await self._client.backend.nodes() if n.pool in pools}
         )
         for name in self._readying.keys() - polled.nodes.keys():
-            _discard(self._readying.pop(name))
+            await cancel_all([self._readying.pop(name)])
             self._seen_ready.discard(name)
             self._unreachable.discard(name)
             await self._client.forget(name)
@@ -58,8 +62,7 @@ class NodePoller:
         return polled
 
     async def close(self) -> None:
-        for task in self._readying.values():
-            _discard(task)
+        await cancel_all(self._readying.values())
 
     async def _examine(self, node: Node, polled: PolledNodes) -> NodeSlots:
         readying, slots = self._readying[node.name], node.slots or 1
@@ -90,8 +93,3 @@ class NodePoller:
         slots, taken = node.slots or 1, sum(len(claim["slots"]) for claim in said["claims"])
         idle_for = -1 if said["unsent"] or said["controller"] else said["idle_for"]
         return NodeSlots(node.name, node.pool, slots, max(slots - taken, 0), idle_for=idle_for)
-
-
-def _discard(task: asyncio.Task[list[Node]]) -> None:
-    if not task.cancel() and not task.cancelled():
-        task.exception()

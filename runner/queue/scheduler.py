@@ -16,6 +16,8 @@ from runner.text import plural
 
 @dataclass(frozen=True)
 class WaitingJob:
+    """A queued job, as far as the scheduler needs to know it."""
+
     id: str
     pools: tuple[str, ...]
     """Those that could ever fit it, most preferred first."""
@@ -28,6 +30,8 @@ class WaitingJob:
 
 @dataclass(frozen=True)
 class NodeSlots:
+    """A node's slots, and how many of them are free."""
+
     name: str
     pool: str
     slots: int
@@ -39,6 +43,8 @@ class NodeSlots:
 
 @dataclass(frozen=True)
 class PoolLimits:
+    """A pool's size, and how far it may grow and shrink."""
+
     name: str
     slots: int
     """Of a new node."""
@@ -53,6 +59,8 @@ class PoolLimits:
 
 @dataclass(frozen=True)
 class Placement:
+    """The nodes on which a job is to start."""
+
     job: str
     pool: str
     nodes: tuple[str, ...]
@@ -60,6 +68,8 @@ class Placement:
 
 @dataclass
 class Decision:
+    """What the controller is to do in one round."""
+
     starts: list[Placement] = field(default_factory=list)
     sizes: dict[str, int] = field(default_factory=dict)
     """Only for pools that are to grow."""

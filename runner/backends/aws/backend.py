@@ -23,8 +23,7 @@ from runner.domain.backend import Login
 from runner.domain.errors import NodeNotReady
 from runner.domain.hardware import NodeSpec
 from runner.domain.node import Node
-from runner.domain.results import Allowed
-from runner.domain.status import Status
+from runner.domain.results import Allowed, Status
 from runner.node.protocol import AwsSettings, Cause
 from runner.progress import Progress
 from runner.remote.errors import Unreachable

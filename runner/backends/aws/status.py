@@ -20,8 +20,7 @@ from runner.backends.aws.instances import Instance, InstanceListing, gateway_of,
 from runner.backends.aws.sizing import Activity
 from runner.backends.stack import StackBackend
 from runner.concurrency import gather_or_cancel
-from runner.domain.results import Resource
-from runner.domain.status import Status
+from runner.domain.results import Resource, Status
 from runner.progress import Progress
 
 _HISTORY = 3000

@@ -1,4 +1,4 @@
-"""Sent as `python3 -c`: asks for this package if the node lacks it, then becomes the agent."""
+"""The agent's loader, sent as `python3 -c`. It asks for this package if the node lacks it."""
 
 import gc
 import importlib

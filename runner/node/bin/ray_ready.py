@@ -1,4 +1,4 @@
-"""`ray_ready.py NODES COMMAND...`: runs the command once that many Ray nodes are alive."""
+"""The wait for a Ray cluster: `ray_ready.py NODES COMMAND...` runs the command once all are up."""
 
 import importlib
 import os

@@ -1,4 +1,4 @@
-"""`torchrun.py OPTIONS...`: the node's own torchrun, started sooner and ended in good order."""
+"""The node's own torchrun, started sooner and ended in good order: `torchrun.py OPTIONS...`."""
 
 import gc
 import importlib

@@ -13,13 +13,15 @@ from .. import disk
 
 
 class ObjectInfo(NamedTuple):
+    """An object as a listing shows it."""
+
     key: str
     size: int
     modified: float
 
 
 class ObjectStore(Protocol):
-    """A reader sees an object whole or not at all."""
+    """Objects by key, each of which a reader sees whole or not at all."""
 
     def get(self, key: str) -> bytes | None: ...
     def put(self, key: str, data: bytes) -> None: ...
@@ -30,6 +32,8 @@ class ObjectStore(Protocol):
 
 
 class FolderObjects:
+    """An object store in a folder."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
 

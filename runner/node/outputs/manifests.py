@@ -23,6 +23,8 @@ R = TypeVar("R")
 
 
 class File(TypedDict):
+    """One stored file or link."""
+
     object: str | None
     link: str | None
     size: int
@@ -31,6 +33,8 @@ class File(TypedDict):
 
 
 class Manifest(TypedDict):
+    """What one node changed among the outputs in one attempt."""
+
     version: int
     attempt: int
     """-1 for what `--resume` brought from another job."""

@@ -38,6 +38,8 @@ def _version(seen: os.stat_result) -> list[int]:
 
 
 class OutputMirror:
+    """Keeps the store's copy of one node's output folder up to date."""
+
     def __init__(self, store: ObjectStore, paths: AttemptDir, node_rank: int) -> None:
         self._store = store
         self._paths = paths

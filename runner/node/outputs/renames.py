@@ -19,6 +19,8 @@ _REMEMBERED = 20_000
 
 
 class RenameWatcher:
+    """An inotify watch on a folder, which remembers the last renames and writes."""
+
     def __init__(self, folder: Path) -> None:
         self._root = str(folder)
         self._folders: dict[int, str] = {}

@@ -24,6 +24,8 @@ _PARALLEL = 12
 
 
 class S3Objects:
+    """An object store under a prefix of an S3 bucket."""
+
     def __init__(self, url: str, region: str) -> None:
         self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
         self._prefix = prefix + "/"

@@ -30,6 +30,8 @@ def open_store(url: str, region: str) -> ObjectStore:
 
 
 class Uploader:
+    """One attempt's writes to the store, repeated while it runs and retried when it ends."""
+
     def __init__(self, task: Task, paths: AttemptDir, warn: Callable[[str], None]) -> None:
         self._task = task
         self._paths = paths

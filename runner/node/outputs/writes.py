@@ -14,6 +14,8 @@ from .renames import RenameWatcher
 
 
 class WriteTracker:
+    """The output files that are open, and those that a process may have left unfinished."""
+
     def __init__(self, being_written: Callable[[], set[str]], folder: Path) -> None:
         self._being_written = being_written
         self._folder = folder

@@ -29,6 +29,8 @@ _SHORT_NOTICE: dict[Cause, float] = {"spot_reclaim": 75.0, "shutdown": 45.0}
 
 
 class Supervisor:
+    """Takes one attempt through its phases on one node, in step with the other nodes."""
+
     def __init__(
         self,
         start: StartRequest,

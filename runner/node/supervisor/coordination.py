@@ -16,6 +16,8 @@ CAUSE_TIMEOUT = 3.0
 
 
 class NodeReport(TypedDict):
+    """What each node tells the first in every heartbeat."""
+
     phase: Phase
     failures: list[FailureReport]
     silent_for: float
@@ -24,6 +26,8 @@ class NodeReport(TypedDict):
 
 
 class Directive(TypedDict):
+    """What the first node tells the others in every heartbeat."""
+
     go: bool
     stop: Cause | None
     sweep: bool

@@ -31,7 +31,7 @@ def complaints(log: bytes, interfaces: int) -> list[str]:
 
 
 class NcclLogChecker:
-    """Reads the job's output, and the files into which we have NCCL write its INFO lines."""
+    """A reader of the job's output, and of the files into which NCCL writes its INFO lines."""
 
     def __init__(
         self,

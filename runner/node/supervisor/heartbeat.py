@@ -1,4 +1,4 @@
-"""A supervisor's tie to the rest of its job: the first node leads, and the others follow it."""
+"""The heartbeat between an attempt's supervisors. The first node leads, and the others follow."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ def _significant(report: NodeReport) -> object:
 
 
 class Heartbeat:
+    """One supervisor's end of the heartbeat."""
+
     def __init__(self, start: StartRequest, paths: AttemptDir, wake: Callable[[], None]) -> None:
         self._task = start["task"]
         self._port = start["ports"]["heartbeat_port"]
@@ -76,6 +78,8 @@ class Heartbeat:
 
 
 class Leader(Heartbeat):
+    """The first node's end, which hears every report and makes the directive."""
+
     def __init__(self, start: StartRequest, paths: AttemptDir, wake: Callable[[], None]) -> None:
         super().__init__(start, paths, wake)
         count = len(self._task["nodes"])
@@ -176,6 +180,8 @@ class Leader(Heartbeat):
 
 
 class Follower(Heartbeat):
+    """Any other node's end, which reports to the first and obeys it."""
+
     def __init__(self, start: StartRequest, paths: AttemptDir, wake: Callable[[], None]) -> None:
         super().__init__(start, paths, wake)
         self._connection: TlsConnection | None = None

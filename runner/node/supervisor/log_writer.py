@@ -41,6 +41,8 @@ def open_pipes(run: RunDir, ranks: Iterable[int]) -> Pipes:
 
 
 class LogWriter:
+    """The thread that drains the ranks' pipes into the log, with secrets masked."""
+
     def __init__(self, log: Path, pipes: Pipes, secrets: Iterable[str]) -> None:
         self._log = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         self._pipes = pipes

@@ -1,4 +1,4 @@
-"""A supervisor's whole shift: the job, sending its results, tidying up, freeing the node."""
+"""A supervisor from start to end: run the attempt, send its results, and free the node."""
 
 from __future__ import annotations
 

@@ -10,6 +10,8 @@ _SHORTEST_LINE = 8
 
 
 class Masker:
+    """A filter that replaces secrets in one stream."""
+
     def __init__(self, secrets: Iterable[str]) -> None:
         values = {secret.encode("utf-8", "surrogateescape").strip() for secret in secrets} - {b""}
         # A key file's lines are secret one by one, however the program joins them.

@@ -16,6 +16,8 @@ BROKEN = (OSError, EOFError, asyncio.TimeoutError, ValueError)
 
 
 class TlsConnection:
+    """A connection to another supervisor, which carries messages and files."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer

@@ -19,6 +19,8 @@ _LEFTOVER_GRACE = 3.0
 
 
 class Workers:
+    """The launchers, services and ranks of one attempt on this node."""
+
     def __init__(self, task: Task, paths: AttemptDir) -> None:
         self._task = task
         self._paths = paths

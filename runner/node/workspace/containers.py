@@ -33,6 +33,8 @@ def ecr_registry(image: str) -> tuple[str, str] | None:
 
 
 class ContainerPlan(NamedTuple):
+    """The command lines that start an attempt's container and run things in it."""
+
     engine: str
     container: ContainerSpec
     name: str

@@ -55,6 +55,8 @@ def devices_for(slots: list[int], node_slots: int, devices: int) -> list[int]:
 
 
 class Environment:
+    """The variables of one attempt, and the commands that start its processes with them."""
+
     def __init__(self, start: StartRequest, paths: AttemptDir, slots: list[int]) -> None:
         self._task = task = start["task"]
         self._paths = paths

@@ -19,12 +19,16 @@ Spawn = Callable[[ProcessSpec, Path], "subprocess.Popen[bytes]"]
 
 
 class StepFailed(Exception):
+    """A command that prepares the node has failed."""
+
     def __init__(self, what: str, code: int) -> None:
         super().__init__(f"{what} exited with status {code}")
         self.code = code
 
 
 class Preparation:
+    """The steps between a node's having the code and its being ready for ranks."""
+
     def __init__(
         self,
         task: Task,
