@@ -39,8 +39,11 @@ class Context:
 
 
 class Component(pulumi.ComponentResource):
-    def __init__(self, name: str, opts: pulumi.ResourceOptions | None) -> None:
-        super().__init__(f"muster:aws:{type(self).__name__}", name, None, opts)
+    """The base of Muster's AWS components.
+
+    Each gives its type token as a literal. The token is in the URN of every resource below it, so
+    a changed one would replace them all in existing stacks.
+    """
 
     def child(self, **options: Any) -> pulumi.ResourceOptions:
         return pulumi.ResourceOptions(parent=self, **options)

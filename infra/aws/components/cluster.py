@@ -60,7 +60,7 @@ class AwsCluster(Component):
             # A stack that is certainly new is planned now, so that a refusal creates nothing.
             if not creation_ids(self._account, pulumi.get_project(), pulumi.get_stack()):
                 first_plan = self._prepare(None)
-        super().__init__(name, opts)
+        super().__init__("muster:aws:AwsCluster", name, opts)
         proposed = first_plan.creation_id if first_plan else new_creation_id()
         identity = Identity(f"{name}-identity", config, proposed, self.child())
 

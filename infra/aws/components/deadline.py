@@ -16,7 +16,7 @@ class Deadline(Component):
     def __init__(
         self, name: str, context: Context, opts: pulumi.ResourceOptions | None = None
     ) -> None:
-        super().__init__(name, opts)
+        super().__init__("muster:aws:Deadline", name, opts)
         self._label, self._plan, names = name, context.plan, context.names
         tags = context.tags("deadline")
         role = aws.iam.Role(

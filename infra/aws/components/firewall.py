@@ -15,7 +15,7 @@ class Firewall(Component):
         vpc_id: pulumi.Input[str],
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
-        super().__init__(name, opts)
+        super().__init__("muster:aws:Firewall", name, opts)
         self._label, self._context, self._vpc_id = name, context, vpc_id
         gateway = self._group("gateway", "Muster gateway") if context.plan.gateway else None
         # A rule of the nodes' group, recorded or not, blocks the deletion of the gateway's.

@@ -44,6 +44,7 @@ class Machines(Component):
 
     def __init__(
         self,
+        type_token: str,
         name: str,
         context: Context,
         foundation: Foundation,
@@ -51,7 +52,7 @@ class Machines(Component):
         machine: MachinePlan,
         opts: pulumi.ResourceOptions | None,
     ) -> None:
-        super().__init__(name, opts)
+        super().__init__(type_token, name, opts)
         self._context, self._foundation = context, foundation
         self._pool, self._machine = pool, machine
         role = {TAG_ROLE: "node", TAG_POOL: pool} if pool else {TAG_ROLE: "gateway"}
@@ -173,7 +174,7 @@ class Gateway(Machines):
         machine: MachinePlan,
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
-        super().__init__(name, context, foundation, None, machine, opts)
+        super().__init__("muster:aws:Gateway", name, context, foundation, None, machine, opts)
         in_aws = context.names.gateway
         plan = GroupPlan(
             name=in_aws, market="on-demand", min_size=0, max_size=1, size=1, resize=True

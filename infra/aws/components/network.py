@@ -19,7 +19,7 @@ class Network(Component):
         deadline: Deadline,
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
-        super().__init__(name, opts)
+        super().__init__("muster:aws:Network", name, opts)
         self._label, self._context = name, context
         self._subnets: dict[str, aws.ec2.Subnet] = {}
         network = context.plan.network

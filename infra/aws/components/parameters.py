@@ -25,7 +25,7 @@ class Identity(Component):
         proposed: str,
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
-        super().__init__(name, opts)
+        super().__init__("muster:aws:Identity", name, opts)
         project, stack = pulumi.get_project(), pulumi.get_stack()
         parameter = aws.ssm.Parameter(
             name,
@@ -45,7 +45,7 @@ class Memory(Component):
     def __init__(
         self, name: str, context: Context, opts: pulumi.ResourceOptions | None = None
     ) -> None:
-        super().__init__(name, opts)
+        super().__init__("muster:aws:Memory", name, opts)
         names, plan = context.names, context.plan
         records = {"stack": (names.held_stack_parameter, plan.held.model_dump_json())}
         for pool, planned in plan.pools.items():
@@ -68,7 +68,7 @@ class SshKey(Component):
     def __init__(
         self, name: str, context: Context, opts: pulumi.ResourceOptions | None = None
     ) -> None:
-        super().__init__(name, opts)
+        super().__init__("muster:aws:SshKey", name, opts)
         with explained():
             private = (
                 read_parameter(context.account, context.names.key_parameter) or new_key().strip()

@@ -33,7 +33,7 @@ class Pool(Machines):
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         self._plan, self._config = context.plan.pools[pool], context.config.pools[pool]
-        super().__init__(name, context, foundation, pool, self._plan, opts)
+        super().__init__("muster:aws:Pool", name, context, foundation, pool, self._plan, opts)
         self._placement_group: pulumi.Input[str] | None = self._plan.placement_group
         if self._plan.makes_placement_group:
             self._placement_group = aws.ec2.PlacementGroup(

@@ -12,7 +12,7 @@ class IdleSettings(Component):
     def __init__(
         self, name: str, context: Context, opts: pulumi.ResourceOptions | None = None
     ) -> None:
-        super().__init__(name, opts)
+        super().__init__("muster:aws:IdleSettings", name, opts)
         for pool in (pool for pool, planned in context.plan.pools.items() if planned.groups):
             aws.ssm.Parameter(
                 f"{name}-{pool}",
@@ -36,7 +36,7 @@ class PublishedOutput(Component):
         output: pulumi.Output[ClusterOutput],
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
-        super().__init__(name, opts)
+        super().__init__("muster:aws:PublishedOutput", name, opts)
         aws.ssm.Parameter(
             name,
             name=context.names.output_parameter,

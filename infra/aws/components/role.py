@@ -13,7 +13,7 @@ class NodeRole(Component):
     def __init__(
         self, name: str, context: Context, opts: pulumi.ResourceOptions | None = None
     ) -> None:
-        super().__init__(name, opts)
+        super().__init__("muster:aws:NodeRole", name, opts)
         self._context = context
         config, plan, names = context.config, context.plan, context.names
         self._profiles: dict[str | None, pulumi.Input[str]] = {}

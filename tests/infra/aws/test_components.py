@@ -83,6 +83,37 @@ def test_everything_has_a_parent_a_name_of_its_own_and_the_tags(made):
             assert {TAG_CLUSTER, TAG_PROJECT, TAG_STACK, "team"} <= keys, name
 
 
+def test_type_tokens_and_logical_names_stay_as_existing_stacks_have_them(made):
+    components = [each for each in made.requests if each.type.startswith("muster:")]
+    assert {each.name: each.type for each in components if each.name.startswith("big")} == {
+        "big": "muster:aws:AwsCluster",
+        "big-deadline": "muster:aws:Deadline",
+        "big-firewall": "muster:aws:Firewall",
+        "big-gateway": "muster:aws:Gateway",
+        "big-held": "muster:aws:Memory",
+        "big-identity": "muster:aws:Identity",
+        "big-idle": "muster:aws:IdleSettings",
+        "big-key": "muster:aws:SshKey",
+        "big-network": "muster:aws:Network",
+        "big-output": "muster:aws:PublishedOutput",
+        "big-pool-gpu": "muster:aws:Pool",
+        "big-role": "muster:aws:NodeRole",
+    }
+
+
+def test_parameters_keep_their_logical_names_and_paths(made):
+    paths = {name: inputs["name"] for name, inputs in made.inputs("Parameter").items()}
+    folder = f"/muster/{paths.pop('big-identity').rpartition('/')[2]}"
+    assert {name: path for name, path in paths.items() if name.startswith("big")} == {
+        "big-deadline": f"{folder}/deadline",
+        "big-held-pool-gpu": f"{folder}/held/pools/gpu",
+        "big-held-stack": f"{folder}/held/stack",
+        "big-idle-gpu": f"{folder}/idle/gpu",
+        "big-key": f"{folder}/ssh-key",
+        "big-output": f"{folder}/cluster",
+    }
+
+
 def test_a_template_has_every_interface_and_tags_what_it_launches(made):
     template = made.inputs("LaunchTemplate")["big-pool-gpu.on-demand"]
     assert len(template["networkInterfaces"]) == 32

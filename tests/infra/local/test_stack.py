@@ -1,4 +1,7 @@
+import base64
+import pickletools
 import shutil
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -16,6 +19,15 @@ def test_the_nodes_path_starts_with_the_environment_and_has_no_relative_entry(tm
     (tmp_path / ".tools" / "bin").mkdir(parents=True)
     path = node_path(tmp_path / ".venv", f"/usr/bin::.:{tmp_path}/.venv/bin:/bin")
     assert path == f"{tmp_path}/.venv/bin:/usr/bin:/bin:{tmp_path}/.tools/bin"
+
+
+@pytest.mark.parametrize("module", ["infra.local.provider", "muster.provider"])
+def test_pulumis_state_holds_only_the_providers_import_path(module):
+    from pulumi.dynamic.dynamic import serialize_provider
+
+    pickled = base64.b64decode(serialize_provider(import_module(module).LocalNodesProvider()))
+    texts = [value for _, value, _ in pickletools.genops(pickled) if isinstance(value, str)]
+    assert texts == [module, "LocalNodesProvider"]
 
 
 def read(project, scratch):
@@ -37,6 +49,7 @@ def test_a_local_stack_from_up_to_destroy(tmp_path):
         state = project.pulumi("stack", "export", "--stack", "local").stdout
         assert cluster.creation_id in state
         assert "PRIVATE KEY" not in state
+        assert '::pulumi-python:dynamic/muster:LocalNodes::nodes"' in state
 
         servers.resize(nodes.directory, "cpu", 1)
         project.up("local", "--expect-no-changes")
