@@ -8,7 +8,7 @@ import shlex
 from importlib import resources
 
 from infra.model.config import StackConfig
-from infra.model.errors import BadInput
+from infra.model.errors import PoolRefused
 from infra.model.names import Names
 from infra.model.plan import Plan
 
@@ -67,7 +67,8 @@ def check_size(config: StackConfig, plan: Plan) -> None:
     for name, pool in plan.pools.items():
         size = len(render(config, plan, name, pool.ssh_user, _KEY_OF_REAL_LENGTH))
         if size > _ROOM:
-            raise BadInput(
+            raise PoolRefused(
+                name,
                 f"pools.{name}.boot: with the keys and mounts, the user data is {size:,} bytes "
                 f"compressed, and there is room for {_ROOM:,}.",
                 "Keep the long part in S3, and have `boot` fetch and run it.",

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from infra.model.config import PoolConfig, StackConfig
-from infra.model.errors import BadInput, suggest
+from infra.model.errors import BadInput, PoolRefused, suggest
 from infra.model.facts import Facts, Reservation
 from infra.model.hardware import InstanceType
 from infra.model.images import uses_efa
@@ -34,25 +34,29 @@ def machines_of(name: str, pool: PoolConfig, facts: Facts) -> list[InstanceType]
         if wanted.startswith("ml."):
             plain = wanted.removeprefix("ml.")
             absent = "" if plain in facts.types else f", but {facts.region} does not offer it"
-            raise BadInput(
+            raise PoolRefused(
+                name,
                 f"{where}: '{wanted}' is SageMaker's name, not EC2's.",
                 f"EC2 calls it '{plain}'{absent}.",
             )
         if wanted not in facts.types:
-            raise BadInput(
+            raise PoolRefused(
+                name,
                 f"{where}: there is no instance type '{wanted}' in {facts.region}.",
                 suggest(wanted, facts.similar_types) or "Check the name, or try another region.",
             )
     machines = [facts.types[wanted] for wanted in pool.instance_type]
     kinds = {machine.accelerator for machine in machines}
     if len({machine.architecture for machine in machines}) > 1 or {"nvidia", "neuron"} <= kinds:
-        raise BadInput(
+        raise PoolRefused(
+            name,
             f"{where}: no one image suits all of {', '.join(pool.instance_type)}.",
             "Put x86 and Arm types, or NVIDIA and Neuron types, in separate pools.",
         )
     for machine in machines:
         if pool.efa == "true" and not machine.max_efa:
-            raise BadInput(
+            raise PoolRefused(
+                name,
                 f"pools.{name}.efa: {machine.name} has no EFA.",
                 "Use a type that has, such as g6.8xlarge, or set `efa: auto`.",
             )
@@ -65,13 +69,18 @@ def _reservation(name: str, pool: PoolConfig, facts: Facts) -> Reservation | Non
     where = f"pools.{name}.reservation: {pool.reservation}"
     held = facts.reservations.get(pool.reservation)
     if held is None:
-        raise BadInput(f"{where} does not exist in {facts.region}.", "Check the id and region.")
+        raise PoolRefused(
+            name, f"{where} does not exist in {facts.region}.", "Check the id and region."
+        )
     if pool.instance_type != [held.instance_type]:
-        raise BadInput(
-            f"{where} is for {held.instance_type}.", f"Set `instance_type: {held.instance_type}`."
+        raise PoolRefused(
+            name,
+            f"{where} is for {held.instance_type}.",
+            f"Set `instance_type: {held.instance_type}`.",
         )
     if held.state != "active" and pool.nodes:
-        raise BadInput(
+        raise PoolRefused(
+            name,
             f"{where} is {held.state}, not active.",
             "Create the pool with `nodes: 0` and scale it once it is active, or use another.",
         )
@@ -85,7 +94,8 @@ def _placement(
     where, reservation = f"pools.{name}.placement", facts.reservations.get(pool.reservation or "")
     if reservation and reservation.placement_group:
         if pool.placement not in ("auto", reservation.placement_group):
-            raise BadInput(
+            raise PoolRefused(
+                name,
                 f"{where}: the reservation is in placement group '{reservation.placement_group}'.",
                 "Leave `placement` out.",
             )
@@ -98,16 +108,20 @@ def _placement(
         # Size plays no part: a group that came and went with `nodes` would split a live pool.
         return None, helps and not (unsupported or reservation or pool.is_service)
     if reservation and reservation.is_block:
-        raise BadInput(f"{where}: a Capacity Block takes no placement group.", "Leave it out.")
+        raise PoolRefused(
+            name, f"{where}: a Capacity Block takes no placement group.", "Leave it out."
+        )
     if pool.placement != "true":
         if pool.placement not in facts.placement_groups:
-            raise BadInput(
+            raise PoolRefused(
+                name,
                 f"{where}: there is no placement group '{pool.placement}' in {facts.region}.",
                 "Use `auto`, `true`, `false` or the name of an existing group.",
             )
         return pool.placement, False
     if unsupported:
-        raise BadInput(
+        raise PoolRefused(
+            name,
             f"{where}: {unsupported[0]} cannot be in a cluster placement group.",
             "Set `placement: auto`, or use another type.",
         )
@@ -119,11 +133,11 @@ def _allowed_subnets(name: str, config: StackConfig, facts: Facts) -> list[Subne
     zones = pool.zones or config.zones
     for zone in zones:
         if zone not in facts.zones and zone not in {subnet.zone for subnet in subnets}:
-            where = f"pools.{name}.zones" if pool.zones else "zones"
-            raise BadInput(
-                f"{where}: there is no zone '{zone}' in {facts.region}.",
-                f"Choose from: {', '.join(facts.zones)}.",
-            )
+            problem = f"zones: there is no zone '{zone}' in {facts.region}."
+            fix = f"Choose from: {', '.join(facts.zones)}."
+            if pool.zones:
+                raise PoolRefused(name, f"pools.{name}.{problem}", fix)
+            raise BadInput(problem, fix)
     return [s for zone in zones for s in subnets if s.zone == zone] if zones else subnets
 
 
@@ -141,7 +155,8 @@ def options_of(name: str, config: StackConfig, facts: Facts) -> Options:
     markets = _markets(pool, reservation)
     for machine in machines:
         if "spot" in markets and not machine.spot:
-            raise BadInput(
+            raise PoolRefused(
+                name,
                 f"pools.{name}.market: {machine.name} is not sold as spot.",
                 "Use `market: on-demand`, or another type.",
             )
@@ -170,12 +185,13 @@ def _no_zone(
     subnets: list[SubnetPlan],
     reservation: Reservation | None,
     facts: Facts,
-) -> BadInput:
+) -> PoolRefused:
     allowed = ", ".join(dict.fromkeys(subnet.zone for subnet in subnets)) or "none"
     offered = sorted({zone for each in pool.instance_type for zone in facts.offered.get(each, [])})
     wanted = pool.reservation or " or ".join(pool.instance_type)
     elsewhere = [reservation.zone] if reservation else offered
-    return BadInput(
+    return PoolRefused(
+        name,
         f"pools.{name}: no zone that it may use ({allowed}) offers {wanted}.",
         f"It is in {', '.join(elsewhere)}: change `zones` or `subnet_ids`."
         if elsewhere

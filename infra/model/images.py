@@ -1,7 +1,7 @@
 """Which image a pool boots, and the disk that goes with it."""
 
 from infra.model.config import Disk, PoolConfig
-from infra.model.errors import BadInput
+from infra.model.errors import BadInput, PoolRefused
 from infra.model.facts import Facts
 from infra.model.hardware import InstanceType
 from infra.model.pinned import HeldPool, Image
@@ -69,21 +69,24 @@ def default_user(image_title: str, root_device: str) -> str:
     return "ec2-user" if amazon or root_device == "/dev/xvda" else "ubuntu"
 
 
-def find_image(source: str, facts: Facts, where: str) -> Image:
-    if source not in facts.images:
-        raise BadInput(
-            f"{where}: {source} names no image that this account can use in {facts.region}.",
-            "Check the id or SSM path. An AMI id is good for one region only.",
-        )
-    return facts.images[source]
+def find_image(source: str, facts: Facts, pool: str | None) -> Image:
+    """`pool` is None for the gateway."""
+    if source in facts.images:
+        return facts.images[source]
+    problem = f"{source} names no image that this account can use in {facts.region}."
+    fix = "Check the id or SSM path. An AMI id is good for one region only."
+    if pool:
+        raise PoolRefused(pool, f"pools.{pool}.image: {problem}", fix)
+    raise BadInput(f"the gateway: {problem}", fix)
 
 
 def pool_image(name: str, pool: PoolConfig, machines: list[InstanceType], facts: Facts) -> Image:
     held, where = facts.held.pools.get(name), f"pools.{name}.image"
     source = source_to_look_up(pool, machines, held)
-    image = held.image if held and not source else find_image(source or "", facts, where)
+    image = held.image if held and not source else find_image(source or "", facts, name)
     if image.architecture != machines[0].architecture:
-        raise BadInput(
+        raise PoolRefused(
+            name,
             f"{where}: {image.id} is for {image.architecture}, "
             f"but {machines[0].name} is {machines[0].architecture}.",
             f"Use an image for {machines[0].architecture}, or leave `image` out.",
@@ -95,17 +98,20 @@ def root_disk(name: str, disk: Disk, image: Image) -> Disk:
     gb = disk.gb or max(DEFAULT_DISK_GB, image.gb)
     where = f"pools.{name}.disk"
     if gb < image.gb:
-        raise BadInput(
+        raise PoolRefused(
+            name,
             f"{where}.gb: {gb} GB is smaller than the {image.gb} GB snapshot of {image.id}.",
             f"Set it to {image.gb} or more.",
         )
     if gb > _LARGEST_DISK_GB.get(disk.type, gb):
-        raise BadInput(
+        raise PoolRefused(
+            name,
             f"{where}.gb: a {disk.type} disk holds at most {_LARGEST_DISK_GB[disk.type]} GB.",
             "Use `type: gp3`.",
         )
     if disk.iops and disk.iops > gb * _IOPS_PER_GB[disk.type]:
-        raise BadInput(
+        raise PoolRefused(
+            name,
             f"{where}.iops: {disk.type} gives at most {_IOPS_PER_GB[disk.type]} IOPS per GB.",
             "Lower `iops`, or raise `gb`.",
         )

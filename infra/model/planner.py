@@ -1,4 +1,7 @@
-"""Config and facts in, plan out. Every refusal is a `BadInput`, raised before anything is made."""
+"""The planner, which turns a config and the facts of an account into a plan.
+
+Every refusal is a `BadInput`, raised before anything is made: a `PoolRefused` if it is one pool's.
+"""
 
 import ipaddress
 from collections.abc import Iterator, Mapping
@@ -157,7 +160,7 @@ def _gateway(
     config: StackConfig, facts: Facts, subnet: SubnetPlan, ledger: quotas.Ledger
 ) -> GatewayPlan:
     machine = facts.types[subnets.GATEWAY_TYPE]
-    image = facts.held.stack.gateway_image or images.find_image(GATEWAY_IMAGE, facts, "the gateway")
+    image = facts.held.stack.gateway_image or images.find_image(GATEWAY_IMAGE, facts, None)
     if not facts.live.nodes_of(None):
         quota = quotas.vcpu_quota(machine.name, "on-demand")
         ledger.take(quota, machine.vcpus, "the gateway", "Stop another instance")

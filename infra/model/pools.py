@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from infra.model import costs, images
 from infra.model.choices import Options, ranked
 from infra.model.config import PoolConfig, StackConfig
-from infra.model.errors import BadInput
+from infra.model.errors import PoolRefused
 from infra.model.facts import Facts
 from infra.model.hardware import InstanceType, efa_count, interfaces
 from infra.model.names import Names
@@ -40,7 +40,8 @@ class PoolPlanner:
         affordable = [each for each in every if ledger.fits(*self._vcpus_to_add(each))]
         choice = self._choose(every, affordable or every)
         self._check_against_live_nodes(choice)
-        ledger.take(*self._vcpus_to_add(choice), f"pools.{self.name}", "Use fewer or smaller nodes")
+        quota, vcpus = self._vcpus_to_add(choice)
+        ledger.take(quota, vcpus, f"pools.{self.name}", "Use fewer or smaller nodes", self.name)
 
         machine, subnets = self.facts.types[choice.instance_type], options.subnets[choice]
         image = images.pool_image(self.name, pool, options.machines, self.facts)
@@ -88,7 +89,8 @@ class PoolPlanner:
     def _choose(self, every: list[Choice], candidates: list[Choice]) -> Choice:
         if self.steered:
             if self.steered not in every:
-                raise BadInput(
+                raise PoolRefused(
+                    self.name,
                     f"pools.{self.name}: its config does not allow {self.steered}.",
                     "Run `python -m runner up` again.",
                 )
@@ -107,27 +109,32 @@ class PoolPlanner:
         held, reservation = self.facts.held.pools.get(self.name), self.options.reservation
         if self.pool.provision == "fleet":
             if live and held and held.fleet_request and held.fleet_size != self.pool.nodes:
-                raise BadInput(
+                raise PoolRefused(
+                    self.name,
                     f"{where}.nodes: a fleet is fixed in size, and this one has {held.fleet_size}.",
                     "Put `nodes` back, or rename the pool to replace all of its nodes.",
                 )
             if live and held and held.fleet_request and held.choice.market != choice.market:
-                raise BadInput(
+                raise PoolRefused(
+                    self.name,
                     f"{where}.market: its fleet is {held.choice.market}, and cannot change.",
                     "Undo the edit, or rename the pool to replace all of its nodes.",
                 )
         if away := sorted({node.zone for node in live if choice.zone not in (None, node.zone)}):
-            raise BadInput(
+            raise PoolRefused(
+                self.name,
                 f"{where}: it has nodes in {', '.join(away)}, so it cannot move to {choice.zone}.",
                 "Scale it to 0 first, or keep to a type and zones that include where it is.",
             )
         if live and held and held.placement_group not in (None, self._placement_group):
-            raise BadInput(
+            raise PoolRefused(
+                self.name,
                 f"{where}.placement: its nodes are in '{held.placement_group}', and cannot leave.",
                 "Scale it to 0 first, or undo the edit.",
             )
         if reservation and self._size(choice) - len(live) > reservation.available:
-            raise BadInput(
+            raise PoolRefused(
+                self.name,
                 f"{where}.reservation: {self.pool.reservation} has {reservation.available} free, "
                 f"and the pool needs {self._size(choice) - len(live)} more.",
                 "Lower `nodes`, or free the reservation.",

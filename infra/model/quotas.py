@@ -3,9 +3,10 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
-from infra.model.errors import BadInput
+from infra.model.errors import BadInput, PoolRefused
 from infra.model.facts import Facts
 from infra.model.plan import QuotaNeed
 
@@ -58,13 +59,16 @@ class Ledger:
         known = self.facts.quotas[quota.code]
         return known.used + self.taken[quota] + amount <= known.limit
 
-    def take(self, quota: QuotaName | None, amount: int, where: str, otherwise: str) -> None:
+    def take(
+        self, quota: QuotaName | None, amount: int, where: str, otherwise: str, pool: str = ""
+    ) -> None:
         if quota is None or amount <= 0:
             return
         if not self.fits(quota, amount):
             known = self.facts.quotas[quota.code]
             spoken_for = known.used + self.taken[quota]
-            raise BadInput(
+            refusal = partial(PoolRefused, pool, over_quota=True) if pool else BadInput
+            raise refusal(
                 f"{where}: needs {amount} more {quota.unit}{'s' * (amount > 1)}, but the quota "
                 f"'{quota.name}' ({quota.code}) is {known.limit:g} in {self.facts.region}, "
                 f"with {spoken_for:g} taken.",

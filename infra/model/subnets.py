@@ -4,7 +4,7 @@ import ipaddress
 from collections.abc import Collection
 
 from infra.model.config import PoolConfig, StackConfig
-from infra.model.errors import BadInput
+from infra.model.errors import BadInput, PoolRefused
 from infra.model.facts import Facts, Subnet, Vpc
 from infra.model.hardware import interfaces
 from infra.model.images import uses_efa
@@ -76,7 +76,8 @@ def pool_subnets(name: str, config: StackConfig, facts: Facts) -> list[SubnetPla
     usable = named or sorted(by_id.values(), key=lambda subnet: (subnet.zone, subnet.id))
     suited = [subnet for subnet in usable if subnet.public == public]
     if not usable or (hidden_type and not suited):
-        raise BadInput(
+        raise PoolRefused(
+            name,
             f"pools.{name}: there is no {'private ' if usable else ''}subnet for it."
             + (f" In a public one, {hidden_type} would have no internet." if usable else ""),
             "Name a subnet with a route to a NAT gateway in `subnet_ids`.",
@@ -136,7 +137,8 @@ def check_addresses(name: str, subnets: list[SubnetPlan], pools: Collection[Pool
         if set(pool.subnets) <= set(subnets)
     )
     if needed > room:
-        raise BadInput(
+        raise PoolRefused(
+            name,
             f"pools.{name}: its subnets have {room:,} addresses, and the nodes need {needed:,}.",
             "Each zone gets a sixteenth of `network.cidr`, which is at most a /16. Widen that, "
             "name larger subnets in `subnet_ids`, or use fewer nodes.",

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from infra.aws import user_data
-from infra.model.errors import BadInput
+from infra.model.errors import PoolRefused
 from tests import rig
 from tests.infra.model.planning import config, plan
 from tests.rig.isolated.hosts import unavailable
@@ -35,8 +35,9 @@ def test_long_user_data_is_compressed_without_a_timestamp():
 
 def test_user_data_that_cannot_fit_is_refused():
     pool = {"boot": random.Random(0).randbytes(16_000).hex()}
-    with pytest.raises(BadInput, match=r"pools\.gpu\.boot"):
+    with pytest.raises(PoolRefused, match=r"pools\.gpu\.boot") as caught:
         user_data.check_size(config(pool), plan(pool))
+    assert (caught.value.pool, caught.value.over_quota) == ("gpu", False)
 
 
 def test_the_gateway_runs_nothing_of_a_pools():

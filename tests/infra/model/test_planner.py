@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from infra.model.errors import BadInput
+from infra.model.errors import BadInput, PoolRefused
 from infra.model.facts import Prices, Quota, Reservation, Subnet, Vpc
 from infra.model.pinned import Choice
 from tests.infra.model.planning import NOW, PRICES, ZONES, A, B, C, applied, plan, published
@@ -159,6 +159,8 @@ TWO_POOLS = {name: {"instance_type": "g6.8xlarge"} for name in "ab"}
         ({"instance_type": "hpc6a.48xlarge", "market": "spot"}, {}, "not sold as spot"),
         (P5, {"access": "public"}, "no public address"),
         ({}, {"zones": ["us-east-1a"]}, "no zone 'us-east-1a'"),
+        ({"zones": ["us-east-1a"]}, {}, "pools.gpu.zones: there is no zone 'us-east-1a'"),
+        (P5, {"known": {"images": {}}}, "pools.gpu.image: /aws/service/"),
         ({}, {"zones": [A], "known": offered("g6.8xlarge", C)}, f"It is in {C}"),
         ({}, {"known": offered("g6.8xlarge")}, "No zone in us-west-2"),
         ({}, {"known": quota(G_QUOTA, 64, 8)}, f"{G_QUOTA} --desired-value 72"),
@@ -184,6 +186,27 @@ def test_refusals_come_with_a_fix(pool, keys, said):
     with pytest.raises(BadInput, match=re.escape(said)) as caught:
         plan(pool, **keys)
     assert caught.value.fix
+    assert_typed_by_its_pool(caught.value)
+
+
+def assert_typed_by_its_pool(error):
+    named = re.match(r"pools\.([\w-]+)[.:]", error.message)
+    assert isinstance(error, PoolRefused) == bool(named)
+    if named:
+        assert (error.pool, error.over_quota) == (named[1], "the quota" in error.message)
+
+
+def test_a_pools_name_does_not_make_its_refusal_one_of_quota():
+    with pytest.raises(PoolRefused) as caught:
+        plan(pools={"quota": CPU | {"efa": True}})
+    assert (caught.value.pool, caught.value.over_quota) == ("quota", False)
+
+
+def test_a_choice_that_the_config_does_not_allow_is_the_pools_refusal():
+    choice = Choice(instance_type="g6.8xlarge", market="spot", zone=A)
+    with pytest.raises(PoolRefused, match="does not allow") as caught:
+        plan(steering={"gpu": choice})
+    assert_typed_by_its_pool(caught.value)
 
 
 @pytest.mark.parametrize(
@@ -240,9 +263,9 @@ class TestTheNextRun:
         fleet = {"provision": "fleet"}
         requests = [gpu(fleet, known=applied(plan(fleet), n)).held.fleet_request for n in (2, 0)]
         assert requests == [1, 2]
-        with pytest.raises(BadInput, match="fixed in size"):
+        with pytest.raises(PoolRefused, match="fixed in size"):
             plan(fleet | {"nodes": 3}, known=applied(plan(fleet)))
-        with pytest.raises(BadInput, match="cannot change"):
+        with pytest.raises(PoolRefused, match="cannot change"):
             plan(fleet | {"market": "spot"}, known=applied(plan(fleet)))
 
     @pytest.mark.parametrize(
@@ -257,8 +280,9 @@ class TestTheNextRun:
     )
     def test_refuses_what_would_strand_nodes_only_while_there_are_some(self, pool, keys):
         plan(pool, known=applied(plan(), size=0), **keys)
-        with pytest.raises(BadInput, match="cannot|cut off"):  # noqa: RUF043
+        with pytest.raises(BadInput, match="cannot|cut off") as caught:  # noqa: RUF043
             plan(pool, known=applied(plan()), **keys)
+        assert_typed_by_its_pool(caught.value)
 
     def test_refuses_an_expired_stack(self):
         with pytest.raises(BadInput, match="expired at 2026-03-01T20:00:00Z"):
@@ -270,5 +294,5 @@ def test_nodes_that_their_subnet_cannot_hold_are_refused():
     assert gpu({"nodes": 59}, **small).nodes == 59
     assert gpu(P5 | {"nodes": 4091}).nodes == 4091
     two = {name: CPU | {"nodes": 30} for name in "ab"}
-    with pytest.raises(BadInput, match="have 59 addresses, and the nodes need 60"):
+    with pytest.raises(PoolRefused, match="have 59 addresses, and the nodes need 60"):
         plan(pools=two, **small)
