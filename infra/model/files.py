@@ -1,6 +1,6 @@
 """Reading text and YAML as people really save it, within stated limits."""
 
-import codecs
+import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -24,17 +24,14 @@ _LAYOUT = re.compile(r"^[- \xa0]*+(?:[^\s#]++(?<=:)[ \xa0]++)?", re.MULTILINE)
 _KINDS = {"null": "null", "seq": "seq", "map": "map"}
 _KINDS |= dict.fromkeys(("str", "int", "float", "bool", "timestamp"), "str")
 
-# UTF-32's marks begin with UTF-16's, so they are tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_CERTAIN = ["utf_8", "utf_16"]  # `utf_16` is tried only after its byte-order mark
+_WIDE = ["utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 
 
 def read_text(path: Path) -> str:
-    """The file's text with plain newlines, whatever its byte-order mark and line ends."""
+    """The file's text with plain newlines, whatever its UTF encoding and line ends."""
+    from charset_normalizer import from_bytes  # late, so that `--help` does not pay for it
+
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -44,15 +41,14 @@ def read_text(path: Path) -> str:
         raise BadInput(
             f"{path} is larger than the limit of 1 MiB.", "Check that it is the right file."
         )
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise BadInput(f"{path}, line {line}: not UTF-8 text.", "Save it as UTF-8.") from None
-    return _unfenced(text.replace("\r\n", "\n").replace("\r", "\n"))
+    # Almost any bytes decode as UTF-16, but wide text always has a NUL, in a space or a line end.
+    # There is no threshold, since a file that is mostly punctuation is still text.
+    encodings = _CERTAIN + _WIDE if b"\0" in data else _CERTAIN
+    match = from_bytes(data, cp_isolation=encodings, threshold=math.inf).best()
+    if match is None:
+        line = data.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
+        raise BadInput(f"{path}, line {line}: not UTF-8 text.", "Save it as UTF-8.")
+    return _unfenced(str(match).replace("\r\n", "\n").replace("\r", "\n"))
 
 
 def _unfenced(text: str) -> str:
