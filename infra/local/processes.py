@@ -3,17 +3,21 @@
 import fcntl
 import os
 import signal
-import subprocess
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from infra.local.openssh import MARKER
 from infra.model.errors import ClusterError
 
+if TYPE_CHECKING:
+    import psutil
+
 SUPERVISOR_GRACE = 60.0
 _KILL_LIMIT = 30.0
+_LINUX = sys.platform == "linux"
 _SUPERVISORS = "home/.muster/nodes/*/jobs/*/attempt-*/supervisor.pid"
 
 
@@ -91,54 +95,34 @@ def belonging(processes: list[Process], known: set[int]) -> set[int]:
 
 
 def _list(prefixes: tuple[str, ...]) -> list[Process]:
-    """sshd overwrites its own environment, so its mark is the node's log on its standard error."""
-    return list_from_proc(prefixes) if Path("/proc/self/stat").exists() else list_from_ps(prefixes)
+    import psutil  # late, since most callers only check that the servers are up
 
-
-def list_from_proc(prefixes: tuple[str, ...]) -> list[Process]:
-    marks = tuple(os.fsencode(f"{MARKER}={prefix}") for prefix in prefixes)
     processes = []
-    for entry in Path("/proc").glob("[0-9]*"):
-        try:
-            state, parent = (entry / "stat").read_bytes().rpartition(b")")[2].split()[:2]
-        except (OSError, ValueError):
-            continue
-        marked = False
-        with suppress(OSError):
-            variables = (entry / "environ").read_bytes().split(b"\0")
-            marked = any(variable.startswith(marks) for variable in variables)
-        with suppress(OSError):
-            marked = marked or _is_server_log(os.readlink(entry / "fd" / "2"), prefixes)
-        if state != b"Z":
-            processes.append(Process(int(entry.name), int(parent), marked))
+    for pid in psutil.pids():
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            info = process.as_dict(["ppid", "status", "environ"])
+            marked = (info["environ"] or {}).get(MARKER, "").startswith(prefixes)
+            with suppress(psutil.Error, OSError):
+                marked = marked or _is_server(process, prefixes)
+            if info["status"] != psutil.STATUS_ZOMBIE:
+                processes.append(Process(pid, info["ppid"], marked))
     return processes
 
 
-def list_from_ps(prefixes: tuple[str, ...]) -> list[Process]:
-    """For systems without /proc."""
-    servers, pid = set(), ""
-    for line in _lines("lsof", "-nPw", "-a", "-d", "2", "-u", str(os.getuid()), "-Fpn"):
-        if line.startswith("p"):
-            pid = line[1:]
-        elif line.startswith("n") and _is_server_log(line[1:], prefixes):
-            servers.add(pid)
-    processes = []
-    for line in _lines("ps", "axeww", "-o", "pid=", "-o", "ppid=", "-o", "stat=", "-o", "command="):
-        fields = line.split(None, 3)
-        if len(fields) == 4 and (fields[0] + fields[1]).isdigit() and fields[2][0] != "Z":
-            marked = fields[0] in servers or any(f" {MARKER}={each}" in line for each in prefixes)
-            processes.append(Process(int(fields[0]), int(fields[1]), marked))
-    return processes
+def _is_server(process: "psutil.Process", prefixes: tuple[str, ...]) -> bool:
+    """sshd overwrites its own environment, so its mark is the node's log on its standard error.
 
-
-def _is_server_log(path: str, prefixes: tuple[str, ...]) -> bool:
-    return path.startswith(prefixes) and path.removesuffix(" (deleted)").endswith("/sshd.log")
-
-
-def _lines(*command: str) -> list[str]:
-    # In the C locale both programs would escape the letters of a path that is not ASCII.
-    env = {"PATH": "/bin:/usr/bin:/usr/sbin", "LC_ALL": "en_US.UTF-8"}
-    return os.fsdecode(subprocess.run(command, env=env, capture_output=True).stdout).split("\n")
+    psutil leaves out a log that was deleted. Linux still names it, and elsewhere the listener is
+    then known by its config file.
+    """
+    if _LINUX:
+        logs = [os.readlink(f"/proc/{process.pid}/fd/2").removesuffix(" (deleted)")]
+    elif any(f"sshd -D -e -f {each}" in " ".join(process.cmdline()) for each in prefixes):
+        return True
+    else:
+        logs = [file.path for file in process.open_files() if file.fd == 2]
+    return any(log.startswith(prefixes) and log.endswith("/sshd.log") for log in logs)
 
 
 def _send(pid: int, number: signal.Signals) -> None:

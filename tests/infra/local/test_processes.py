@@ -30,6 +30,12 @@ time.sleep(600)
 """
 
 
+@pytest.fixture(params=["native", "not Linux"])
+def system(request, monkeypatch):
+    if request.param != "native":
+        monkeypatch.setattr(processes, "_LINUX", False)
+
+
 def start_supervisor(nodes, server, on_term):
     (server.home / ATTEMPT).mkdir(parents=True)
     (server.home / "supervisor.py").write_text(SUPERVISOR)
@@ -73,10 +79,8 @@ def test_a_stranger_with_a_recorded_pid_is_spared(nodes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("listing", ["native", "ps"])
-def test_removal_ends_sessions_and_daemons_of_that_node_alone(make_nodes, monkeypatch, listing):
-    if listing == "ps":
-        monkeypatch.setattr(processes, "list_from_proc", processes.list_from_ps)
+@pytest.mark.usefixtures("system")
+def test_removal_ends_sessions_and_daemons_of_that_node_alone(make_nodes):
     nodes = make_nodes(parent="Application Support")
     doomed, spared = nodes.running()
     daemon = "python -c 'import time; time.sleep(600)' &>/dev/null & echo $!"
@@ -94,6 +98,7 @@ def test_removal_ends_sessions_and_daemons_of_that_node_alone(make_nodes, monkey
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("system")
 def test_destroying_finds_the_servers_after_their_folder_was_deleted(nodes):
     pids = [listener(server) for server in nodes.running()]
     shutil.rmtree(nodes.directory)

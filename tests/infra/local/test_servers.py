@@ -145,7 +145,7 @@ def test_a_server_that_cannot_start_is_quoted_and_leaves_nothing(tmp_path, monke
 def test_the_runners_module_imports_nothing_slow():
     code = "import sys, infra.local.servers; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
-    assert not {"pulumi", "pydantic", "cryptography", "yaml"} & set(loaded)
+    assert not {"pulumi", "pydantic", "cryptography", "yaml", "psutil"} & set(loaded)
 
 
 LOG_IN = """
