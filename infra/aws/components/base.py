@@ -1,12 +1,15 @@
 """What every component is built from."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import pulumi
+import pulumi_aws as aws
 
 from infra.aws.account import Account
+from infra.aws.policies import Document
 from infra.model.config import StackConfig
 from infra.model.names import Names
 from infra.model.outputs import TAG_CLUSTER, TAG_PROJECT, TAG_STACK
@@ -45,5 +48,31 @@ class Component(pulumi.ComponentResource):
     a changed one would replace them all in existing stacks.
     """
 
+    def __init__(self, type_token: str, name: str, opts: pulumi.ResourceOptions | None) -> None:
+        super().__init__(type_token, name, None, opts)
+
     def child(self, **options: Any) -> pulumi.ResourceOptions:
         return pulumi.ResourceOptions(parent=self, **options)
+
+    def parameter(
+        self, name: str, path: str, text: pulumi.Input[str], tags: dict[str, str], **settings: Any
+    ) -> aws.ssm.Parameter:
+        """An SSM parameter that holds no secret."""
+        plain: dict[str, Any] = {"type": "String", "insecure_value": text, "overwrite": True}
+        return aws.ssm.Parameter(name, name=path, tags=tags, opts=self.child(), **plain, **settings)
+
+    def role(
+        self, name: str, in_aws: str, trust: Document, policy: Document, tags: dict[str, str]
+    ) -> tuple[aws.iam.Role, aws.iam.RolePolicy]:
+        role = aws.iam.Role(
+            name,
+            name=in_aws,
+            assume_role_policy=json.dumps(trust),
+            # A policy that an interrupted `up` never recorded would block the role's deletion.
+            force_detach_policies=True,
+            tags=tags,
+            opts=self.child(),
+        )
+        return role, aws.iam.RolePolicy(
+            name, name="muster", role=role.name, policy=json.dumps(policy), opts=self.child()
+        )

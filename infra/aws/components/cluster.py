@@ -19,9 +19,8 @@ from infra.aws.components.deadline import Deadline
 from infra.aws.components.firewall import Firewall
 from infra.aws.components.machines import Foundation, Gateway
 from infra.aws.components.network import Network
-from infra.aws.components.parameters import Identity, Memory, SshKey
+from infra.aws.components.parameters import Identity, IdleSettings, Memory, PublishedOutput, SshKey
 from infra.aws.components.pool import Pool
-from infra.aws.components.published import IdleSettings, PublishedOutput
 from infra.aws.components.role import NodeRole
 from infra.aws.describe import Made, describe
 from infra.aws.prepare import prepare

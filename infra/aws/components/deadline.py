@@ -13,39 +13,16 @@ from infra.model.pinned import format_deadline
 class Deadline(Component):
     """The group and the role exist without a `ttl` too, since `allow` uses them."""
 
-    def __init__(
-        self, name: str, context: Context, opts: pulumi.ResourceOptions | None = None
-    ) -> None:
+    def __init__(self, name: str, context: Context, opts: pulumi.ResourceOptions) -> None:
         super().__init__("muster:aws:Deadline", name, opts)
         self._label, self._plan, names = name, context.plan, context.names
         tags = context.tags("deadline")
-        role = aws.iam.Role(
-            name,
-            name=names.scheduler_role,
-            assume_role_policy=json.dumps(
-                policies.trust("scheduler.amazonaws.com", context.plan.account)
-            ),
-            force_detach_policies=True,  # as for the nodes' role
-            tags=tags,
-            opts=self.child(),
-        )
-        policy = aws.iam.RolePolicy(
-            name,
-            name="muster",
-            role=role.name,
-            policy=json.dumps(policies.scheduler_policy(context.plan)),
-            opts=self.child(),
-        )
+        trust = policies.trust("scheduler.amazonaws.com", self._plan.account)
+        rights = policies.scheduler_policy(self._plan)
+        role, policy = self.role(name, names.scheduler_role, trust, rights, tags)
         group = aws.scheduler.ScheduleGroup(name, name=names.prefix, tags=tags, opts=self.child())
-        parameter = aws.ssm.Parameter(
-            name,
-            name=names.deadline_parameter,
-            type="String",
-            insecure_value=format_deadline(context.plan.deadline),
-            overwrite=True,
-            tags=tags,
-            opts=self.child(),
-        )
+        deadline = format_deadline(self._plan.deadline)
+        parameter = self.parameter(name, names.deadline_parameter, deadline, tags)
         self.role_arn, self.group_name = role.arn, group.name
         self.prerequisites: list[pulumi.Resource] = [policy, group, parameter]
         """For things that can be armed only once they have an id, to wait for."""

@@ -9,11 +9,7 @@ from infra.aws.components.network import EVERYWHERE
 
 class Firewall(Component):
     def __init__(
-        self,
-        name: str,
-        context: Context,
-        vpc_id: pulumi.Input[str],
-        opts: pulumi.ResourceOptions | None = None,
+        self, name: str, context: Context, vpc_id: pulumi.Input[str], opts: pulumi.ResourceOptions
     ) -> None:
         super().__init__("muster:aws:Firewall", name, opts)
         self._label, self._context, self._vpc_id = name, context, vpc_id

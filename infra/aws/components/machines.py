@@ -12,8 +12,7 @@ from infra.aws.components.base import Component, Context
 from infra.aws.components.deadline import Deadline
 from infra.aws.components.firewall import Firewall
 from infra.aws.components.network import Network
-from infra.aws.components.parameters import SshKey
-from infra.aws.components.published import IdleSettings
+from infra.aws.components.parameters import IdleSettings, SshKey
 from infra.aws.components.role import NodeRole
 from infra.model.names import TAG_APPLIED_NODES
 from infra.model.outputs import TAG_POOL, TAG_ROLE
@@ -50,7 +49,7 @@ class Machines(Component):
         foundation: Foundation,
         pool: str | None,
         machine: MachinePlan,
-        opts: pulumi.ResourceOptions | None,
+        opts: pulumi.ResourceOptions,
     ) -> None:
         super().__init__(type_token, name, opts)
         self._context, self._foundation = context, foundation
@@ -66,6 +65,14 @@ class Machines(Component):
             context.config, context.plan, self._pool, machine.ssh_user, key.public_key
         )
         tagged = ["instance", "volume", "network-interface"] + ["spot-instances-request"] * is_spot
+        disk: aws.ec2.LaunchTemplateBlockDeviceMappingEbsArgsDict = {
+            "volume_size": machine.disk.gb,
+            "volume_type": machine.disk.type,
+            "iops": machine.disk.iops,
+            "throughput": machine.disk.throughput,
+            "encrypted": "true",
+            "delete_on_termination": "true",
+        }
         return aws.ec2.LaunchTemplate(
             name,
             name=in_aws,
@@ -77,27 +84,14 @@ class Machines(Component):
             update_default_version=True,
             instance_initiated_shutdown_behavior="terminate",
             # Two hops reach containers on a bridge as well as those on the host's network.
-            metadata_options=aws.ec2.LaunchTemplateMetadataOptionsArgs(
-                http_endpoint="enabled", http_tokens="required", http_put_response_hop_limit=2
-            ),
-            block_device_mappings=[
-                aws.ec2.LaunchTemplateBlockDeviceMappingArgs(
-                    device_name=machine.image.root_device,
-                    ebs=aws.ec2.LaunchTemplateBlockDeviceMappingEbsArgs(
-                        volume_size=machine.disk.gb,
-                        volume_type=machine.disk.type,
-                        iops=machine.disk.iops,
-                        throughput=machine.disk.throughput,
-                        encrypted="true",
-                        delete_on_termination="true",
-                    ),
-                )
-            ],
+            metadata_options={
+                "http_endpoint": "enabled",
+                "http_tokens": "required",
+                "http_put_response_hop_limit": 2,
+            },
+            block_device_mappings=[{"device_name": machine.image.root_device, "ebs": disk}],
             network_interfaces=self._interfaces(),
-            tag_specifications=[
-                aws.ec2.LaunchTemplateTagSpecificationArgs(resource_type=kind, tags=self._tags)
-                for kind in tagged
-            ],
+            tag_specifications=[{"resource_type": kind, "tags": self._tags} for kind in tagged],
             tags=self._tags,
             opts=self.child(),
             **settings,
@@ -126,17 +120,13 @@ class Machines(Component):
     ) -> aws.autoscaling.Group:
         label = plan.name.removeprefix(f"{self._context.names.prefix}-")
         armed = self._foundation.deadline.arm(f"group-{label}", schedules.delete_group(plan.name))
-        tags = [
-            aws.autoscaling.GroupTagArgs(key=key, value=value, propagate_at_launch=True)
+        tags: list[aws.autoscaling.GroupTagArgsDict] = [
+            {"key": key, "value": value, "propagate_at_launch": True}
             for key, value in sorted(self._tags.items())
         ]
         if self._pool:
             nodes = str(self._context.config.pools[self._pool].nodes)
-            tags.append(
-                aws.autoscaling.GroupTagArgs(
-                    key=TAG_APPLIED_NODES, value=nodes, propagate_at_launch=False
-                )
-            )
+            tags.append({"key": TAG_APPLIED_NODES, "value": nodes, "propagate_at_launch": False})
         return aws.autoscaling.Group(
             name,
             name=plan.name,
@@ -172,7 +162,7 @@ class Gateway(Machines):
         context: Context,
         foundation: Foundation,
         machine: MachinePlan,
-        opts: pulumi.ResourceOptions | None = None,
+        opts: pulumi.ResourceOptions,
     ) -> None:
         super().__init__("muster:aws:Gateway", name, context, foundation, None, machine, opts)
         in_aws = context.names.gateway

@@ -13,11 +13,7 @@ EVERYWHERE = "0.0.0.0/0"
 
 class Network(Component):
     def __init__(
-        self,
-        name: str,
-        context: Context,
-        deadline: Deadline,
-        opts: pulumi.ResourceOptions | None = None,
+        self, name: str, context: Context, deadline: Deadline, opts: pulumi.ResourceOptions
     ) -> None:
         super().__init__("muster:aws:Network", name, opts)
         self._label, self._context = name, context

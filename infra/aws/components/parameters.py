@@ -3,13 +3,14 @@
 import pulumi
 import pulumi_aws as aws
 
+from infra.aws import published
 from infra.aws.account import explained
 from infra.aws.components.base import Component, Context, stack_tags
 from infra.aws.state import read_parameter
 from infra.keys import new_key, public_half
 from infra.model.config import StackConfig
 from infra.model.names import identity_path
-from infra.model.outputs import TAG_CLUSTER
+from infra.model.outputs import TAG_CLUSTER, ClusterOutput
 
 
 class Identity(Component):
@@ -19,11 +20,7 @@ class Identity(Component):
     """
 
     def __init__(
-        self,
-        name: str,
-        config: StackConfig,
-        proposed: str,
-        opts: pulumi.ResourceOptions | None = None,
+        self, name: str, config: StackConfig, proposed: str, opts: pulumi.ResourceOptions
     ) -> None:
         super().__init__("muster:aws:Identity", name, opts)
         project, stack = pulumi.get_project(), pulumi.get_stack()
@@ -42,9 +39,7 @@ class Identity(Component):
 class Memory(Component):
     """The plan's pinned images, winning choices and first caller, for the next plan to read."""
 
-    def __init__(
-        self, name: str, context: Context, opts: pulumi.ResourceOptions | None = None
-    ) -> None:
+    def __init__(self, name: str, context: Context, opts: pulumi.ResourceOptions) -> None:
         super().__init__("muster:aws:Memory", name, opts)
         names, plan = context.names, context.plan
         records = {"stack": (names.held_stack_parameter, plan.held.model_dump_json())}
@@ -52,22 +47,12 @@ class Memory(Component):
             path = names.held_pool_parameter(pool)
             records[f"pool-{pool}"] = (path, planned.held.model_dump_json())
         for label, (path, text) in records.items():
-            aws.ssm.Parameter(
-                f"{name}-{label}",
-                name=path,
-                type="String",
-                insecure_value=text,
-                overwrite=True,
-                tags=context.tags(label),
-                opts=self.child(),
-            )
+            self.parameter(f"{name}-{label}", path, text, context.tags(label))
         self.register_outputs({})
 
 
 class SshKey(Component):
-    def __init__(
-        self, name: str, context: Context, opts: pulumi.ResourceOptions | None = None
-    ) -> None:
+    def __init__(self, name: str, context: Context, opts: pulumi.ResourceOptions) -> None:
         super().__init__("muster:aws:SshKey", name, opts)
         with explained():
             private = (
@@ -91,4 +76,31 @@ class SshKey(Component):
             tags=context.tags("ssh-key"),
             opts=self.child(depends_on=[parameter], delete_before_replace=True),
         ).key_name
+        self.register_outputs({})
+
+
+class IdleSettings(Component):
+    def __init__(self, name: str, context: Context, opts: pulumi.ResourceOptions) -> None:
+        super().__init__("muster:aws:IdleSettings", name, opts)
+        for pool in (pool for pool, planned in context.plan.pools.items() if planned.groups):
+            path, tags = context.names.idle_parameter(pool), context.tags(f"idle-{pool}")
+            text = published.idle_settings(context.config, context.plan, pool)
+            self.parameter(f"{name}-{pool}", path, text, tags)
+        self.register_outputs({})
+
+
+class PublishedOutput(Component):
+    """The `cluster` output, for the installed controller."""
+
+    def __init__(
+        self,
+        name: str,
+        context: Context,
+        output: pulumi.Output[ClusterOutput],
+        opts: pulumi.ResourceOptions,
+    ) -> None:
+        super().__init__("muster:aws:PublishedOutput", name, opts)
+        path, text = context.names.output_parameter, output.apply(published.encode)
+        # This tier is free up to 4 KB.
+        self.parameter(name, path, text, context.tags("output"), tier="Intelligent-Tiering")
         self.register_outputs({})

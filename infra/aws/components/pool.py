@@ -13,6 +13,7 @@ from infra.aws.state import fleet_errors
 from infra.model.pinned import Purchase
 from infra.model.plan import GroupPlan
 
+_CPU_METRIC = "ASGAverageCPUUtilization"
 # An instant fleet cannot be modified, and the provider reads some of these back differently, so
 # a difference would replace running nodes. A new request is a resource with a new name instead.
 _FLEET_REQUEST = [
@@ -30,7 +31,7 @@ class Pool(Machines):
         context: Context,
         foundation: Foundation,
         pool: str,
-        opts: pulumi.ResourceOptions | None = None,
+        opts: pulumi.ResourceOptions,
     ) -> None:
         self._plan, self._config = context.plan.pools[pool], context.config.pools[pool]
         super().__init__("muster:aws:Pool", name, context, foundation, pool, self._plan, opts)
@@ -76,20 +77,15 @@ class Pool(Machines):
             health_check_grace_period=300,
         )
         if config.scale_on_cpu:
-            metric = (
-                aws.autoscaling.PolicyTargetTrackingConfigurationPredefinedMetricSpecificationArgs
-            )
             aws.autoscaling.Policy(
                 name,
                 name="cpu",
                 autoscaling_group_name=group.name,
                 policy_type="TargetTrackingScaling",
-                target_tracking_configuration=aws.autoscaling.PolicyTargetTrackingConfigurationArgs(
-                    predefined_metric_specification=metric(
-                        predefined_metric_type="ASGAverageCPUUtilization"
-                    ),
-                    target_value=config.scale_on_cpu,
-                ),
+                target_tracking_configuration={
+                    "predefined_metric_specification": {"predefined_metric_type": _CPU_METRIC},
+                    "target_value": config.scale_on_cpu,
+                },
                 opts=self.child(),
             )
         if plan.resize and not pulumi.runtime.is_dry_run():
@@ -122,24 +118,21 @@ class Pool(Machines):
         if market == "spot":
             strategy = {"allocation_strategy": "price-capacity-optimized"}
             options = {"spot_options": all_or_none | strategy}
-        override = aws.ec2.FleetLaunchTemplateConfigOverrideArgs(
-            instance_type=plan.instance_type,
-            subnet_id=self._subnet_ids()[0],
-            max_price=self._max_price() if market == "spot" else None,
-        )
-        specification = aws.ec2.FleetLaunchTemplateConfigLaunchTemplateSpecificationArgs(
-            launch_template_id=template.id, version=LATEST
-        )
+        launch: aws.ec2.FleetLaunchTemplateConfigArgsDict = {
+            "launch_template_specification": {"launch_template_id": template.id, "version": LATEST},
+            "overrides": [
+                {
+                    "instance_type": plan.instance_type,
+                    "subnet_id": self._subnet_ids()[0],
+                    "max_price": self._max_price() if market == "spot" else None,
+                }
+            ],
+        }
         fleet = aws.ec2.Fleet(
             f"{name}.request-{plan.held.fleet_request}",
             type="instant",
             terminate_instances=True,
-            launch_template_configs=[
-                aws.ec2.FleetLaunchTemplateConfigArgs(
-                    launch_template_specification=specification,
-                    overrides=[override],
-                )
-            ],
+            launch_template_configs=[launch],
             target_capacity_specification=aws.ec2.FleetTargetCapacitySpecificationArgs(
                 default_target_capacity_type=market, total_target_capacity=plan.nodes
             ),

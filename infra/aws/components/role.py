@@ -1,7 +1,5 @@
 """What machines may do in AWS. An existing instance profile is only referred to."""
 
-import json
-
 import pulumi
 import pulumi_aws as aws
 
@@ -10,9 +8,7 @@ from infra.aws.components.base import Component, Context
 
 
 class NodeRole(Component):
-    def __init__(
-        self, name: str, context: Context, opts: pulumi.ResourceOptions | None = None
-    ) -> None:
+    def __init__(self, name: str, context: Context, opts: pulumi.ResourceOptions) -> None:
         super().__init__("muster:aws:NodeRole", name, opts)
         self._context = context
         config, plan, names = context.config, context.plan, context.names
@@ -39,22 +35,7 @@ class NodeRole(Component):
         self, name: str, in_aws: str, policy: policies.Document, added: list[str]
     ) -> pulumi.Output[str]:
         tags = self._context.tags(in_aws.rpartition("-")[2])
-        role = aws.iam.Role(
-            name,
-            name=in_aws,
-            assume_role_policy=json.dumps(policies.trust("ec2.amazonaws.com")),
-            # A policy that an interrupted `up` never recorded would block the role's deletion.
-            force_detach_policies=True,
-            tags=tags,
-            opts=self.child(),
-        )
-        aws.iam.RolePolicy(
-            name,
-            name="muster",
-            role=role.name,
-            policy=json.dumps(policy),
-            opts=self.child(),
-        )
+        role, _ = self.role(name, in_aws, policies.trust("ec2.amazonaws.com"), policy, tags)
         for arn in added:
             aws.iam.RolePolicyAttachment(
                 f"{name}-{arn.partition('::')[2]}",
