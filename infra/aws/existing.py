@@ -67,7 +67,6 @@ def find_vpc(account: Account, config: StackConfig) -> Vpc | None:
         subnets=[
             Subnet(
                 id=subnet["SubnetId"],
-                vpc_id=vpc_id,
                 zone=subnet["AvailabilityZone"],
                 public=is_public.get(subnet["SubnetId"], is_public.get("main", False)),
             )

@@ -10,9 +10,7 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
-from botocore.exceptions import ClientError
-
-from infra.aws.account import Account, error_code, filters
+from infra.aws.account import Account, filters, unless_missing
 from infra.model import pinned
 from infra.model.errors import BadInput
 from infra.model.facts import Live, LiveGroup, LiveNode
@@ -62,13 +60,8 @@ def creation_id_in(deployment: Mapping[str, Any], project: str, stack: str) -> s
 
 
 def read_parameter(account: Account, name: str) -> str | None:
-    try:
-        reply = account.client("ssm").get_parameter(Name=name, WithDecryption=True)
-    except ClientError as error:
-        if error_code(error) == "ParameterNotFound":
-            return None
-        raise
-    return str(reply["Parameter"]["Value"])
+    reply = unless_missing(account.client("ssm").get_parameter, Name=name, WithDecryption=True)
+    return str(reply["Parameter"]["Value"]) if reply else None
 
 
 def read_deadline(account: Account, parameter: str) -> datetime | None:

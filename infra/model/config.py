@@ -16,10 +16,11 @@ NAMESPACE = "muster"
 SHORTEST_TTL = 600
 LARGEST_FLEET = 1000
 
-PoolName = v.Name
 Size = Annotated[Count, Field(ge=0, le=10_000)]
 Zones = Annotated[list[v.Zone], OneOrMany, v.Distinct]
 SubnetIds = Annotated[list[v.SubnetId], OneOrMany, v.Distinct]
+InstanceTypes = Annotated[list[v.InstanceType], Field(max_length=20), OneOrMany, v.Distinct]
+S3Prefixes = Annotated[list[v.S3Prefix], Field(max_length=20), OneOrMany]
 Market = Literal["on-demand", "spot", "spot-first"]
 
 # Volume type → the least and most IOPS.
@@ -60,9 +61,7 @@ def _capitals(value: object) -> object:
 
 
 class PoolConfig(Settings):
-    instance_type: Annotated[list[v.InstanceType], Field(max_length=20), OneOrMany, v.Distinct] = (
-        Field(default_factory=list)
-    )
+    instance_type: InstanceTypes = Field(default_factory=list)
     nodes: Size = 1
     min_nodes: Size = 0
     max_nodes: Size | None = None
@@ -163,10 +162,8 @@ class Iam(Settings):
     policies: Annotated[list[v.PolicyArn], Field(max_length=10), OneOrMany, v.Distinct] = Field(
         default_factory=list
     )
-    read: Annotated[list[v.S3Prefix], Field(max_length=20), OneOrMany] = Field(default_factory=list)
-    write: Annotated[list[v.S3Prefix], Field(max_length=20), OneOrMany] = Field(
-        default_factory=list
-    )
+    read: S3Prefixes = Field(default_factory=list)
+    write: S3Prefixes = Field(default_factory=list)
 
     @model_validator(mode="after")
     def _one_role(self) -> Self:
@@ -184,7 +181,7 @@ _EmptyIsDefault = BeforeValidator(lambda value: {} if value is None else value)
 class StackConfig(Settings):
     backend: Annotated[Literal["aws", "local"], AnyCase] = "aws"
     pools: Annotated[
-        dict[PoolName, Annotated[PoolConfig, _EmptyIsDefault]], Field(min_length=1, max_length=20)
+        dict[v.Name, Annotated[PoolConfig, _EmptyIsDefault]], Field(min_length=1, max_length=20)
     ]
     head: Text | None = None
     zones: Zones = Field(default_factory=list)

@@ -11,7 +11,6 @@ from infra.model.record import Record
 
 class Subnet(Record):
     id: str
-    vpc_id: str
     zone: str
     public: bool
     """Its default route is an internet gateway."""

@@ -38,7 +38,6 @@ class InstanceType(Record):
     max_efa: int
     spot: bool
     cluster_placement: bool
-    instance_storage: bool
 
     @classmethod
     def from_description(cls, info: Mapping[str, Any]) -> Self:
@@ -59,7 +58,6 @@ class InstanceType(Record):
             max_efa=max_efa if network.get("EfaSupported") else 0,
             spot="spot" in info.get("SupportedUsageClasses", []),
             cluster_placement="cluster" in strategies,
-            instance_storage=info.get("InstanceStorageSupported", False),
         )
 
 

@@ -6,7 +6,6 @@ Stack names appear only in tags and a digest, so letter case and length never ma
 
 import hashlib
 import secrets
-from dataclasses import dataclass
 
 TAG_APPLIED_NODES = "muster:nodes"  # on a group: the `nodes` that was last applied to it
 _ALPHABET = "abcdefghijkmnpqrstuvwxyz23456789"
@@ -21,14 +20,22 @@ def identity_path(project: str, stack: str) -> str:
     return f"/muster/stacks/{hashlib.sha256(f'{project}/{stack}'.encode()).hexdigest()[:24]}"
 
 
-@dataclass(frozen=True)
 class Names:
-    creation_id: str
-
-    @property
-    def prefix(self) -> str:
-        """Begins every name, and is the whole name of the key pair and the schedule group."""
-        return f"muster-{self.creation_id}"
+    def __init__(self, creation_id: str) -> None:
+        self.creation_id = creation_id
+        # Begins every name, and is the whole name of the key pair and the schedule group.
+        self.prefix = f"muster-{creation_id}"
+        self.gateway = f"{self.prefix}-gateway"
+        # These two name instance profiles too. The controller is on the gateway, or else the head.
+        self.node_role = f"{self.prefix}-node"
+        self.controller_role = f"{self.prefix}-controller"
+        self.scheduler_role = f"{self.prefix}-scheduler"
+        self.parameters = f"/muster/{creation_id}"
+        self.deadline_parameter = f"{self.parameters}/deadline"
+        self.key_parameter = f"{self.parameters}/ssh-key"
+        self.output_parameter = f"{self.parameters}/cluster"
+        self.held_path = f"{self.parameters}/held"
+        self.held_stack_parameter = f"{self.held_path}/stack"
 
     def group(self, pool: str, market: str) -> str:
         """A pool's Auto Scaling group, and its launch template."""
@@ -37,50 +44,8 @@ class Names:
     def placement_group(self, pool: str) -> str:
         return f"{self.prefix}-{pool}"
 
-    @property
-    def gateway(self) -> str:
-        return f"{self.prefix}-gateway"
-
-    @property
-    def node_role(self) -> str:
-        """Also its instance profile."""
-        return f"{self.prefix}-node"
-
-    @property
-    def controller_role(self) -> str:
-        """Of the gateway, or else of the head pool. Also its instance profile."""
-        return f"{self.prefix}-controller"
-
-    @property
-    def scheduler_role(self) -> str:
-        return f"{self.prefix}-scheduler"
-
-    @property
-    def parameters(self) -> str:
-        return f"/muster/{self.creation_id}"
-
-    @property
-    def deadline_parameter(self) -> str:
-        return f"{self.parameters}/deadline"
-
-    @property
-    def key_parameter(self) -> str:
-        return f"{self.parameters}/ssh-key"
-
-    @property
-    def output_parameter(self) -> str:
-        return f"{self.parameters}/cluster"
-
     def idle_parameter(self, pool: str) -> str:
         return f"{self.parameters}/idle/{pool}"
-
-    @property
-    def held_path(self) -> str:
-        return f"{self.parameters}/held"
-
-    @property
-    def held_stack_parameter(self) -> str:
-        return f"{self.held_path}/stack"
 
     def held_pool_parameter(self, pool: str) -> str:
         return f"{self.held_path}/pools/{pool}"

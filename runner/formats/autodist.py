@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeVar
 
 from infra.model.errors import suggest
@@ -21,14 +21,6 @@ _GROUP_KEYS = ("username", "key_file", "port", "python_venv", "shared_envs")
 _VARIABLE = re.compile(r"(\$[A-Za-z_]\w*|\$\{[A-Za-z_]\w*(?::?[-+][\w/.:$-]*)?\})", re.ASCII)
 
 
-@dataclass(frozen=True)
-class _Group:
-    name: str
-    config: SSHConfig
-    port: int | None
-    """None leaves it to the user's SSH config."""
-
-
 def parse_resource_spec(document: Document, note: Callable[[str], None]) -> list[Host]:
     """The chief first, then in the file's order, each host once."""
     reading = Reading(document)
@@ -38,7 +30,7 @@ def parse_resource_spec(document: Document, note: Callable[[str], None]) -> list
     hosts: dict[tuple[str, int], Host] = {}
     chiefs: dict[tuple[str, int], Field] = {}
     for node in nodes.items():
-        host = _host(node, _group_of(node, ssh))
+        host = _host(node, _login_of(node, ssh))
         if host.identity in hosts:
             node.note(f"{host.address} is listed twice, and is one node with the devices of both")
             host = _merged(hosts[host.identity], host)
@@ -71,23 +63,20 @@ def _expanding(value: str) -> str:
     )
 
 
-def _host(node: Field, group: _Group | None) -> Host:
+def _host(node: Field, login: Host) -> Host:
     _refuse_misspellings(node, _NODE_KEYS)
     if not node["address"]:
         raise node["address"].error("is missing", "Give each node an address.")
     gbps = node["network_bandwidth"].number(0)
     if node["network_bandwidth"] and not gbps:
         raise node["network_bandwidth"].error("should be above 0", "Give it in Gbit/s.")
-    host = Host(
-        _parsed(node["address"], checked_address),
+    return replace(
+        login,
+        address=_parsed(node["address"], checked_address),
         gpus=_indices(node["gpus"]),
         cpus=_indices(node["cpus"]),
         gbps=gbps or None,
     )
-    if group is None:
-        return host
-    user = group.config.username or None
-    return replace(host, user=user, port=group.port, ssh_group=group.name, ssh=group.config)
 
 
 def _merged(first: Host, second: Host) -> Host:
@@ -114,24 +103,25 @@ def _indices(field: Field) -> tuple[int, ...]:
     return tuple(sorted({item.count(0) for item in field.items()}))
 
 
-def _group_of(node: Field, ssh: Field) -> _Group | None:
+def _login_of(node: Field, ssh: Field) -> Host:
+    """A host with no address yet, and only what the node's SSH group says."""
     groups, wanted = ssh.entries(), node["ssh_config"].word()
     if any(ssh[key].present for key in _GROUP_KEYS):
-        return _group(ssh, UNNAMED_GROUP)  # early files had one block, for every node
+        return _login(ssh, UNNAMED_GROUP)  # early files had one block, for every node
     if not wanted:
         if groups:
             node.reading.note(
                 "names no SSH group, so only your SSH config says how to reach it",
                 f"{node.name} (line {node.line})",
             )
-        return None
+        return Host("")
     if (found := named(groups, wanted)) is None:
         fix = suggest(wanted, [group.key for group in groups]) or "Add it under `ssh:`."
         raise node["ssh_config"].error(f"names {wanted[:60]!r}, which is no SSH group", fix)
-    return _group(found, found.key)
+    return _login(found, found.key)
 
 
-def _group(group: Field, name: str) -> _Group:
+def _login(group: Field, name: str) -> Host:
     _refuse_misspellings(group, _GROUP_KEYS)
     port = _parsed(group["port"], checked_port) if group["port"] else None
     for variable in group["shared_envs"].entries():
@@ -146,7 +136,8 @@ def _group(group: Field, name: str) -> _Group:
         key_file=_without_nul(group["key_file"]),
         env={each.key: _without_nul(each) for each in group["shared_envs"].entries()},
     )
-    return _Group(name, config, port)
+    # With no port, the user's SSH config decides.
+    return Host("", user=config.username or None, port=port, ssh_group=name, ssh=config)
 
 
 def _refuse_misspellings(field: Field, keys: tuple[str, ...]) -> None:

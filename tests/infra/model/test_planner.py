@@ -19,7 +19,7 @@ VPC = Vpc(
     id="vpc-01234567",
     cidrs=["10.9.0.0/16"],
     subnets=[
-        Subnet(id=name, vpc_id="vpc-01234567", zone=zone, public=name != PRIVATE_B)
+        Subnet(id=name, zone=zone, public=name != PRIVATE_B)
         for name, zone in ((PUBLIC_A, A), (PUBLIC_B, B), (PRIVATE_B, B))
     ],
     security_group_ids=[],
