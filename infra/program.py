@@ -34,10 +34,10 @@ def build(
         config = config.model_copy(update={"ttl": config.ttl or branch.ttl})
     # Each backend is imported alone: `local` needs neither pulumi_aws nor boto3.
     if config.backend == "local":
-        from infra.local import stack
+        from infra.local import provider, stack
 
         with refusals():
-            return stack.build(config, opts, local_provider)
+            return stack.build(config, opts, local_provider or provider.LocalNodesProvider)
     from infra.aws.components.cluster import AwsCluster
 
     cluster = AwsCluster(name, config, opts=opts)

@@ -7,9 +7,10 @@ from botocore.exceptions import ClientError
 from infra.aws.account import Account, error_code, filters, unless_missing
 from infra.aws.state import read_parameter
 from infra.model.config import StackConfig
-from infra.model.facts import Reservation, Subnet, Vpc
+from infra.model.facts import Reservation, Vpc
 from infra.model.images import default_user
 from infra.model.pinned import Image
+from infra.model.plan import SubnetPlan
 
 
 def find_image(account: Account, source: str) -> Image | None:
@@ -65,7 +66,7 @@ def find_vpc(account: Account, config: StackConfig) -> Vpc | None:
             if each["CidrBlockState"]["State"] == "associated"
         ],
         subnets=[
-            Subnet(
+            SubnetPlan(
                 id=subnet["SubnetId"],
                 zone=subnet["AvailabilityZone"],
                 public=is_public.get(subnet["SubnetId"], is_public.get("main", False)),

@@ -10,7 +10,7 @@ import pulumi
 from pulumi.dynamic import Resource
 
 from infra.local import lifecycle
-from infra.local.provider import OUTPUTS, LocalNodesProvider, Properties
+from infra.local.provider import OUTPUTS, LocalNodesProvider
 from infra.local.record import Pool
 from infra.model import paths
 from infra.model.config import StackConfig
@@ -24,22 +24,9 @@ class LocalNodes(Resource, module="muster", name="LocalNodes"):
     directory: pulumi.Output[str]
     private_key: pulumi.Output[str]
 
-    def __init__(
-        self,
-        name: str,
-        inputs: Properties,
-        provider: LocalNodesProvider,
-        opts: pulumi.ResourceOptions | None = None,
-    ) -> None:
-        secret = pulumi.ResourceOptions(additional_secret_outputs=["private_key"])
-        options = pulumi.ResourceOptions.merge(opts, secret)
-        super().__init__(provider, name, inputs | dict.fromkeys(OUTPUTS), options)
-
 
 def build(
-    config: StackConfig,
-    opts: pulumi.ResourceOptions | None = None,
-    provider: type[LocalNodesProvider] | None = None,
+    config: StackConfig, opts: pulumi.ResourceOptions | None, provider: type[LocalNodesProvider]
 ) -> tuple[pulumi.Output[ClusterOutput], pulumi.Output[str]]:
     """The `cluster` output, and the secret key that logs in to its nodes."""
     project, stack = pulumi.get_project(), pulumi.get_stack()
@@ -52,7 +39,9 @@ def build(
         for name, pool in config.pools.items()
     }
     inputs = {"parent": str(parent), "stack": stack, "pools": pools, "path": path}
-    nodes = LocalNodes("nodes", inputs, (provider or LocalNodesProvider)(), opts)
+    secret = pulumi.ResourceOptions(additional_secret_outputs=["private_key"])
+    opts = pulumi.ResourceOptions.merge(opts, secret)
+    nodes = LocalNodes(provider(), "nodes", inputs | dict.fromkeys(OUTPUTS), opts)
     cluster = pulumi.Output.all(nodes.creation_id, nodes.directory).apply(
         lambda made: describe(config, project, stack, made[0], made[1])
     )

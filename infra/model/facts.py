@@ -6,20 +6,14 @@ from pydantic import Field
 
 from infra.model.hardware import InstanceType
 from infra.model.pinned import Held, Image, Purchase
+from infra.model.plan import SubnetPlan
 from infra.model.record import Record
-
-
-class Subnet(Record):
-    id: str
-    zone: str
-    public: bool
-    """Its default route is an internet gateway."""
 
 
 class Vpc(Record):
     id: str
     cidrs: list[str]
-    subnets: list[Subnet]
+    subnets: list[SubnetPlan]
     security_group_ids: list[str]
 
 

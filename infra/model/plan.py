@@ -21,6 +21,7 @@ Access = Literal["public", "gateway", "private"]
 class SubnetPlan(Record):
     zone: str
     public: bool
+    """Its default route is an internet gateway."""
     cidr: str | None = None
     """Of a subnet to make."""
     id: str | None = None

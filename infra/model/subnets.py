@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from infra.model.config import PoolConfig, StackConfig
 from infra.model.errors import BadInput, PoolRefused
-from infra.model.facts import Facts, Subnet, Vpc
+from infra.model.facts import Facts, Vpc
 from infra.model.hardware import interfaces
 from infra.model.images import uses_efa
 from infra.model.plan import Access, NetworkPlan, PoolPlan, SubnetPlan
@@ -55,10 +55,6 @@ def existing_vpc(config: StackConfig, facts: Facts) -> Vpc:
     return facts.vpc
 
 
-def _planned(subnet: Subnet) -> SubnetPlan:
-    return SubnetPlan(zone=subnet.zone, public=subnet.public, id=subnet.id)
-
-
 def pool_subnets(name: str, config: StackConfig, facts: Facts) -> list[SubnetPlan]:
     """Every subnet that the pool may use, best first."""
     pool, public = config.pools[name], access_of(config, facts) == "public"
@@ -73,7 +69,7 @@ def pool_subnets(name: str, config: StackConfig, facts: Facts) -> list[SubnetPla
         return [new_subnet(config, facts, z, public) for z in sorted(facts.zones)[:MOST_ZONES]]
     by_id = {subnet.id: subnet for subnet in existing_vpc(config, facts).subnets}
     named = [by_id[each] for each in pool.subnet_ids or config.network.subnet_ids]
-    usable = named or sorted(by_id.values(), key=lambda subnet: (subnet.zone, subnet.id))
+    usable = named or sorted(by_id.values(), key=lambda subnet: (subnet.zone, subnet.name))
     suited = [subnet for subnet in usable if subnet.public == public]
     if not usable or (hidden_type and not suited):
         raise PoolRefused(
@@ -82,15 +78,15 @@ def pool_subnets(name: str, config: StackConfig, facts: Facts) -> list[SubnetPla
             + (f" In a public one, {hidden_type} would have no internet." if usable else ""),
             "Name a subnet with a route to a NAT gateway in `subnet_ids`.",
         )
-    return [_planned(subnet) for subnet in (named if public and named else suited or usable)]
+    return named if public and named else suited or usable
 
 
 def exit_subnet(config: StackConfig, facts: Facts, preferred: list[str]) -> SubnetPlan:
     """The public subnet for the gateway and NAT, which stays put when pools move."""
     if config.uses_existing_vpc:
-        found = sorted(existing_vpc(config, facts).subnets, key=lambda subnet: subnet.id)
+        found = sorted(existing_vpc(config, facts).subnets, key=lambda subnet: subnet.name)
         found.sort(key=lambda subnet: subnet.id not in config.subnet_ids)
-        options = [_planned(subnet) for subnet in found if subnet.public]
+        options = [subnet for subnet in found if subnet.public]
     else:
         options = [new_subnet(config, facts, z, True) for z in sorted(facts.zones)[:MOST_ZONES]]
     offered = facts.offered.get(GATEWAY_TYPE, [])

@@ -94,10 +94,8 @@ class Draft:
     def set_profile(self, field: Field) -> None:
         if not (profile := field.checked(v.ProfileName)):
             return
-        if (
-            self.config.setdefault("iam", {"instance_profile": profile})["instance_profile"]
-            == profile
-        ):
+        iam = self.config.setdefault("iam", {"instance_profile": profile})
+        if iam["instance_profile"] == profile:
             field.note(
                 "is now every pool's instance profile; its role needs the permissions of a "
                 "Muster node, to send logs and outputs to the store"

@@ -6,14 +6,7 @@ from dataclasses import replace
 from difflib import get_close_matches
 
 from infra.model.errors import BadInput
-from runner.formats.host import (
-    MAX_HOSTS,
-    Host,
-    checked_address,
-    checked_port,
-    checked_user,
-    expand,
-)
+from runner.formats.host import MAX_HOSTS, Host, checked_address, checked_port, checked_user, expand
 
 Note = Callable[[str], None]
 

@@ -1,10 +1,14 @@
 """Security groups: nodes reach each other freely, and only SSH comes in from outside."""
 
+from typing import Any
+
 import pulumi
 import pulumi_aws as aws
 
 from infra.aws.components.base import Component, Context
 from infra.aws.components.network import EVERYWHERE
+
+_IN, _OUT = aws.vpc.SecurityGroupIngressRule, aws.vpc.SecurityGroupEgressRule
 
 
 class Firewall(Component):
@@ -16,32 +20,26 @@ class Firewall(Component):
         gateway = self._group("gateway", "Muster gateway") if context.plan.gateway else None
         # A rule of the nodes' group, recorded or not, blocks the deletion of the gateway's.
         nodes = self._group("nodes", "Muster nodes", after=gateway).id
-        self._open_outwards("nodes", nodes)
+        self._rule(_OUT, "nodes-out", "out", nodes, cidr_ipv4=EVERYWHERE, ip_protocol="-1")
         # EFA traffic matches only rules that name the group itself, in both directions.
-        for rule in (aws.vpc.SecurityGroupIngressRule, aws.vpc.SecurityGroupEgressRule):
-            rule(
-                f"{name}-peers",
-                security_group_id=nodes,
-                referenced_security_group_id=nodes,
-                ip_protocol="-1",
-                tags=context.tags("peers"),
-                opts=self.child(),
-            )
+        peers = {"referenced_security_group_id": nodes, "ip_protocol": "-1"}
+        for direction in (_IN, _OUT):
+            self._rule(direction, "peers", "peers", nodes, **peers)
         # Apart from the others, so that a guest's rule never duplicates one of Pulumi's.
         self.guest_group = self._group("guests", "SSH for a while, added by muster allow").id
         self.node_groups: list[pulumi.Input[str]] = [nodes]
         self.gateway_groups: list[pulumi.Input[str]] = []
         if gateway:
             side, entrance = "gateway", gateway.id
-            self._open_outwards(side, entrance)
-            self._admit_ssh("from-gateway", nodes, group=entrance)
+            self._rule(_OUT, "gateway-out", "out", entrance, cidr_ipv4=EVERYWHERE, ip_protocol="-1")
+            self._admit_ssh("from-gateway", nodes, referenced_security_group_id=entrance)
             self.gateway_groups = [entrance, self.guest_group]
         else:
             side, entrance = "nodes", nodes
             self.node_groups.append(self.guest_group)
         self.node_groups += context.config.network.security_group_ids
         for cidr in context.plan.allow_from:
-            self._admit_ssh(f"{side}-{cidr.replace('/', '-')}", entrance, cidr=cidr)
+            self._admit_ssh(f"{side}-{cidr.replace('/', '-')}", entrance, cidr_ipv4=cidr)
         self.register_outputs({})
 
     def _group(
@@ -56,32 +54,13 @@ class Firewall(Component):
             opts=self.child(depends_on=after),
         )
 
-    def _open_outwards(self, label: str, group: pulumi.Output[str]) -> None:
-        aws.vpc.SecurityGroupEgressRule(
-            f"{self._label}-{label}-out",
-            security_group_id=group,
-            cidr_ipv4=EVERYWHERE,
-            ip_protocol="-1",
-            tags=self._context.tags("out"),
-            opts=self.child(),
-        )
-
-    def _admit_ssh(
-        self,
-        label: str,
-        into: pulumi.Output[str],
-        cidr: str | None = None,
-        group: pulumi.Output[str] | None = None,
-    ) -> None:
+    def _admit_ssh(self, label: str, into: pulumi.Output[str], **source: Any) -> None:
         port = self._context.config.ssh.port
-        aws.vpc.SecurityGroupIngressRule(
-            f"{self._label}-ssh-{label}",
-            security_group_id=into,
-            cidr_ipv4=cidr,
-            referenced_security_group_id=group,
-            ip_protocol="tcp",
-            from_port=port,
-            to_port=port,
-            tags=self._context.tags("ssh"),
-            opts=self.child(),
-        )
+        ssh = {"ip_protocol": "tcp", "from_port": port, "to_port": port}
+        self._rule(_IN, f"ssh-{label}", "ssh", into, **ssh, **source)
+
+    def _rule(
+        self, direction: Any, label: str, tag: str, group: pulumi.Output[str], **traffic: Any
+    ) -> None:
+        name, tags = f"{self._label}-{label}", self._context.tags(tag)
+        direction(name, security_group_id=group, tags=tags, opts=self.child(), **traffic)

@@ -6,8 +6,9 @@ from datetime import timedelta
 import pytest
 
 from infra.model.errors import BadInput, PoolRefused
-from infra.model.facts import Prices, Quota, Reservation, Subnet, Vpc
+from infra.model.facts import Prices, Quota, Reservation, Vpc
 from infra.model.pinned import Choice
+from infra.model.plan import SubnetPlan
 from tests.infra.model.planning import NOW, PRICES, ZONES, A, B, C, applied, plan, published
 
 P5 = {"instance_type": "p5.48xlarge"}
@@ -19,7 +20,7 @@ VPC = Vpc(
     id="vpc-01234567",
     cidrs=["10.9.0.0/16"],
     subnets=[
-        Subnet(id=name, zone=zone, public=name != PRIVATE_B)
+        SubnetPlan(id=name, zone=zone, public=name != PRIVATE_B)
         for name, zone in ((PUBLIC_A, A), (PUBLIC_B, B), (PRIVATE_B, B))
     ],
     security_group_ids=[],
