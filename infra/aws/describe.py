@@ -7,7 +7,7 @@ from infra.model.plan import Plan
 from infra.model.record import Record
 
 
-class Made(Record):
+class ResourceIds(Record):
     """The ids that only AWS can give."""
 
     vpc_id: str
@@ -16,14 +16,16 @@ class Made(Record):
     fleet_ids: dict[str, str | None]
 
 
-def describe(config: StackConfig, plan: Plan, profile: str | None, made: Made) -> ClusterOutput:
+def describe(
+    config: StackConfig, plan: Plan, profile: str | None, ids: ResourceIds
+) -> ClusterOutput:
     names = Names(plan.creation_id)
     return ClusterOutput(
         backend="aws",
         project=plan.project,
         stack=plan.stack,
         creation_id=plan.creation_id,
-        pools={name: _pool(name, config, plan, made) for name in plan.pools},
+        pools={name: _pool(name, config, plan, ids) for name in plan.pools},
         head=config.head,
         queues=config.queues,
         ssh_port=config.ssh.port,
@@ -37,15 +39,15 @@ def describe(config: StackConfig, plan: Plan, profile: str | None, made: Made) -
             gateway_user=plan.gateway.ssh_user if plan.gateway else None,
             deadline_parameter=names.deadline_parameter,
             profile=profile,
-            vpc_id=made.vpc_id,
-            guest_security_group=made.guest_security_group,
+            vpc_id=ids.vpc_id,
+            guest_security_group=ids.guest_security_group,
             schedule_group=names.prefix,
-            scheduler_role_arn=made.scheduler_role_arn,
+            scheduler_role_arn=ids.scheduler_role_arn,
         ),
     )
 
 
-def _pool(name: str, config: StackConfig, plan: Plan, made: Made) -> PoolOutput:
+def _pool(name: str, config: StackConfig, plan: Plan, ids: ResourceIds) -> PoolOutput:
     pool, planned = config.pools[name], plan.pools[name]
     return PoolOutput(
         nodes=pool.nodes,
@@ -58,7 +60,7 @@ def _pool(name: str, config: StackConfig, plan: Plan, made: Made) -> PoolOutput:
         instance_types=pool.instance_type,
         image_id=planned.image.id,
         groups=[GroupOutput(name=group.name, market=group.market) for group in planned.groups],
-        fleet_id=made.fleet_ids.get(name),
+        fleet_id=ids.fleet_ids.get(name),
         aws_scales_in=pool.scale_on_cpu is not None,
         instance_type=planned.instance_type,
         market=planned.choice.market,

@@ -15,7 +15,7 @@ from infra.model.config import StackConfig
 from infra.model.facts import Facts, Live
 from infra.model.hardware import InstanceType
 from infra.model.names import Names
-from infra.model.pinned import Held
+from infra.model.pinned import Pinned
 from infra.model.planner import GATEWAY_IMAGE, wants_caller
 
 CALLER_ADDRESS_URL = "https://checkip.amazonaws.com"
@@ -38,9 +38,9 @@ def look_up(account: Account, config: StackConfig, names: Names | None) -> Facts
     with ThreadPoolExecutor(8) as threads:
         caller = threads.submit(caller_address) if wants_caller(config) else None
         live = threads.submit(state.read_live, account, names) if names else None
-        held = threads.submit(state.read_held, account, names) if names else None
+        pinned = threads.submit(state.read_held, account, names) if names else None
         facts = _catalogue(account, config, account_id)
-        facts = facts.model_copy(update={"held": held.result() if held else Held()})
+        facts = facts.model_copy(update={"pinned": pinned.result() if pinned else Pinned()})
         named = threads.submit(_named_things, account, config, facts)
         optional = _prices_and_quotas(account, config, facts, threads)
         found = {
@@ -82,8 +82,8 @@ def _named_things(account: Account, config: StackConfig, facts: Facts) -> dict[s
     sources: set[str | None] = set()
     for name, pool in config.pools.items():
         if machines := [facts.types[each] for each in pool.instance_type if each in facts.types]:
-            sources.add(images.source_to_look_up(pool, machines, facts.held.pools.get(name)))
-    if subnets.access_of(config, facts) == "gateway" and not facts.held.stack.gateway_image:
+            sources.add(images.source_to_look_up(pool, machines, facts.pinned.pools.get(name)))
+    if subnets.access_of(config, facts) == "gateway" and not facts.pinned.stack.gateway_image:
         sources.add(GATEWAY_IMAGE)
 
     def each_found(

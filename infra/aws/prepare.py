@@ -19,7 +19,7 @@ def prepare(
     project: str,
     stack: str,
     creation_id: str | None = None,
-    steering: Mapping[str, Choice] | None = None,
+    overrides: Mapping[str, Choice] | None = None,
 ) -> Plan:
     """Plans the next `pulumi up`, or raises a `MusterError`. It writes nothing to AWS.
 
@@ -27,7 +27,7 @@ def prepare(
     """
     with explained():
         facts = look_up(account, config, Names(creation_id) if creation_id else None)
-    plan = make_plan(config, facts, project, stack, creation_id or new_creation_id(), steering)
+    plan = make_plan(config, facts, project, stack, creation_id or new_creation_id(), overrides)
     check_size(config, plan)
     published.check_size(config, plan, account.profile)
     return plan

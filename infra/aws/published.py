@@ -4,7 +4,7 @@ import base64
 import json
 import zlib
 
-from infra.aws.describe import Made, describe
+from infra.aws.describe import ResourceIds, describe
 from infra.model.config import StackConfig
 from infra.model.errors import BadInput
 from infra.model.outputs import ClusterOutput, read_cluster_output
@@ -56,7 +56,7 @@ def decode(text: str, parameter: str) -> ClusterOutput:
 def check_size(config: StackConfig, plan: Plan, profile: str | None) -> None:
     if not hosts_controller(config, plan):
         return
-    blank = Made(vpc_id="", guest_security_group="", scheduler_role_arn="", fleet_ids={})
+    blank = ResourceIds(vpc_id="", guest_security_group="", scheduler_role_arn="", fleet_ids={})
     fleets = sum(pool.provision == "fleet" for pool in plan.pools.values())
     size = len(encode(describe(config, plan, profile, blank))) + _FOR_IDS + _PER_FLEET * fleets
     if size > LIMIT:

@@ -37,7 +37,7 @@ _KEPT_ON_UPDATE = (
 
 
 @dataclass(frozen=True)
-class Call:
+class ScheduledCall:
     service: str
     operation: str
     request: dict[str, Any]
@@ -46,22 +46,23 @@ class Call:
         return f"arn:{partition}:scheduler:::aws-sdk:{self.service}:{self.operation}"
 
 
-def delete_group(name: str) -> Call:
+def delete_group(name: str) -> ScheduledCall:
     """Force takes protected nodes too, and leaves nothing that could replace them."""
     request = {"AutoScalingGroupName": name, "ForceDelete": True}
-    return Call("autoscaling", "deleteAutoScalingGroup", request)
+    return ScheduledCall("autoscaling", "deleteAutoScalingGroup", request)
 
 
-def delete_fleet(fleet_id: str) -> Call:
-    return Call("ec2", "deleteFleets", {"FleetIds": [fleet_id], "TerminateInstances": True})
+def delete_fleet(fleet_id: str) -> ScheduledCall:
+    request = {"FleetIds": [fleet_id], "TerminateInstances": True}
+    return ScheduledCall("ec2", "deleteFleets", request)
 
 
-def delete_nat(nat_id: str) -> Call:
-    return Call("ec2", "deleteNatGateway", {"NatGatewayId": nat_id})
+def delete_nat(nat_id: str) -> ScheduledCall:
+    return ScheduledCall("ec2", "deleteNatGateway", {"NatGatewayId": nat_id})
 
 
-def release_address(allocation_id: str) -> Call:
-    return Call("ec2", "releaseAddress", {"AllocationId": allocation_id})
+def release_address(allocation_id: str) -> ScheduledCall:
+    return ScheduledCall("ec2", "releaseAddress", {"AllocationId": allocation_id})
 
 
 def deadline_schedules(account: Account, aws: AwsOutput) -> list[dict[str, Any]]:
@@ -112,7 +113,7 @@ def admit(account: Account, aws: AwsOutput, port: int, cidr: str, until: datetim
         "GroupId": aws.guest_security_group,
         "IpPermissions": [permission | {"IpRanges": [{"CidrIp": cidr}]}],
     }
-    revoke = Call("ec2", "revokeSecurityGroupIngress", rule)
+    revoke = ScheduledCall("ec2", "revokeSecurityGroupIngress", rule)
     with explained():
         name = {"Name": f"allow-{cidr.replace('/', '-')}-{port}", "GroupName": aws.schedule_group}
         schedule = {

@@ -71,23 +71,23 @@ def read_deadline(account: Account, parameter: str) -> datetime | None:
         raise Altered(parameter) from None
 
 
-def read_held(account: Account, names: Names) -> pinned.Held:
-    request = {"Path": names.held_path, "Recursive": True}
-    stack, pools, name = pinned.HeldStack(), {}, names.held_path
+def read_held(account: Account, names: Names) -> pinned.Pinned:
+    request = {"Path": names.pinned_path, "Recursive": True}
+    stack, pools, name = pinned.PinnedStack(), {}, names.pinned_path
     try:
         for parameter in account.pages("ssm", "get_parameters_by_path", "Parameters", **request):
             name = parameter["Name"]
             data = json.loads(parameter["Value"])
             if data["version"] > pinned.VERSION:
                 raise BadInput("This stack was made by a newer Muster.", "Upgrade Muster.")
-            if name == names.held_stack_parameter:
-                stack = pinned.HeldStack.model_validate(data)
+            if name == names.pinned_stack_parameter:
+                stack = pinned.PinnedStack.model_validate(data)
             else:
-                pools[name.rpartition("/")[2]] = pinned.HeldPool.model_validate(data)
+                pools[name.rpartition("/")[2]] = pinned.PinnedPool.model_validate(data)
     except (ValueError, KeyError, TypeError):
         raise Altered(name) from None
     deadline = read_deadline(account, names.deadline_parameter)
-    return pinned.Held(stack=stack, pools=pools, deadline=deadline)
+    return pinned.Pinned(stack=stack, pools=pools, deadline=deadline)
 
 
 def tags_of(resource: Mapping[str, Any]) -> dict[str, str]:

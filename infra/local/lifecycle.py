@@ -8,7 +8,7 @@ from pathlib import Path
 
 from infra.local import openssh
 from infra.local.processes import kill_under, stop_nodes
-from infra.local.record import RECORD, Pool, StackLost, initialize, locked, node_folder
+from infra.local.record import RECORD, PoolSizes, StackLost, initialize, locked, node_folder
 from infra.local.servers import changing, delete_folder, node_folders
 from infra.local.starting import AUTHORIZED_KEYS, stopped, write_session_script
 from infra.model.errors import BadInput
@@ -16,7 +16,7 @@ from infra.model.paths import folder_name
 
 
 @dataclass(frozen=True)
-class Created:
+class CreatedStack:
     creation_id: str
     directory: Path
     private_key: str = field(repr=False)
@@ -33,7 +33,7 @@ def check(parent: Path, path: str) -> None:
         raise BadInput(f"Cannot keep local nodes in {existing}: not a writable folder.", fix)
 
 
-def create(parent: Path, stack: str, pools: dict[str, Pool], path: str) -> Created:
+def create(parent: Path, stack: str, pools: dict[str, PoolSizes], path: str) -> CreatedStack:
     creation_id = secrets.token_hex(6)
     # The id keeps apart stacks of one name in different Pulumi backends. Links are resolved
     # because processes are recognised by the paths that the system reports for them.
@@ -46,14 +46,14 @@ def create(parent: Path, stack: str, pools: dict[str, Pool], path: str) -> Creat
     except BaseException:
         destroy(directory)
         raise
-    return Created(creation_id, directory, private_key)
+    return CreatedStack(creation_id, directory, private_key)
 
 
-def update(directory: Path, pools: dict[str, Pool], path: str) -> None:
+def update(directory: Path, pools: dict[str, PoolSizes], path: str) -> None:
     installed = openssh.find(path)
     with changing(directory) as record:
         record.path = path
-        for folder in (node_folder(directory, member) for member in record.members):
+        for folder in (node_folder(directory, node) for node in record.members):
             if folder.is_dir():
                 write_session_script(folder, installed, path)
         record.configure(pools)

@@ -21,7 +21,7 @@ _LINUX = sys.platform == "linux"
 _SUPERVISORS = "home/.muster/nodes/*/jobs/*/attempt-*/supervisor.pid"
 
 
-class Process(NamedTuple):
+class ProcessEntry(NamedTuple):
     pid: int
     parent: int
     marked: bool
@@ -86,7 +86,7 @@ def kill_under(folders: list[Path]) -> None:
         time.sleep(0.02)
 
 
-def belonging(processes: list[Process], known: set[int]) -> set[int]:
+def belonging(processes: list[ProcessEntry], known: set[int]) -> set[int]:
     """Those that are marked or `known`, and their descendants, which may have shed the mark."""
     found = {process.pid for process in processes if process.marked or process.pid in known}
     while children := {process.pid for process in processes if process.parent in found} - found:
@@ -94,7 +94,7 @@ def belonging(processes: list[Process], known: set[int]) -> set[int]:
     return found
 
 
-def _list(prefixes: tuple[str, ...]) -> list[Process]:
+def _list(prefixes: tuple[str, ...]) -> list[ProcessEntry]:
     import psutil  # late, since most callers only check that the servers are up
 
     processes = []
@@ -106,7 +106,7 @@ def _list(prefixes: tuple[str, ...]) -> list[Process]:
             with suppress(psutil.Error, OSError):
                 marked = marked or _is_server(process, prefixes)
             if info["status"] != psutil.STATUS_ZOMBIE:
-                processes.append(Process(pid, info["ppid"], marked))
+                processes.append(ProcessEntry(pid, info["ppid"], marked))
     return processes
 
 

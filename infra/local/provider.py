@@ -10,7 +10,7 @@ from typing import Any
 from pulumi.dynamic import CreateResult, DiffResult, ResourceProvider, UpdateResult
 
 from infra.local import lifecycle
-from infra.local.record import Pool, StackLost
+from infra.local.record import PoolSizes, StackLost
 
 Properties = dict[str, Any]
 OUTPUTS = ("creation_id", "directory", "private_key")
@@ -40,9 +40,9 @@ class LocalNodesProvider(ResourceProvider):
         lifecycle.destroy(Path(props["directory"]))
 
 
-def _pools(props: Properties) -> dict[str, Pool]:
+def _pools(props: Properties) -> dict[str, PoolSizes]:
     # Pulumi delivers whole numbers as floats.
     return {
-        name: Pool(**{key: int(value) for key, value in sizes.items()})
+        name: PoolSizes(**{key: int(value) for key, value in sizes.items()})
         for name, sizes in props["pools"].items()
     }

@@ -16,7 +16,7 @@ _LOCK = "lock"
 
 
 @dataclass(frozen=True)
-class Pool:
+class PoolSizes:
     """A pool's sizes as `pulumi up` last applied them."""
 
     nodes: int
@@ -25,7 +25,7 @@ class Pool:
 
 
 @dataclass
-class Member:
+class NodeRecord:
     pool: str
     number: int
     port: int = 0
@@ -37,28 +37,28 @@ class Member:
 
 
 @dataclass
-class Record:
+class StackRecord:
     stack: str
     path: str = ""
     """The nodes' PATH."""
-    pools: dict[str, Pool] = field(default_factory=dict)
-    members: list[Member] = field(default_factory=list)
+    pools: dict[str, PoolSizes] = field(default_factory=dict)
+    members: list[NodeRecord] = field(default_factory=list)
     next_number: dict[str, int] = field(default_factory=dict)
     """A node's name is its identity, so a number is never given out twice."""
 
     def size(self, pool: str) -> int:
-        return sum(member.pool == pool for member in self.members)
+        return sum(node.pool == pool for node in self.members)
 
     def resize(self, pool: str, count: int) -> None:
         """The newest nodes leave first, so the chief stays."""
         first = self.next_number.get(pool, 0)
-        added = [Member(pool, first + offset) for offset in range(count - self.size(pool))]
+        added = [NodeRecord(pool, first + offset) for offset in range(count - self.size(pool))]
         self.next_number[pool] = first + len(added)
-        kept = [member for member in self.members if member.pool == pool][:count]
-        others = [member for member in self.members if member.pool != pool]
+        kept = [node for node in self.members if node.pool == pool][:count]
+        others = [node for node in self.members if node.pool != pool]
         self.members = sorted(others + kept + added, key=lambda each: (each.pool, each.number))
 
-    def configure(self, pools: dict[str, Pool]) -> None:
+    def configure(self, pools: dict[str, PoolSizes]) -> None:
         """A size set since the last time stands, within the bounds, unless `nodes` was edited."""
         for name in self.pools.keys() - pools.keys():
             self.resize(name, 0)
@@ -69,18 +69,18 @@ class Record:
         self.pools = dict(sorted(pools.items()))
 
 
-def node_folder(directory: Path, member: Member) -> Path:
-    return directory / "nodes" / folder_name(member.name)
+def node_folder(directory: Path, node: NodeRecord) -> Path:
+    return directory / "nodes" / folder_name(node.name)
 
 
 def initialize(directory: Path, stack: str) -> None:
     directory.mkdir(mode=0o700, parents=True)
     (directory / "nodes").mkdir()
     (directory / _LOCK).touch()
-    save(directory, Record(stack))
+    save(directory, StackRecord(stack))
 
 
-def save(directory: Path, record: Record) -> None:
+def save(directory: Path, record: StackRecord) -> None:
     write_whole(directory / RECORD, json.dumps({"version": VERSION, **asdict(record)}, indent=1))
 
 
@@ -93,7 +93,7 @@ def write_whole(path: Path, text: str) -> None:
 
 
 @contextmanager
-def locked(directory: Path) -> Iterator[Record]:
+def locked(directory: Path) -> Iterator[StackRecord]:
     """The record, which no other thread or process can change until the block ends."""
     try:
         lock = (directory / _LOCK).open("r+")
@@ -104,16 +104,16 @@ def locked(directory: Path) -> Iterator[Record]:
         yield load(directory)
 
 
-def load(directory: Path) -> Record:
+def load(directory: Path) -> StackRecord:
     try:
         data = json.loads((directory / RECORD).read_bytes())
         if data["version"] > VERSION:
             raise BadInput(f"{directory} was made by a newer Muster.", "Upgrade Muster.")
-        return Record(
+        return StackRecord(
             stack=data["stack"],
             path=data["path"],
-            pools={name: Pool(**pool) for name, pool in data["pools"].items()},
-            members=[Member(**member) for member in data["members"]],
+            pools={name: PoolSizes(**pool) for name, pool in data["pools"].items()},
+            members=[NodeRecord(**node) for node in data["members"]],
             next_number=data["next_number"],
         )
     except OSError as error:

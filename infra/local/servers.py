@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from infra.local.processes import stop_nodes
-from infra.local.record import Record, load, locked, node_folder, save
+from infra.local.record import StackRecord, load, locked, node_folder, save
 from infra.local.starting import start_stopped
 from infra.model.errors import BadInput, ClusterError, suggest
 
@@ -60,18 +60,18 @@ def resize(directory: Path, pool: str, count: int) -> None:
 def remove(directory: Path, name: str) -> None:
     """Removes one node, leaving its pool smaller. A node that is already gone is no error."""
     with changing(directory) as record:
-        record.members = [member for member in record.members if member.name != name]
+        record.members = [node for node in record.members if node.name != name]
 
 
 @contextmanager
-def changing(directory: Path) -> Iterator[Record]:
+def changing(directory: Path) -> Iterator[StackRecord]:
     """Lets the block edit the record, then makes the servers match it."""
     with _explained(directory):
         with locked(directory) as record:
             yield record
             save(directory, record)
             start_stopped(directory, record)
-            staying = {node_folder(directory, member) for member in record.members}
+            staying = {node_folder(directory, node) for node in record.members}
             leaving = [folder for folder in node_folders(directory) if folder not in staying]
         # Jobs may take a minute to stop, and the other nodes stay usable meanwhile.
         if leaving:

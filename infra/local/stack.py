@@ -11,7 +11,7 @@ from pulumi.dynamic import Resource
 
 from infra.local import lifecycle
 from infra.local.provider import OUTPUTS, LocalNodesProvider
-from infra.local.record import Pool
+from infra.local.record import PoolSizes
 from infra.model import paths
 from infra.model.config import StackConfig
 from infra.model.errors import BadInput
@@ -35,7 +35,7 @@ def build(
     lifecycle.check(parent, path)
     link_environment(Path.cwd())
     pools = {
-        name: asdict(Pool(pool.nodes, pool.min_nodes, pool.maximum))
+        name: asdict(PoolSizes(pool.nodes, pool.min_nodes, pool.maximum))
         for name, pool in config.pools.items()
     }
     inputs = {"parent": str(parent), "stack": stack, "pools": pools, "path": path}

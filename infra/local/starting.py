@@ -10,7 +10,7 @@ from pathlib import Path
 
 from infra.local import openssh
 from infra.local.processes import is_held, read_pid
-from infra.local.record import Member, Record, node_folder, save, write_whole
+from infra.local.record import NodeRecord, StackRecord, node_folder, save, write_whole
 from infra.model.errors import ClusterError
 
 AUTHORIZED_KEYS = "authorized_keys"
@@ -18,32 +18,30 @@ _TRIES = 5
 _START_LIMIT = 60.0
 
 
-def stopped(directory: Path, record: Record) -> list[Member]:
+def stopped(directory: Path, record: StackRecord) -> list[NodeRecord]:
     return [
-        member
-        for member in record.members
-        if not is_held(node_folder(directory, member) / "sshd.lock")
+        node for node in record.members if not is_held(node_folder(directory, node) / "sshd.lock")
     ]
 
 
-def start_stopped(directory: Path, record: Record) -> None:
+def start_stopped(directory: Path, record: StackRecord) -> None:
     pending = stopped(directory, record)
     if not pending:
         return
     installed = openssh.find(record.path)
     for _ in range(_TRIES):
-        for member in pending:
-            member.port = member.port or _free_port({each.port for each in record.members})
-            _write_files(directory, member, installed, record.path)
+        for node in pending:
+            node.port = node.port or _free_port({each.port for each in record.members})
+            _write_files(directory, node, installed, record.path)
         # Saved first, so that no server ever runs on a port that the record does not name.
         save(directory, record)
         earlier = {each.name: _spawn(installed, node_folder(directory, each)) for each in pending}
         pending = [each for each in pending if not _listens(node_folder(directory, each))]
         if not pending:
             return
-        for member in pending:
-            log = (node_folder(directory, member) / "sshd.log").read_bytes()
-            _remedy(member, log[earlier[member.name] :].decode(errors="replace"))
+        for node in pending:
+            log = (node_folder(directory, node) / "sshd.log").read_bytes()
+            _remedy(node, log[earlier[node.name] :].decode(errors="replace"))
     raise ClusterError(
         f"Local node {pending[0].name} could not listen on {openssh.ADDRESS} in {_TRIES} tries.",
         f"See {node_folder(directory, pending[0]) / 'sshd.log'}.",
@@ -59,15 +57,15 @@ def _free_port(taken: set[int]) -> int:
             return port
 
 
-def _write_files(directory: Path, member: Member, installed: openssh.OpenSsh, path: str) -> None:
-    folder = node_folder(directory, member)
+def _write_files(directory: Path, node: NodeRecord, installed: openssh.OpenSsh, path: str) -> None:
+    folder = node_folder(directory, node)
     for name in ("home", "boot"):
         (folder / name).mkdir(parents=True, exist_ok=True)
     (folder / "boot" / "ready").touch()
-    if not (member.host_key and (folder / "host_key").exists()):
-        private, member.host_key = openssh.new_key()
+    if not (node.host_key and (folder / "host_key").exists()):
+        private, node.host_key = openssh.new_key()
         write_whole(folder / "host_key", private)
-    config = openssh.server_config(installed, folder, member.port, directory / AUTHORIZED_KEYS)
+    config = openssh.server_config(installed, folder, node.port, directory / AUTHORIZED_KEYS)
     write_whole(folder / "sshd_config", config)
     write_session_script(folder, installed, path)
 
@@ -114,16 +112,16 @@ def _listens(folder: Path) -> bool:
     return False
 
 
-def _remedy(member: Member, log: str) -> None:
+def _remedy(node: NodeRecord, log: str) -> None:
     """Removes the cause of a failed start, or reports it."""
     if "Cannot bind any address" in log:
-        member.port = 0
+        node.port = 0
     elif missing := re.search(r"Missing privilege separation directory: (/\S+)", log):
         # Only root needs it, and the system makes it only when its own SSH service starts.
         os.makedirs(missing[1], mode=0o755, exist_ok=True)
     else:
         said = "\n".join(f"  {line}" for line in log.splitlines()[-10:])
         raise ClusterError(
-            f"The SSH server of local node {member.name} did not start:\n{said}",
+            f"The SSH server of local node {node.name} did not start:\n{said}",
             "Correct that, and run the command again.",
         )

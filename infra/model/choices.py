@@ -13,7 +13,7 @@ from infra.model.subnets import pool_subnets
 
 
 @dataclass(frozen=True)
-class Options:
+class PoolOptions:
     machines: list[InstanceType]
     markets: list[Purchase]
     subnets: dict[Choice, list[SubnetPlan]]
@@ -67,24 +67,24 @@ def _reservation(name: str, pool: PoolConfig, facts: Facts) -> Reservation | Non
     if not pool.reservation:
         return None
     where = f"pools.{name}.reservation: {pool.reservation}"
-    held = facts.reservations.get(pool.reservation)
-    if held is None:
+    found = facts.reservations.get(pool.reservation)
+    if found is None:
         raise PoolRefused(
             name, f"{where} does not exist in {facts.region}.", "Check the id and region."
         )
-    if pool.instance_type != [held.instance_type]:
+    if pool.instance_type != [found.instance_type]:
         raise PoolRefused(
             name,
-            f"{where} is for {held.instance_type}.",
-            f"Set `instance_type: {held.instance_type}`.",
+            f"{where} is for {found.instance_type}.",
+            f"Set `instance_type: {found.instance_type}`.",
         )
-    if held.state != "active" and pool.nodes:
+    if found.state != "active" and pool.nodes:
         raise PoolRefused(
             name,
-            f"{where} is {held.state}, not active.",
+            f"{where} is {found.state}, not active.",
             "Create the pool with `nodes: 0` and scale it once it is active, or use another.",
         )
-    return held
+    return found
 
 
 def _placement(
@@ -147,7 +147,7 @@ def _markets(pool: PoolConfig, reservation: Reservation | None) -> list[Purchase
     return ["spot", "on-demand"] if pool.market == "spot-first" else [pool.market]
 
 
-def options_of(name: str, config: StackConfig, facts: Facts) -> Options:
+def options_of(name: str, config: StackConfig, facts: Facts) -> PoolOptions:
     pool = config.pools[name]
     machines = machines_of(name, pool, facts)
     reservation = _reservation(name, pool, facts)
@@ -176,7 +176,7 @@ def options_of(name: str, config: StackConfig, facts: Facts) -> Options:
                     found.setdefault(choice, []).append(subnet)
     if not found:
         raise _no_zone(name, pool, subnets, reservation, facts)
-    return Options(machines, markets, found, placement_group, makes_group, reservation)
+    return PoolOptions(machines, markets, found, placement_group, makes_group, reservation)
 
 
 def _no_zone(
@@ -199,7 +199,7 @@ def _no_zone(
     )
 
 
-def ranked(options: Options, shared_zones: list[str]) -> list[Choice]:
+def ranked(options: PoolOptions, shared_zones: list[str]) -> list[Choice]:
     """The choices, with zones that other pools can share first: EFA does not cross zones."""
     types = [machine.name for machine in options.machines]
 

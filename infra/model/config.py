@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from infra.model import values as v
 from infra.model.errors import BadInput, suggest
 from infra.model.job import JobSettings, Limit, Positive, Script
-from infra.model.schema import AnyCase, Count, OneOrMany, Settings, Text
+from infra.model.schema import AnyCase, Count, InputModel, OneOrMany, Text
 
 NAMESPACE = "muster"
 SHORTEST_TTL = 600
@@ -27,7 +27,7 @@ Market = Literal["on-demand", "spot", "spot-first"]
 _IOPS = {"gp3": (3000, 80_000), "io1": (100, 64_000), "io2": (100, 256_000)}
 
 
-class Disk(Settings):
+class Disk(InputModel):
     gb: Annotated[Count, Field(ge=1, le=65_536)] | None = None
     type: Annotated[Literal["gp3", "gp2", "io1", "io2"], AnyCase] = "gp3"
     iops: Count | None = None
@@ -60,7 +60,7 @@ def _capitals(value: object) -> object:
     return value.strip().upper() if isinstance(value, str) else value
 
 
-class PoolConfig(Settings):
+class PoolConfig(InputModel):
     instance_type: InstanceTypes = Field(default_factory=list)
     nodes: Size = 1
     min_nodes: Size = 0
@@ -139,7 +139,7 @@ class PoolConfig(Settings):
             raise ValueError(f"a fleet has at most {LARGEST_FLEET} nodes; use `provision: asg`")
 
 
-class Network(Settings):
+class NetworkConfig(InputModel):
     cidr: v.VpcRange | None = None
     vpc_id: v.VpcId | None = None
     subnet_ids: SubnetIds = Field(default_factory=list)
@@ -148,7 +148,7 @@ class Network(Settings):
     ] = Field(default_factory=list)
 
 
-class Ssh(Settings):
+class Ssh(InputModel):
     user: v.UserName | None = None
     port: Annotated[Count, Field(ge=1, le=65_535)] = 22
     authorized_keys: Annotated[list[v.PublicKey], OneOrMany, v.Distinct] = Field(
@@ -157,7 +157,7 @@ class Ssh(Settings):
     proxy_command: Text | None = None
 
 
-class Iam(Settings):
+class Iam(InputModel):
     instance_profile: v.ProfileName | None = None
     policies: Annotated[list[v.PolicyArn], Field(max_length=10), OneOrMany, v.Distinct] = Field(
         default_factory=list
@@ -178,14 +178,14 @@ class Iam(Settings):
 _EmptyIsDefault = BeforeValidator(lambda value: {} if value is None else value)
 
 
-class StackConfig(Settings):
+class StackConfig(InputModel):
     backend: Annotated[Literal["aws", "local"], AnyCase] = "aws"
     pools: Annotated[
         dict[v.Name, Annotated[PoolConfig, _EmptyIsDefault]], Field(min_length=1, max_length=20)
     ]
     head: Text | None = None
     zones: Zones = Field(default_factory=list)
-    network: Network = Field(default_factory=Network)
+    network: NetworkConfig = Field(default_factory=NetworkConfig)
     access: Annotated[Literal["auto", "public", "gateway", "private"], AnyCase] = "auto"
     allow_from: Annotated[list[v.Cidr], Field(max_length=40), OneOrMany, v.Distinct] | None = None
     ssh: Ssh = Field(default_factory=Ssh)

@@ -5,7 +5,7 @@ from datetime import datetime
 from pydantic import Field
 
 from infra.model.hardware import InstanceType
-from infra.model.pinned import Held, Image, Purchase
+from infra.model.pinned import Image, Pinned, Purchase
 from infra.model.plan import SubnetPlan
 from infra.model.record import Record
 
@@ -86,6 +86,6 @@ class Facts(Record):
     quotas: dict[str, Quota] = Field(default_factory=dict)
     """By code. A quota that could not be read is absent."""
     caller: str | None = None
-    held: Held = Field(default_factory=Held)
+    pinned: Pinned = Field(default_factory=Pinned)
     live: Live = Field(default_factory=Live)
     warnings: list[str] = Field(default_factory=list)

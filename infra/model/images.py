@@ -4,7 +4,7 @@ from infra.model.config import Disk, PoolConfig
 from infra.model.errors import BadInput, PoolRefused
 from infra.model.facts import Facts
 from infra.model.hardware import InstanceType
-from infra.model.pinned import HeldPool, Image
+from infra.model.pinned import Image, PinnedPool
 
 DEFAULT_DISK_GB = 200
 
@@ -51,9 +51,9 @@ def image_key(pool: PoolConfig, machines: list[InstanceType]) -> str:
 
 
 def source_to_look_up(
-    pool: PoolConfig, machines: list[InstanceType], held: HeldPool | None
+    pool: PoolConfig, machines: list[InstanceType], pinned: PinnedPool | None
 ) -> str | None:
-    if held and held.image_key == image_key(pool, machines):
+    if pinned and pinned.image_key == image_key(pool, machines):
         return None
     return source_of(image_name(pool, machines), machines[0].architecture)
 
@@ -81,9 +81,9 @@ def find_image(source: str, facts: Facts, pool: str | None) -> Image:
 
 
 def pool_image(name: str, pool: PoolConfig, machines: list[InstanceType], facts: Facts) -> Image:
-    held, where = facts.held.pools.get(name), f"pools.{name}.image"
-    source = source_to_look_up(pool, machines, held)
-    image = held.image if held and not source else find_image(source or "", facts, name)
+    pinned, where = facts.pinned.pools.get(name), f"pools.{name}.image"
+    source = source_to_look_up(pool, machines, pinned)
+    image = pinned.image if pinned and not source else find_image(source or "", facts, name)
     if image.architecture != machines[0].architecture:
         raise PoolRefused(
             name,

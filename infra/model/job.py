@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, field_validator
 
-from infra.model.schema import AnyCase, Count, Duration, OneOrMany, Settings, Text
+from infra.model.schema import AnyCase, Count, Duration, InputModel, OneOrMany, Text
 
 LauncherName = Literal["torchrun", "mpi", "deepspeed", "ray", "env", "shell"]
 
@@ -41,7 +41,7 @@ Command = Annotated[
 ]
 
 
-class Git(Settings):
+class Git(InputModel):
     url: Text
     ref: Text = "HEAD"
     token_secret: VariableName | None = None
@@ -62,7 +62,7 @@ class Git(Settings):
         return url
 
 
-class Container(Settings):
+class Container(InputModel):
     image: Annotated[Text, Field(pattern=r"^\w[\w.:/@-]*$")]
     engine: Annotated[Literal["auto", "docker", "podman"], AnyCase] = "auto"
     args: list[Text] = Field(default_factory=list)
@@ -72,7 +72,7 @@ def _short_for(key: str) -> BeforeValidator:
     return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
 
 
-class JobSettings(Settings):
+class JobSettings(InputModel):
     name: Annotated[Text, Field(max_length=200)] | None = None
     run: Command | None = None
     launcher: Annotated[LauncherName, AnyCase] = "torchrun"

@@ -34,8 +34,8 @@ class Names:
         self.deadline_parameter = f"{self.parameters}/deadline"
         self.key_parameter = f"{self.parameters}/ssh-key"
         self.output_parameter = f"{self.parameters}/cluster"
-        self.held_path = f"{self.parameters}/held"
-        self.held_stack_parameter = f"{self.held_path}/stack"
+        self.pinned_path = f"{self.parameters}/held"
+        self.pinned_stack_parameter = f"{self.pinned_path}/stack"
 
     def group(self, pool: str, market: str) -> str:
         """A pool's Auto Scaling group, and its launch template."""
@@ -47,5 +47,5 @@ class Names:
     def idle_parameter(self, pool: str) -> str:
         return f"{self.parameters}/idle/{pool}"
 
-    def held_pool_parameter(self, pool: str) -> str:
-        return f"{self.held_path}/pools/{pool}"
+    def pinned_pool_parameter(self, pool: str) -> str:
+        return f"{self.pinned_path}/pools/{pool}"

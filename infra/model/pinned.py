@@ -19,7 +19,7 @@ from infra.model.errors import BadInput
 from infra.model.record import Record
 
 VERSION = 1
-STEERING_VARIABLE = "MUSTER_STEERING"
+OVERRIDES_VARIABLE = "MUSTER_STEERING"
 NO_DEADLINE = "none"
 
 Purchase = Literal["on-demand", "spot", "capacity-block"]
@@ -47,7 +47,7 @@ class Image(Record):
     user: str
 
 
-class HeldPool(Record):
+class PinnedPool(Record):
     version: int = VERSION
     choice: Choice
     instance_types: list[str]
@@ -60,7 +60,7 @@ class HeldPool(Record):
     """Counts a fleet's requests, since an instant fleet cannot be asked twice."""
 
 
-class HeldStack(Record):
+class PinnedStack(Record):
     version: int = VERSION
     caller: str | None = None
     """The default `allow_from`: the address of whoever first needed one."""
@@ -73,9 +73,9 @@ class HeldStack(Record):
     """Those that cannot change under running machines."""
 
 
-class Held(Record):
-    stack: HeldStack = Field(default_factory=HeldStack)
-    pools: dict[str, HeldPool] = Field(default_factory=dict)
+class Pinned(Record):
+    stack: PinnedStack = Field(default_factory=PinnedStack)
+    pools: dict[str, PinnedPool] = Field(default_factory=dict)
     deadline: datetime | None = None
 
 
@@ -91,14 +91,14 @@ def parse_deadline(text: str) -> datetime | None:
 
 
 def steering_env(choices: Mapping[str, Choice]) -> dict[str, str]:
-    return {STEERING_VARIABLE: TypeAdapter(dict[str, Choice]).dump_json(dict(choices)).decode()}
+    return {OVERRIDES_VARIABLE: TypeAdapter(dict[str, Choice]).dump_json(dict(choices)).decode()}
 
 
-def read_steering(environment: Mapping[str, str]) -> dict[str, Choice]:
+def read_overrides(environment: Mapping[str, str]) -> dict[str, Choice]:
     try:
-        text = environment.get(STEERING_VARIABLE) or "{}"
+        text = environment.get(OVERRIDES_VARIABLE) or "{}"
         return TypeAdapter(dict[str, Choice]).validate_json(text)
     except ValidationError:
         raise BadInput(
-            f"{STEERING_VARIABLE} is not what `python -m runner up` writes.", "Unset it."
+            f"{OVERRIDES_VARIABLE} is not what `python -m runner up` writes.", "Unset it."
         ) from None

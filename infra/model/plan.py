@@ -12,7 +12,7 @@ from pydantic import Field
 from infra.model.config import Disk
 from infra.model.hardware import Accelerator, Interface
 from infra.model.outputs import Hardware
-from infra.model.pinned import Choice, HeldPool, HeldStack, Image, Purchase
+from infra.model.pinned import Choice, Image, PinnedPool, PinnedStack, Purchase
 from infra.model.record import Record
 
 Access = Literal["public", "gateway", "private"]
@@ -85,7 +85,7 @@ class PoolPlan(MachinePlan):
     hourly_usd: float | None
     full_hourly_usd: float | None
     """The most that `max_nodes` can cost, over every choice."""
-    held: HeldPool = Field(exclude=True)
+    pinned: PinnedPool = Field(exclude=True)
 
 
 class GatewayPlan(MachinePlan):
@@ -120,4 +120,4 @@ class Plan(Record):
     full_hourly_usd: float | None
     quotas: list[QuotaNeed]
     warnings: list[str]
-    held: HeldStack = Field(exclude=True)
+    pinned: PinnedStack = Field(exclude=True)

@@ -8,14 +8,14 @@ from collections.abc import Iterator, Mapping
 from datetime import datetime, timedelta
 
 from infra.model import costs, images, quotas, subnets
-from infra.model.choices import Options, options_of
+from infra.model.choices import PoolOptions, options_of
 from infra.model.config import Disk, StackConfig
 from infra.model.errors import BadInput
 from infra.model.facts import Facts
 from infra.model.hardware import interfaces
 from infra.model.names import Names
 from infra.model.paths import aws_store
-from infra.model.pinned import Choice, HeldStack, format_deadline
+from infra.model.pinned import Choice, PinnedStack, format_deadline
 from infra.model.plan import GatewayPlan, NetworkPlan, Plan, PoolPlan, SubnetPlan
 from infra.model.pools import PoolPlanner
 
@@ -29,34 +29,34 @@ def make_plan(
     project: str,
     stack: str,
     creation_id: str,
-    steering: Mapping[str, Choice] | None = None,
+    overrides: Mapping[str, Choice] | None = None,
 ) -> Plan:
     deadline, ttl_from = _deadline(config, facts, stack)
     _check_instance_profile(config, facts)
-    access, ledger = subnets.access_of(config, facts), quotas.Ledger(facts)
+    access, tally = subnets.access_of(config, facts), quotas.QuotaTally(facts)
     options = {name: options_of(name, config, facts) for name in sorted(config.pools)}
     pools: dict[str, PoolPlan] = {}
     for name in options:
-        steered = (steering or {}).get(name)
-        planner = PoolPlanner(name, config, facts, Names(creation_id), options[name], steered)
-        pools[name] = planner.plan(_shared_zones(options, pools, facts, name), ledger)
+        override = (overrides or {}).get(name)
+        planner = PoolPlanner(name, config, facts, Names(creation_id), options[name], override)
+        pools[name] = planner.plan(_shared_zones(options, pools, facts, name), tally)
 
     way_out = None
     if access == "gateway" or (access == "private" and not config.uses_existing_vpc):
         near = [subnet.zone for pool in pools.values() for subnet in pool.subnets]
         way_out = subnets.exit_subnet(config, facts, near)
-    gateway = _gateway(config, facts, way_out, ledger) if way_out and access == "gateway" else None
+    gateway = _gateway(config, facts, way_out, tally) if way_out and access == "gateway" else None
     # A subnet is free, and with one in every possible zone a pool moves without touching the VPC.
     usable = {s for each in options.values() for used in each.subnets.values() for s in used}
     network = subnets.network_plan(config, facts, usable, way_out)
     for name, pool in pools.items():
         subnets.check_addresses(name, pool.subnets, pools.values())
     if network.vpc_id is None and not facts.live.has_vpc:
-        ledger.take(quotas.VPCS, 1, "network", "Use an existing VPC through `network.vpc_id`")
+        tally.take(quotas.VPCS, 1, "network", "Use an existing VPC through `network.vpc_id`")
     if network.nat_subnet and not facts.live.has_address:
-        ledger.take(quotas.ELASTIC_IPS, 1, "access (for NAT)", "Release an address")
+        tally.take(quotas.ELASTIC_IPS, 1, "access (for NAT)", "Release an address")
 
-    caller = facts.held.stack.caller or facts.caller
+    caller = facts.pinned.stack.caller or facts.caller
     extra = [gateway.hourly_usd] if gateway else []
     plan = Plan(
         project=project,
@@ -74,13 +74,13 @@ def make_plan(
         deadline=deadline,
         hourly_usd=costs.total([pool.hourly_usd for pool in pools.values()] + extra),
         full_hourly_usd=costs.total([pool.full_hourly_usd for pool in pools.values()] + extra),
-        quotas=ledger.needs(),
+        quotas=tally.needs(),
         warnings=[
             *facts.warnings,
             *_stack_warnings(config, facts, deadline),
-            *(w for name in pools for w in _pool_warnings(name, pools[name], config, ledger)),
+            *(w for name in pools for w in _pool_warnings(name, pools[name], config, tally)),
         ],
-        held=HeldStack(
+        pinned=PinnedStack(
             caller=caller,
             ttl_from=ttl_from,
             ttl=config.ttl,
@@ -98,19 +98,19 @@ def _deadline(
     config: StackConfig, facts: Facts, stack: str
 ) -> tuple[datetime | None, datetime | None]:
     """The deadline, and the moment that `ttl` counts from: when the stack first had one."""
-    held = facts.held
-    if held.deadline and held.deadline <= facts.now:
+    pinned = facts.pinned
+    if pinned.deadline and pinned.deadline <= facts.now:
         raise BadInput(
-            f"Stack '{stack}' expired at {format_deadline(held.deadline)}, when AWS removed its "
+            f"Stack '{stack}' expired at {format_deadline(pinned.deadline)}, when AWS removed its "
             "machines.",
             f"Run `pulumi destroy --stack {stack}`, then `pulumi up --stack {stack}` for a new "
             "cluster. Logs and outputs stay in the store.",
         )
     if config.ttl is None:
         return None, None
-    start = (held.deadline and held.stack.ttl_from) or facts.now.replace(microsecond=0)
+    start = (pinned.deadline and pinned.stack.ttl_from) or facts.now.replace(microsecond=0)
     due = start + timedelta(seconds=round(config.ttl))
-    return max(due, held.deadline or due), start
+    return max(due, pinned.deadline or due), start
 
 
 def _settings_fixed_at_boot(
@@ -126,8 +126,8 @@ def _settings_fixed_at_boot(
 
 def _check_running_machines(plan: Plan, facts: Facts) -> None:
     """Machines keep what they booted with, so such a change would leave them out of reach."""
-    for key, before in facts.held.stack.settings.items():
-        after = plan.held.settings.get(key, before)
+    for key, before in facts.pinned.stack.settings.items():
+        after = plan.pinned.settings.get(key, before)
         if facts.live.nodes and after != before:
             raise BadInput(
                 f"{key}: it would change from {before} to {after}, which would cut off the "
@@ -146,10 +146,10 @@ def _check_instance_profile(config: StackConfig, facts: Facts) -> None:
 
 
 def _shared_zones(
-    options: Mapping[str, Options], planned: Mapping[str, PoolPlan], facts: Facts, name: str
+    options: Mapping[str, PoolOptions], planned: Mapping[str, PoolPlan], facts: Facts, name: str
 ) -> list[str]:
     """Where the other pools are, or else where all of them could be."""
-    choices = {n: held.choice for n, held in facts.held.pools.items() if n in options}
+    choices = {n: pinned.choice for n, pinned in facts.pinned.pools.items() if n in options}
     choices |= {n: pool.choice for n, pool in planned.items()}
     if taken := [choice.zone for n, choice in choices.items() if choice.zone and n != name]:
         return taken
@@ -157,13 +157,13 @@ def _shared_zones(
 
 
 def _gateway(
-    config: StackConfig, facts: Facts, subnet: SubnetPlan, ledger: quotas.Ledger
+    config: StackConfig, facts: Facts, subnet: SubnetPlan, tally: quotas.QuotaTally
 ) -> GatewayPlan:
     machine = facts.types[subnets.GATEWAY_TYPE]
-    image = facts.held.stack.gateway_image or images.find_image(GATEWAY_IMAGE, facts, None)
+    image = facts.pinned.stack.gateway_image or images.find_image(GATEWAY_IMAGE, facts, None)
     if not facts.live.nodes_of(None):
         quota = quotas.vcpu_quota(machine.name, "on-demand")
-        ledger.take(quota, machine.vcpus, "the gateway", "Stop another instance")
+        tally.take(quota, machine.vcpus, "the gateway", "Stop another instance")
     return GatewayPlan(
         instance_type=machine.name,
         image=image,
@@ -192,16 +192,16 @@ def _allow_from(config: StackConfig, caller: str | None, vpc_cidrs: list[str]) -
 
 
 def _stack_warnings(config: StackConfig, facts: Facts, deadline: datetime | None) -> Iterator[str]:
-    held = facts.held.stack
+    pinned = facts.pinned.stack
     if config.ttl is None:
         yield "No `ttl` is set, so the machines bill until the stack is destroyed."
-    elif held.ttl and config.ttl < held.ttl:
+    elif pinned.ttl and config.ttl < pinned.ttl:
         yield f"A shorter `ttl` does not move the deadline back from {format_deadline(deadline)}."
     if any(ipaddress.IPv4Network(cidr).prefixlen == 0 for cidr in config.allow_from or []):
         yield "`allow_from` opens SSH to the whole internet."
-    if wants_caller(config) and held.caller and facts.caller not in (None, held.caller):
+    if wants_caller(config) and pinned.caller and facts.caller not in (None, pinned.caller):
         yield (
-            f"SSH is open to {held.caller}, and you are at {facts.caller}. "
+            f"SSH is open to {pinned.caller}, and you are at {facts.caller}. "
             "Run `python -m runner allow` to get in."
         )
     if config.network.cidr and not subnets.is_private_range(config.network.cidr):
@@ -213,7 +213,7 @@ def _stack_warnings(config: StackConfig, facts: Facts, deadline: datetime | None
 
 
 def _pool_warnings(
-    name: str, plan: PoolPlan, config: StackConfig, ledger: quotas.Ledger
+    name: str, plan: PoolPlan, config: StackConfig, tally: quotas.QuotaTally
 ) -> Iterator[str]:
     pool, where = config.pools[name], f"pools.{name}"
     needs_drivers = plan.accelerator or plan.hardware[plan.instance_type].efa_interfaces
@@ -228,6 +228,6 @@ def _pool_warnings(
     if pool.market == "spot" and pool.max_price and price and price > pool.max_price:
         yield f"{where}: spot costs {costs.dollars(price)} now, which is above max_price."
     quota = None if pool.reservation else quotas.vcpu_quota(plan.instance_type, plan.choice.market)
-    growth = (plan.max_nodes - plan.nodes) * ledger.facts.types[plan.instance_type].vcpus
-    if quota and not ledger.fits(quota, growth):
+    growth = (plan.max_nodes - plan.nodes) * tally.facts.types[plan.instance_type].vcpus
+    if quota and not tally.fits(quota, growth):
         yield f"{where}: the quota '{quota.name}' ({quota.code}) is too low for max_nodes."

@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 
 from infra.model import costs, images
-from infra.model.choices import Options, ranked
+from infra.model.choices import PoolOptions, ranked
 from infra.model.config import PoolConfig, StackConfig
 from infra.model.errors import PoolRefused
 from infra.model.facts import Facts
 from infra.model.hardware import InstanceType, efa_count, interfaces
 from infra.model.names import Names
 from infra.model.outputs import Hardware
-from infra.model.pinned import Choice, HeldPool, Image
+from infra.model.pinned import Choice, Image, PinnedPool
 from infra.model.plan import GroupPlan, PoolPlan
-from infra.model.quotas import Ledger, QuotaName, vcpu_quota
+from infra.model.quotas import QuotaName, QuotaTally, vcpu_quota
 from infra.model.subnets import access_of
 
 
@@ -22,8 +22,8 @@ class PoolPlanner:
     config: StackConfig
     facts: Facts
     names: Names
-    options: Options
-    steered: Choice | None
+    options: PoolOptions
+    override: Choice | None
 
     @property
     def pool(self) -> PoolConfig:
@@ -34,14 +34,14 @@ class PoolPlanner:
         own = self.names.placement_group(self.name)
         return own if self.options.makes_placement_group else self.options.placement_group
 
-    def plan(self, shared_zones: list[str], ledger: Ledger) -> PoolPlan:
+    def plan(self, shared_zones: list[str], tally: QuotaTally) -> PoolPlan:
         pool, options, prices = self.pool, self.options, self.facts.prices
         every = ranked(options, shared_zones)
-        affordable = [each for each in every if ledger.fits(*self._vcpus_to_add(each))]
+        affordable = [each for each in every if tally.fits(*self._vcpus_to_add(each))]
         choice = self._choose(every, affordable or every)
         self._check_against_live_nodes(choice)
         quota, vcpus = self._vcpus_to_add(choice)
-        ledger.take(quota, vcpus, f"pools.{self.name}", "Use fewer or smaller nodes", self.name)
+        tally.take(quota, vcpus, f"pools.{self.name}", "Use fewer or smaller nodes", self.name)
 
         machine, subnets = self.facts.types[choice.instance_type], options.subnets[choice]
         image = images.pool_image(self.name, pool, options.machines, self.facts)
@@ -74,7 +74,7 @@ class PoolPlanner:
             node_hourly_usd=price,
             hourly_usd=costs.times(nodes, price),
             full_hourly_usd=costs.times(pool.maximum, costs.node_ceiling(pool, every, prices)),
-            held=HeldPool(
+            pinned=PinnedPool(
                 choice=choice,
                 instance_types=pool.instance_type,
                 image_key=images.image_key(pool, options.machines),
@@ -87,37 +87,37 @@ class PoolPlanner:
         )
 
     def _choose(self, every: list[Choice], candidates: list[Choice]) -> Choice:
-        if self.steered:
-            if self.steered not in every:
+        if self.override:
+            if self.override not in every:
                 raise PoolRefused(
                     self.name,
-                    f"pools.{self.name}: its config does not allow {self.steered}.",
+                    f"pools.{self.name}: its config does not allow {self.override}.",
                     "Run `python -m runner up` again.",
                 )
-            return self.steered
-        held = self.facts.held.pools.get(self.name)
-        if held is None:
+            return self.override
+        pinned = self.facts.pinned.pools.get(self.name)
+        if pinned is None:
             return candidates[0]
-        if held.choice in every and held.instance_types == self.pool.instance_type:
-            return held.choice
+        if pinned.choice in every and pinned.instance_types == self.pool.instance_type:
+            return pinned.choice
         # After an edit, stay as near as the new config allows to where the nodes are.
-        was = held.choice
+        was = pinned.choice
         return min(candidates, key=lambda new: (new.zone != was.zone, new.market != was.market))
 
     def _check_against_live_nodes(self, choice: Choice) -> None:
         live, where = self.facts.live.nodes_of(self.name), f"pools.{self.name}"
-        held, reservation = self.facts.held.pools.get(self.name), self.options.reservation
-        if self.pool.provision == "fleet":
-            if live and held and held.fleet_request and held.fleet_size != self.pool.nodes:
+        pinned, reservation = self.facts.pinned.pools.get(self.name), self.options.reservation
+        if self.pool.provision == "fleet" and live and pinned and pinned.fleet_request:
+            if (size := pinned.fleet_size) != self.pool.nodes:
                 raise PoolRefused(
                     self.name,
-                    f"{where}.nodes: a fleet is fixed in size, and this one has {held.fleet_size}.",
+                    f"{where}.nodes: a fleet is fixed in size, and this one has {size}.",
                     "Put `nodes` back, or rename the pool to replace all of its nodes.",
                 )
-            if live and held and held.fleet_request and held.choice.market != choice.market:
+            if pinned.choice.market != choice.market:
                 raise PoolRefused(
                     self.name,
-                    f"{where}.market: its fleet is {held.choice.market}, and cannot change.",
+                    f"{where}.market: its fleet is {pinned.choice.market}, and cannot change.",
                     "Undo the edit, or rename the pool to replace all of its nodes.",
                 )
         if away := sorted({node.zone for node in live if choice.zone not in (None, node.zone)}):
@@ -126,10 +126,14 @@ class PoolPlanner:
                 f"{where}: it has nodes in {', '.join(away)}, so it cannot move to {choice.zone}.",
                 "Scale it to 0 first, or keep to a type and zones that include where it is.",
             )
-        if live and held and held.placement_group not in (None, self._placement_group):
+        if (
+            live
+            and pinned
+            and (group := pinned.placement_group) not in (None, self._placement_group)
+        ):
             raise PoolRefused(
                 self.name,
-                f"{where}.placement: its nodes are in '{held.placement_group}', and cannot leave.",
+                f"{where}.placement: its nodes are in '{group}', and cannot leave.",
                 "Scale it to 0 first, or undo the edit.",
             )
         if reservation and self._size(choice) - len(live) > reservation.available:
@@ -150,7 +154,7 @@ class PoolPlanner:
             name = self.names.group(self.name, market)
             live = self.facts.live.groups.get(name)
             size, resize = pool.nodes if market == choice.market else 0, True
-            if live and live.applied_nodes == str(pool.nodes) and not self.steered:
+            if live and live.applied_nodes == str(pool.nodes) and not self.override:
                 size, resize = min(max(live.desired, least), pool.maximum), False
             groups.append(
                 GroupPlan(
@@ -181,14 +185,14 @@ class PoolPlanner:
     def _fleet_request(self) -> int:
         if self.pool.provision != "fleet":
             return 0
-        held = self.facts.held.pools.get(self.name)
-        last = held.fleet_request if held else 0
+        pinned = self.facts.pinned.pools.get(self.name)
+        last = pinned.fleet_request if pinned else 0
         return last if last and self.facts.live.nodes_of(self.name) else last + 1
 
     def _ssh_user(self, image: Image) -> str:
         """A pool has one user, so nodes of a new image get that of the nodes still running."""
-        held = self.facts.held.pools.get(self.name)
-        kept = held.ssh_user if held and self.facts.live.nodes_of(self.name) else None
+        pinned = self.facts.pinned.pools.get(self.name)
+        kept = pinned.ssh_user if pinned and self.facts.live.nodes_of(self.name) else None
         return self.config.ssh.user or kept or image.user
 
     def _hardware(self, machine: InstanceType) -> Hardware:

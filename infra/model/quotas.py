@@ -47,7 +47,7 @@ def vcpu_quota(instance_type: str, market: str) -> QuotaName | None:
 
 
 @dataclass
-class Ledger:
+class QuotaTally:
     """Adds up needs, since pools of one family draw on the same quota."""
 
     facts: Facts

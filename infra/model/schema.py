@@ -79,7 +79,7 @@ def canonical_key(key: object, names: Iterable[str]) -> str:
     raise ValueError(f"unknown key '{key}'. {suggest(str(key), names)}")
 
 
-class Settings(BaseModel):
+class InputModel(BaseModel):
     """A mapping that a user writes. An empty value means the default."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)

@@ -90,7 +90,7 @@ def exit_subnet(config: StackConfig, facts: Facts, preferred: list[str]) -> Subn
     else:
         options = [new_subnet(config, facts, z, True) for z in sorted(facts.zones)[:MOST_ZONES]]
     offered = facts.offered.get(GATEWAY_TYPE, [])
-    for zone in [facts.held.stack.exit_zone, *preferred, *sorted(offered)]:
+    for zone in [facts.pinned.stack.exit_zone, *preferred, *sorted(offered)]:
         for subnet in options:
             if subnet.zone == zone and zone in offered:
                 return subnet

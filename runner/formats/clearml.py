@@ -2,7 +2,7 @@
 
 from infra.model import values as v
 from infra.model.errors import suggest
-from runner.formats.draft import CREDENTIAL, NO_KEY_PAIR, Draft, Pool, idle_timeout
+from runner.formats.draft import CREDENTIAL, NO_KEY_PAIR, Draft, PoolKeys, idle_timeout
 from runner.formats.fields import Field, named
 from runner.formats.run_instances import apply_arguments
 
@@ -93,7 +93,7 @@ def _member(pair: Field, resources: list[Field], used: dict[str, Field]) -> tupl
     return resource, budget.count(1)
 
 
-def _fill(draft: Draft, pool: Pool, resource: Field) -> None:
+def _fill(draft: Draft, pool: PoolKeys, resource: Field) -> None:
     pool["instance_type"] = draft.instance_type(resource["instance_type"])
     pool["image"] = draft.image(resource["ami_id"])
     pool["market"] = "spot" if resource["is_spot"].flag() else None

@@ -12,7 +12,7 @@ from infra.model.schema import AnyCase
 from runner.formats.credentials import Credentials, is_secret_name
 from runner.formats.fields import Field, Reading
 
-Pool = dict[str, Any]
+PoolKeys = dict[str, Any]
 
 NO_KEY_PAIR = "each stack makes its own SSH key; add your public key under `ssh.authorized_keys`"
 CREDENTIAL = "credentials are never copied; Muster uses your AWS profile and a job's `secrets`"
@@ -31,7 +31,7 @@ class Draft:
         self.credentials = Credentials(reading.root)
         self.name = ""
         self.region: str | None = None
-        self.pools: dict[str, Pool] = {}
+        self.pools: dict[str, PoolKeys] = {}
         self.config: dict[str, Any] = {}
         self.job: dict[str, Any] = {}
         self._groups: dict[str, Field] = {}
@@ -55,7 +55,7 @@ class Draft:
             )
         return name
 
-    def add_pool(self, wanted: str, source: Field) -> tuple[str, Pool]:
+    def add_pool(self, wanted: str, source: Field) -> tuple[str, PoolKeys]:
         """The other tools use neither EFA nor a placement group unless they are asked to."""
         name = self.allowed_name("pool", wanted, source, self.pools)
         self.pools[name] = {"efa": False, "placement": False}

@@ -1,7 +1,7 @@
 """EC2's RunInstances arguments, which Ray and ClearML both pass through, as a pool's keys."""
 
 from infra.model import values as v
-from runner.formats.draft import NO_KEY_PAIR, Draft, Pool
+from runner.formats.draft import NO_KEY_PAIR, Draft, PoolKeys
 from runner.formats.fields import Field
 
 _LEFT_BEHIND = {
@@ -13,7 +13,7 @@ _LEFT_BEHIND = {
 _ROOT_DEVICES = ("/dev/sda1", "/dev/xvda")
 
 
-def apply_arguments(draft: Draft, pool: Pool, arguments: Field) -> None:
+def apply_arguments(draft: Draft, pool: PoolKeys, arguments: Field) -> None:
     """What `arguments` sets replaces what the pool had."""
     if arguments["InstanceType"]:
         pool["instance_type"] = draft.instance_type(arguments["InstanceType"])
@@ -38,7 +38,7 @@ def apply_arguments(draft: Draft, pool: Pool, arguments: Field) -> None:
     arguments.skip(_LEFT_BEHIND)
 
 
-def _market(pool: Pool, arguments: Field) -> None:
+def _market(pool: PoolKeys, arguments: Field) -> None:
     options = arguments["InstanceMarketOptions"]
     market = options["MarketType"].word().lower()
     if market not in ("", "spot", "capacity-block"):
@@ -51,7 +51,7 @@ def _market(pool: Pool, arguments: Field) -> None:
         pool["reservation"] = target["CapacityReservationId"].checked(v.ReservationId)
 
 
-def _disk(draft: Draft, pool: Pool, field: Field) -> None:
+def _disk(draft: Draft, pool: PoolKeys, field: Field) -> None:
     volumes = [each for each in field.items() if each["Ebs"]]
     # A lone mapping under a name like /dev/sdf is a second disk, and leaves the root alone.
     root = next((each for each in volumes if each["DeviceName"].word() in _ROOT_DEVICES), None)
@@ -66,7 +66,7 @@ def _disk(draft: Draft, pool: Pool, field: Field) -> None:
         ebs.skip({"Encrypted": always, "DeleteOnTermination": always})
 
 
-def _network(draft: Draft, pool: Pool, arguments: Field) -> None:
+def _network(draft: Draft, pool: PoolKeys, arguments: Field) -> None:
     subnets = [*arguments["SubnetIds"].items(), *arguments["SubnetId"].items()]
     draft.add_groups(arguments["SecurityGroupIds"])
     interfaces = arguments["NetworkInterfaces"].items()

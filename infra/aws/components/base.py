@@ -21,7 +21,7 @@ def stack_tags(config: StackConfig, project: str, stack: str, creation_id: str) 
 
 
 @dataclass(frozen=True)
-class Context:
+class StackContext:
     """`plan` comes from `infra.aws.prepare`."""
 
     account: Account

@@ -14,15 +14,21 @@ import pulumi
 
 from infra.aws import published
 from infra.aws.account import Account, explained
-from infra.aws.components.base import Component, Context
+from infra.aws.components.base import Component, StackContext
 from infra.aws.components.deadline import Deadline
 from infra.aws.components.firewall import Firewall
-from infra.aws.components.machines import Foundation, Gateway
+from infra.aws.components.machines import Gateway, SharedResources
 from infra.aws.components.network import Network
-from infra.aws.components.parameters import Identity, IdleSettings, Memory, PublishedOutput, SshKey
-from infra.aws.components.pool import Pool
+from infra.aws.components.parameters import (
+    Identity,
+    IdleSettings,
+    PinnedParameters,
+    PublishedOutput,
+    SshKey,
+)
+from infra.aws.components.pool import NodePool
 from infra.aws.components.role import NodeRole
-from infra.aws.describe import Made, describe
+from infra.aws.describe import ResourceIds, describe
 from infra.aws.prepare import prepare
 from infra.aws.state import creation_ids
 from infra.engine import pulumi_config, refusals
@@ -30,12 +36,12 @@ from infra.model.config import StackConfig
 from infra.model.costs import summary
 from infra.model.names import new_creation_id
 from infra.model.outputs import ClusterOutput
-from infra.model.pinned import read_steering
+from infra.model.pinned import read_overrides
 from infra.model.plan import Plan
 
 
 @dataclass(frozen=True)
-class Built:
+class _Outputs:
     """Not a tuple, which Pulumi would resolve as a whole, making the output secret too."""
 
     output: pulumi.Output[ClusterOutput]
@@ -63,60 +69,62 @@ class AwsCluster(Component):
         proposed = first_plan.creation_id if first_plan else new_creation_id()
         identity = Identity(f"{name}-identity", config, proposed, self.child())
 
-        async def build() -> Built:
+        async def build() -> _Outputs:
             # Awaited rather than applied, so that a preview goes on even if the id is unknown.
             creation_id = await identity.creation_id.future() or proposed
             with refusals():
                 reusable = first_plan if creation_id == proposed else None
                 return self._build(reusable or self._prepare(creation_id), identity)
 
-        built: pulumi.Output[Built] = pulumi.Output.from_input(build())
-        self.output = built.apply(lambda both: both.output)
-        self.private_key = pulumi.Output.secret(built.apply(lambda both: both.private_key))
+        outputs: pulumi.Output[_Outputs] = pulumi.Output.from_input(build())
+        self.output = outputs.apply(lambda both: both.output)
+        self.private_key = pulumi.Output.secret(outputs.apply(lambda both: both.private_key))
         self.register_outputs({})
 
     def _prepare(self, creation_id: str | None) -> Plan:
         project, stack = pulumi.get_project(), pulumi.get_stack()
-        steering = read_steering(os.environ)
-        return prepare(self._account, self._config, project, stack, creation_id, steering)
+        overrides = read_overrides(os.environ)
+        return prepare(self._account, self._config, project, stack, creation_id, overrides)
 
-    def _build(self, plan: Plan, identity: Identity) -> Built:
+    def _build(self, plan: Plan, identity: Identity) -> _Outputs:
         pulumi.log.info(summary(plan))
         for warning in plan.warnings:
             pulumi.log.warn(warning)
-        name, context = self._label, Context(self._account, self._config, plan)
+        name, context = self._label, StackContext(self._account, self._config, plan)
         # The identity is destroyed last, so whatever a failed destroy leaves can be found.
-        memory = Memory(f"{name}-held", context, self.child(depends_on=[identity]))
-        after_memory = self.child(depends_on=[memory])
-        deadline = Deadline(f"{name}-deadline", context, after_memory)
-        network = Network(f"{name}-network", context, deadline, after_memory)
-        foundation = Foundation(
+        pinned = PinnedParameters(f"{name}-held", context, self.child(depends_on=[identity]))
+        after_pinned = self.child(depends_on=[pinned])
+        deadline = Deadline(f"{name}-deadline", context, after_pinned)
+        network = Network(f"{name}-network", context, deadline, after_pinned)
+        shared = SharedResources(
             network=network,
-            firewall=Firewall(f"{name}-firewall", context, network.vpc_id, after_memory),
-            role=NodeRole(f"{name}-role", context, after_memory),
-            key=SshKey(f"{name}-key", context, after_memory),
+            firewall=Firewall(f"{name}-firewall", context, network.vpc_id, after_pinned),
+            role=NodeRole(f"{name}-role", context, after_pinned),
+            key=SshKey(f"{name}-key", context, after_pinned),
             deadline=deadline,
-            idle=IdleSettings(f"{name}-idle", context, after_memory),
+            idle=IdleSettings(f"{name}-idle", context, after_pinned),
         )
         if plan.gateway:
-            Gateway(f"{name}-gateway", context, foundation, plan.gateway, after_memory)
+            Gateway(f"{name}-gateway", context, shared, plan.gateway, after_pinned)
         pools = {
-            pool: Pool(f"{name}-pool-{pool}", context, foundation, pool, after_memory)
+            pool: NodePool(f"{name}-pool-{pool}", context, shared, pool, after_pinned)
             for pool in plan.pools
         }
-        made = _made(foundation, pools)
+        made = _resource_ids(shared, pools)
         output = made.apply(lambda ids: describe(self._config, plan, self._account.profile, ids))
         if published.hosts_controller(self._config, plan):
-            PublishedOutput(f"{name}-output", context, output, after_memory)
-        return Built(output, foundation.key.private_key)
+            PublishedOutput(f"{name}-output", context, output, after_pinned)
+        return _Outputs(output, shared.key.private_key)
 
 
-def _made(foundation: Foundation, pools: Mapping[str, Pool]) -> pulumi.Output[Made]:
+def _resource_ids(
+    shared: SharedResources, pools: Mapping[str, NodePool]
+) -> pulumi.Output[ResourceIds]:
     return pulumi.Output.all(
-        vpc_id=foundation.network.vpc_id,
-        guest_security_group=foundation.firewall.guest_group,
-        scheduler_role_arn=foundation.deadline.role_arn,
+        vpc_id=shared.network.vpc_id,
+        guest_security_group=shared.firewall.guest_group,
+        scheduler_role_arn=shared.deadline.role_arn,
         fleet_ids={name: pool.fleet_id for name, pool in pools.items()},
         # The plan has the names already. They are here to be waited for.
         group_names=[each for pool in pools.values() for each in pool.group_names],
-    ).apply(Made.model_validate)
+    ).apply(ResourceIds.model_validate)

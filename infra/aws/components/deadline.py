@@ -6,14 +6,14 @@ import pulumi
 import pulumi_aws as aws
 
 from infra.aws import policies, schedules
-from infra.aws.components.base import Component, Context
+from infra.aws.components.base import Component, StackContext
 from infra.model.pinned import format_deadline
 
 
 class Deadline(Component):
     """The group and the role exist without a `ttl` too, since `allow` uses them."""
 
-    def __init__(self, name: str, context: Context, opts: pulumi.ResourceOptions) -> None:
+    def __init__(self, name: str, context: StackContext, opts: pulumi.ResourceOptions) -> None:
         super().__init__("muster:aws:Deadline", name, opts)
         self._label, self._plan, names = name, context.plan, context.names
         tags = context.tags("deadline")
@@ -28,11 +28,11 @@ class Deadline(Component):
         """For things that can be armed only once they have an id, to wait for."""
         self.register_outputs({})
 
-    def arm(self, label: str, call: pulumi.Input[schedules.Call]) -> list[pulumi.Resource]:
+    def arm(self, label: str, call: pulumi.Input[schedules.ScheduledCall]) -> list[pulumi.Resource]:
         """Has `call` made from the deadline on. Returns what its target should depend on."""
         if self._plan.deadline is None:
             return self.prerequisites
-        known: pulumi.Output[schedules.Call] = pulumi.Output.from_input(call)
+        known: pulumi.Output[schedules.ScheduledCall] = pulumi.Output.from_input(call)
         schedule = aws.scheduler.Schedule(
             f"{self._label}-{label}",
             name=f"{schedules.DEADLINE_PREFIX}{label}",

@@ -5,7 +5,7 @@ from typing import Any
 import pulumi
 import pulumi_aws as aws
 
-from infra.aws.components.base import Component, Context
+from infra.aws.components.base import Component, StackContext
 from infra.aws.components.network import EVERYWHERE
 
 _IN, _OUT = aws.vpc.SecurityGroupIngressRule, aws.vpc.SecurityGroupEgressRule
@@ -13,7 +13,11 @@ _IN, _OUT = aws.vpc.SecurityGroupIngressRule, aws.vpc.SecurityGroupEgressRule
 
 class Firewall(Component):
     def __init__(
-        self, name: str, context: Context, vpc_id: pulumi.Input[str], opts: pulumi.ResourceOptions
+        self,
+        name: str,
+        context: StackContext,
+        vpc_id: pulumi.Input[str],
+        opts: pulumi.ResourceOptions,
     ) -> None:
         super().__init__("muster:aws:Firewall", name, opts)
         self._label, self._context, self._vpc_id = name, context, vpc_id

@@ -8,7 +8,7 @@ import pulumi
 import pulumi_aws as aws
 
 from infra.aws import schedules, user_data
-from infra.aws.components.base import Component, Context
+from infra.aws.components.base import Component, StackContext
 from infra.aws.components.deadline import Deadline
 from infra.aws.components.firewall import Firewall
 from infra.aws.components.network import Network
@@ -23,7 +23,7 @@ LATEST = "$Latest"
 
 
 @dataclass(frozen=True)
-class Foundation:
+class SharedResources:
     """What must be complete before a machine boots, and outlast it in a destroy."""
 
     network: Network
@@ -38,21 +38,21 @@ class Foundation:
         return [self.network, self.firewall, self.role, self.key, self.idle]
 
 
-class Machines(Component):
+class MachineComponent(Component):
     """Machines of one kind: a pool's nodes, or the gateway where `pool` is None."""
 
     def __init__(
         self,
         type_token: str,
         name: str,
-        context: Context,
-        foundation: Foundation,
+        context: StackContext,
+        shared: SharedResources,
         pool: str | None,
         machine: MachinePlan,
         opts: pulumi.ResourceOptions,
     ) -> None:
         super().__init__(type_token, name, opts)
-        self._context, self._foundation = context, foundation
+        self._context, self._shared = context, shared
         self._pool, self._machine = pool, machine
         role = {TAG_ROLE: "node", TAG_POOL: pool} if pool else {TAG_ROLE: "gateway"}
         self._tags = context.tags(pool or "gateway", role)
@@ -60,7 +60,7 @@ class Machines(Component):
     def _template(
         self, name: str, in_aws: str, is_spot: bool = False, **settings: Any
     ) -> aws.ec2.LaunchTemplate:
-        context, machine, key = self._context, self._machine, self._foundation.key
+        context, machine, key = self._context, self._machine, self._shared.key
         script = user_data.render(
             context.config, context.plan, self._pool, machine.ssh_user, key.public_key
         )
@@ -79,7 +79,7 @@ class Machines(Component):
             image_id=machine.image.id,
             instance_type=machine.instance_type,
             key_name=key.key_name,
-            iam_instance_profile={"name": self._foundation.role.profile_of(self._pool)},
+            iam_instance_profile={"name": self._shared.role.profile_of(self._pool)},
             user_data=base64.b64encode(script).decode(),
             update_default_version=True,
             instance_initiated_shutdown_behavior="terminate",
@@ -98,7 +98,7 @@ class Machines(Component):
         )
 
     def _interfaces(self) -> list[aws.ec2.LaunchTemplateNetworkInterfaceArgs]:
-        machine, firewall = self._machine, self._foundation.firewall
+        machine, firewall = self._machine, self._shared.firewall
         alone = len(machine.interfaces) == 1  # with several, EC2 refuses the setting itself
         return [
             aws.ec2.LaunchTemplateNetworkInterfaceArgs(
@@ -113,13 +113,13 @@ class Machines(Component):
         ]
 
     def _subnet_ids(self) -> list[pulumi.Input[str]]:
-        return [self._foundation.network.subnet_id(each) for each in self._machine.subnets]
+        return [self._shared.network.subnet_id(each) for each in self._machine.subnets]
 
     def _group(
         self, name: str, plan: GroupPlan, template: aws.ec2.LaunchTemplate, **settings: Any
     ) -> aws.autoscaling.Group:
         label = plan.name.removeprefix(f"{self._context.names.prefix}-")
-        armed = self._foundation.deadline.arm(f"group-{label}", schedules.delete_group(plan.name))
+        armed = self._shared.deadline.arm(f"group-{label}", schedules.delete_group(plan.name))
         tags: list[aws.autoscaling.GroupTagArgsDict] = [
             {"key": key, "value": value, "propagate_at_launch": True}
             for key, value in sorted(self._tags.items())
@@ -143,7 +143,7 @@ class Machines(Component):
             force_delete=True,
             tags=tags,
             opts=self.child(
-                depends_on=[*self._foundation.resources, *armed],
+                depends_on=[*self._shared.resources, *armed],
                 ignore_changes=[] if plan.resize else ["desiredCapacity"],
                 delete_before_replace=True,
                 # Large GPU machines can take over ten minutes to terminate.
@@ -153,18 +153,18 @@ class Machines(Component):
         )
 
 
-class Gateway(Machines):
+class Gateway(MachineComponent):
     """The jump host. As a group of one, it is replaced if it dies and armed before it exists."""
 
     def __init__(
         self,
         name: str,
-        context: Context,
-        foundation: Foundation,
+        context: StackContext,
+        shared: SharedResources,
         machine: MachinePlan,
         opts: pulumi.ResourceOptions,
     ) -> None:
-        super().__init__("muster:aws:Gateway", name, context, foundation, None, machine, opts)
+        super().__init__("muster:aws:Gateway", name, context, shared, None, machine, opts)
         in_aws = context.names.gateway
         plan = GroupPlan(
             name=in_aws, market="on-demand", min_size=0, max_size=1, size=1, resize=True

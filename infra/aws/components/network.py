@@ -4,7 +4,7 @@ import pulumi
 import pulumi_aws as aws
 
 from infra.aws import schedules
-from infra.aws.components.base import Component, Context
+from infra.aws.components.base import Component, StackContext
 from infra.aws.components.deadline import Deadline
 from infra.model.plan import SubnetPlan
 
@@ -13,7 +13,7 @@ EVERYWHERE = "0.0.0.0/0"
 
 class Network(Component):
     def __init__(
-        self, name: str, context: Context, deadline: Deadline, opts: pulumi.ResourceOptions
+        self, name: str, context: StackContext, deadline: Deadline, opts: pulumi.ResourceOptions
     ) -> None:
         super().__init__("muster:aws:Network", name, opts)
         self._label, self._context = name, context

@@ -5,7 +5,7 @@ import pulumi_aws as aws
 
 from infra.aws import published
 from infra.aws.account import explained
-from infra.aws.components.base import Component, Context, stack_tags
+from infra.aws.components.base import Component, StackContext, stack_tags
 from infra.aws.state import read_parameter
 from infra.keys import new_key, public_half
 from infra.model.config import StackConfig
@@ -36,23 +36,23 @@ class Identity(Component):
         self.register_outputs({})
 
 
-class Memory(Component):
+class PinnedParameters(Component):
     """The plan's pinned images, winning choices and first caller, for the next plan to read."""
 
-    def __init__(self, name: str, context: Context, opts: pulumi.ResourceOptions) -> None:
+    def __init__(self, name: str, context: StackContext, opts: pulumi.ResourceOptions) -> None:
         super().__init__("muster:aws:Memory", name, opts)
         names, plan = context.names, context.plan
-        records = {"stack": (names.held_stack_parameter, plan.held.model_dump_json())}
+        records = {"stack": (names.pinned_stack_parameter, plan.pinned.model_dump_json())}
         for pool, planned in plan.pools.items():
-            path = names.held_pool_parameter(pool)
-            records[f"pool-{pool}"] = (path, planned.held.model_dump_json())
+            path = names.pinned_pool_parameter(pool)
+            records[f"pool-{pool}"] = (path, planned.pinned.model_dump_json())
         for label, (path, text) in records.items():
             self.parameter(f"{name}-{label}", path, text, context.tags(label))
         self.register_outputs({})
 
 
 class SshKey(Component):
-    def __init__(self, name: str, context: Context, opts: pulumi.ResourceOptions) -> None:
+    def __init__(self, name: str, context: StackContext, opts: pulumi.ResourceOptions) -> None:
         super().__init__("muster:aws:SshKey", name, opts)
         with explained():
             private = (
@@ -80,7 +80,7 @@ class SshKey(Component):
 
 
 class IdleSettings(Component):
-    def __init__(self, name: str, context: Context, opts: pulumi.ResourceOptions) -> None:
+    def __init__(self, name: str, context: StackContext, opts: pulumi.ResourceOptions) -> None:
         super().__init__("muster:aws:IdleSettings", name, opts)
         for pool in (pool for pool, planned in context.plan.pools.items() if planned.groups):
             path, tags = context.names.idle_parameter(pool), context.tags(f"idle-{pool}")
@@ -95,7 +95,7 @@ class PublishedOutput(Component):
     def __init__(
         self,
         name: str,
-        context: Context,
+        context: StackContext,
         output: pulumi.Output[ClusterOutput],
         opts: pulumi.ResourceOptions,
     ) -> None:

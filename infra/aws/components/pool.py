@@ -7,8 +7,8 @@ import pulumi_aws as aws
 
 from infra.aws import schedules
 from infra.aws.account import AWS_ERRORS, error_code
-from infra.aws.components.base import Context
-from infra.aws.components.machines import LATEST, Foundation, Machines
+from infra.aws.components.base import StackContext
+from infra.aws.components.machines import LATEST, MachineComponent, SharedResources
 from infra.aws.state import fleet_errors
 from infra.model.pinned import Purchase
 from infra.model.plan import GroupPlan
@@ -24,17 +24,17 @@ _FLEET_REQUEST = [
 ]
 
 
-class Pool(Machines):
+class NodePool(MachineComponent):
     def __init__(
         self,
         name: str,
-        context: Context,
-        foundation: Foundation,
+        context: StackContext,
+        shared: SharedResources,
         pool: str,
         opts: pulumi.ResourceOptions,
     ) -> None:
         self._plan, self._config = context.plan.pools[pool], context.config.pools[pool]
-        super().__init__("muster:aws:Pool", name, context, foundation, pool, self._plan, opts)
+        super().__init__("muster:aws:Pool", name, context, shared, pool, self._plan, opts)
         self._placement_group: pulumi.Input[str] | None = self._plan.placement_group
         if self._plan.makes_placement_group:
             self._placement_group = aws.ec2.PlacementGroup(
@@ -106,7 +106,7 @@ class Pool(Machines):
         return plan.name
 
     def _fleet(self, name: str, pool: str) -> pulumi.Output[str]:
-        plan, deadline = self._plan, self._foundation.deadline
+        plan, deadline = self._plan, self._shared.deadline
         market, in_aws = plan.choice.market, self._context.names.group(pool, "fleet")
         template = self._template(f"{name}.fleet", in_aws, **self._launch_settings(market))
         all_or_none: dict[str, Any] = {
@@ -129,7 +129,7 @@ class Pool(Machines):
             ],
         }
         fleet = aws.ec2.Fleet(
-            f"{name}.request-{plan.held.fleet_request}",
+            f"{name}.request-{plan.pinned.fleet_request}",
             type="instant",
             terminate_instances=True,
             launch_template_configs=[launch],
@@ -138,7 +138,7 @@ class Pool(Machines):
             ),
             tags=self._tags,
             opts=self.child(
-                depends_on=[*self._foundation.resources, *deadline.prerequisites],
+                depends_on=[*self._shared.resources, *deadline.prerequisites],
                 ignore_changes=_FLEET_REQUEST,
                 custom_timeouts=pulumi.CustomTimeouts(delete="40m"),
             ),

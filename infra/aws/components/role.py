@@ -4,11 +4,11 @@ import pulumi
 import pulumi_aws as aws
 
 from infra.aws import policies, published
-from infra.aws.components.base import Component, Context
+from infra.aws.components.base import Component, StackContext
 
 
 class NodeRole(Component):
-    def __init__(self, name: str, context: Context, opts: pulumi.ResourceOptions) -> None:
+    def __init__(self, name: str, context: StackContext, opts: pulumi.ResourceOptions) -> None:
         super().__init__("muster:aws:NodeRole", name, opts)
         self._context = context
         config, plan, names = context.config, context.plan, context.names

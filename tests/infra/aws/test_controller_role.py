@@ -5,7 +5,7 @@ import random
 import pytest
 
 from infra.aws import policies, published
-from infra.aws.describe import Made, describe
+from infra.aws.describe import ResourceIds, describe
 from infra.model.errors import BadInput
 from tests.infra.model.planning import config, plan
 from tests.rig.policy import Need, allows
@@ -13,7 +13,9 @@ from tests.rig.policy import Need, allows
 ACCOUNT = "us-west-2:123456789012"
 BUCKET = "arn:aws:s3:::muster-123456789012-us-west-2"
 GROUP = f"arn:aws:autoscaling:{ACCOUNT}:autoScalingGroup:1:autoScalingGroupName/muster"
-MADE = Made(vpc_id="vpc-1", guest_security_group="sg-1", scheduler_role_arn="arn", fleet_ids={})
+MADE = ResourceIds(
+    vpc_id="vpc-1", guest_security_group="sg-1", scheduler_role_arn="arn", fleet_ids={}
+)
 CONFIG, PLAN = config(head="gpu"), plan(head="gpu")
 HOSTS = [policies.controller_policy(PLAN), policies.head_policy(CONFIG, PLAN)]
 

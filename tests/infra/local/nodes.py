@@ -8,7 +8,7 @@ from pathlib import Path
 
 from infra.local import lifecycle, servers
 from infra.local.processes import is_held, read_pid
-from infra.local.record import Pool
+from infra.local.record import PoolSizes
 from tests.rig.waiting import wait_for
 
 PATH = f"{Path(sys.prefix, 'bin')}:{os.environ['PATH']}"
@@ -23,7 +23,7 @@ class Nodes:
 
     @classmethod
     def create(cls, scratch, parent="state", pools=None):
-        pools = pools or {"cpu": Pool(2, 0, 12)}
+        pools = pools or {"cpu": PoolSizes(2, 0, 12)}
         made = lifecycle.create(scratch / parent, "local", pools, PATH)
         return cls(scratch, made.directory, made.private_key)
 

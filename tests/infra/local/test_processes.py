@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from infra.local import lifecycle, processes, servers
-from infra.local.processes import Process
+from infra.local.processes import ProcessEntry
 from tests.rig.waiting import wait_for
 
 from .nodes import is_alive, kill_listener, listener
@@ -44,7 +44,12 @@ def start_supervisor(nodes, server, on_term):
 
 
 def test_descendants_belong_with_a_marked_or_known_process():
-    table = [Process(4, 3, False), Process(3, 2, False), Process(2, 1, True), Process(5, 1, False)]
+    table = [
+        ProcessEntry(4, 3, False),
+        ProcessEntry(3, 2, False),
+        ProcessEntry(2, 1, True),
+        ProcessEntry(5, 1, False),
+    ]
     assert processes.belonging(table, set()) == {2, 3, 4}
     assert processes.belonging(table, {5, 6}) == {2, 3, 4, 5}
 

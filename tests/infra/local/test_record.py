@@ -3,47 +3,47 @@ import json
 import pytest
 
 from infra.local import record, servers
-from infra.local.record import Pool, Record
+from infra.local.record import PoolSizes, StackRecord
 from infra.model.errors import BadInput
 
 
 def names(stack):
-    return [member.name for member in stack.members]
+    return [node.name for node in stack.members]
 
 
 def configured(**pools):
-    stack = Record("local")
+    stack = StackRecord("local")
     stack.configure(pools)
     return stack
 
 
 def test_nodes_are_ordered_by_pool_and_then_by_number():
-    stack = configured(b=Pool(11, 0, 11), a=Pool(1, 0, 1))
+    stack = configured(b=PoolSizes(11, 0, 11), a=PoolSizes(1, 0, 1))
     assert names(stack) == ["a-0", *(f"b-{number}" for number in range(11))]
 
 
 def test_a_name_is_never_given_out_twice():
-    stack = configured(cpu=Pool(2, 0, 4))
+    stack = configured(cpu=PoolSizes(2, 0, 4))
     stack.resize("cpu", 1)
     stack.resize("cpu", 2)
     assert names(stack) == ["cpu-0", "cpu-2"]
-    stack.configure({"other": Pool(0, 0, 1)})
+    stack.configure({"other": PoolSizes(0, 0, 1)})
     assert names(stack) == []
-    stack.configure({"cpu": Pool(1, 0, 1)})
+    stack.configure({"cpu": PoolSizes(1, 0, 1)})
     assert names(stack) == ["cpu-3"]
 
 
 @pytest.mark.parametrize(
     ("applied", "size"),
     [
-        (Pool(2, 0, 8), 5),
-        (Pool(2, 0, 9), 5),
-        (Pool(3, 0, 8), 3),
-        (Pool(2, 0, 4), 4),
+        (PoolSizes(2, 0, 8), 5),
+        (PoolSizes(2, 0, 9), 5),
+        (PoolSizes(3, 0, 8), 3),
+        (PoolSizes(2, 0, 4), 4),
     ],
 )
 def test_a_resized_pool_keeps_its_size_within_bounds_until_nodes_is_edited(applied, size):
-    stack = configured(cpu=Pool(2, 0, 8))
+    stack = configured(cpu=PoolSizes(2, 0, 8))
     stack.resize("cpu", 5)
     stack.configure({"cpu": applied})
     assert stack.size("cpu") == size

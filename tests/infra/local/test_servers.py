@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from infra.local import lifecycle, openssh, servers
-from infra.local.record import Pool
+from infra.local.record import PoolSizes
 from infra.model.errors import BadInput, ClusterError
 from tests.rig.paths import ROOT
 
@@ -123,7 +123,7 @@ def test_a_bad_size_changes_nothing(nodes, pool, count, message):
 def test_a_new_path_reaches_running_nodes(nodes):
     server = nodes.running()[0]
     pid = listener(server)
-    lifecycle.update(nodes.directory, {"cpu": Pool(2, 0, 12)}, f"{PATH}:/added")
+    lifecycle.update(nodes.directory, {"cpu": PoolSizes(2, 0, 12)}, f"{PATH}:/added")
     assert nodes.run(server, "echo $PATH").endswith(":/added")
     assert listener(server) == pid
 

@@ -8,7 +8,7 @@ from infra.model import images
 from infra.model.config import StackConfig
 from infra.model.facts import Facts, Live, LiveGroup, LiveNode, Prices
 from infra.model.hardware import InstanceType
-from infra.model.pinned import Held, Image
+from infra.model.pinned import Image, Pinned
 from infra.model.planner import make_plan
 from infra.model.values import IMAGE_NAMES
 
@@ -63,8 +63,8 @@ def config(pool=None, **keys):
     return StackConfig.parse({"ttl": "8h", "pools": pools} | keys, "test")
 
 
-def plan(pool=None, known=None, steering=None, **keys):
-    return make_plan(config(pool, **keys), facts(**known or {}), "muster", "dev", "abc", steering)
+def plan(pool=None, known=None, overrides=None, **keys):
+    return make_plan(config(pool, **keys), facts(**known or {}), "muster", "dev", "abc", overrides)
 
 
 def applied(made, size=None):
@@ -76,8 +76,8 @@ def applied(made, size=None):
             desired = count if group.market == pool.choice.market else 0
             groups[group.name] = LiveGroup(desired=desired, applied_nodes=str(pool.nodes))
         nodes += [LiveNode(pool=name, **pool.choice.model_dump())] * count
-    pools = {name: pool.held for name, pool in made.pools.items()}
+    pools = {name: pool.pinned for name, pool in made.pools.items()}
     return {
-        "held": Held(stack=made.held, pools=pools, deadline=made.deadline),
+        "pinned": Pinned(stack=made.pinned, pools=pools, deadline=made.deadline),
         "live": Live(groups=groups, nodes=nodes, has_vpc=True, has_address=True),
     }

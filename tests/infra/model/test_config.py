@@ -150,7 +150,7 @@ def documented(heading):
 
 def keys_of(settings, prefix=""):
     for name, field in settings.model_fields.items():
-        if field.annotation in (model.Disk, model.Network, model.Ssh, model.Iam):
+        if field.annotation in (model.Disk, model.NetworkConfig, model.Ssh, model.Iam):
             yield from keys_of(field.annotation, f"{name}.")
         else:
             yield prefix + name, field.default

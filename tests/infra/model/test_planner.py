@@ -206,7 +206,7 @@ def test_a_pools_name_does_not_make_its_refusal_one_of_quota():
 def test_a_choice_that_the_config_does_not_allow_is_the_pools_refusal():
     choice = Choice(instance_type="g6.8xlarge", market="spot", zone=A)
     with pytest.raises(PoolRefused, match="does not allow") as caught:
-        plan(steering={"gpu": choice})
+        plan(overrides={"gpu": choice})
     assert_typed_by_its_pool(caught.value)
 
 
@@ -229,13 +229,13 @@ def test_warnings(pool, keys, said):
 class TestTheNextRun:
     def test_changes_nothing_for_a_teammate_with_newer_images_and_full_quotas(self):
         first = plan(
-            steering={"gpu": Choice(instance_type="g6.8xlarge", market="on-demand", zone=C)}
+            overrides={"gpu": Choice(instance_type="g6.8xlarge", market="on-demand", zone=C)}
         )
         later = {"now": NOW + timedelta(hours=1), "images": published(2), "caller": "192.0.2.1/32"}
         full = {code: Quota(limit=1, used=1) for code in (G_QUOTA, "L-F678F1CE")}
         second = plan(known=applied(first) | later | {"quotas": full})
-        assert (second.held, second.deadline) == (first.held, first.deadline)
-        assert second.pools["gpu"].held == first.pools["gpu"].held
+        assert (second.pinned, second.deadline) == (first.pinned, first.deadline)
+        assert second.pools["gpu"].pinned == first.pools["gpu"].pinned
         assert second.allow_from == ["203.0.113.7/32"]
         assert "runner allow" in second.warnings[0]
 
@@ -262,7 +262,7 @@ class TestTheNextRun:
 
     def test_asks_again_only_for_an_empty_fleet(self):
         fleet = {"provision": "fleet"}
-        requests = [gpu(fleet, known=applied(plan(fleet), n)).held.fleet_request for n in (2, 0)]
+        requests = [gpu(fleet, known=applied(plan(fleet), n)).pinned.fleet_request for n in (2, 0)]
         assert requests == [1, 2]
         with pytest.raises(PoolRefused, match="fixed in size"):
             plan(fleet | {"nodes": 3}, known=applied(plan(fleet)))

@@ -23,7 +23,7 @@ from botocore.awsrequest import AWSResponse
 from moto.ec2.models.instance_types import INSTANCE_TYPES
 
 from infra.aws.account import Account
-from infra.aws.describe import Made, describe
+from infra.aws.describe import ResourceIds, describe
 from infra.aws.prepare import prepare
 from infra.model.config import StackConfig
 from infra.model.names import TAG_APPLIED_NODES, Names
@@ -114,12 +114,14 @@ class LargeAccount:
     def _bring_up(self):
         plan = prepare(Account(REGION), self.config, "muster", "large")
         names, pool = Names(plan.creation_id), plan.pools["gpu"]
-        made = Made(vpc_id="vpc-1", guest_security_group="", scheduler_role_arn="", fleet_ids={})
+        made = ResourceIds(
+            vpc_id="vpc-1", guest_security_group="", scheduler_role_arn="", fleet_ids={}
+        )
         self.output = describe(self.config, plan, None, made)
         self.parameters |= {
             names.deadline_parameter: format_deadline(plan.deadline),
-            names.held_stack_parameter: plan.held.model_dump_json(),
-            names.held_pool_parameter("gpu"): pool.held.model_dump_json(),
+            names.pinned_stack_parameter: plan.pinned.model_dump_json(),
+            names.pinned_pool_parameter("gpu"): pool.pinned.model_dump_json(),
         }
         ours = {TAG_CLUSTER: plan.creation_id, TAG_PROJECT: "muster", TAG_STACK: "large"}
         node = {TAG_ROLE: "node", TAG_POOL: "gpu", TAG_APPLIED_NODES: str(self._count)}

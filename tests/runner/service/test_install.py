@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 from infra.aws.account import Account
-from infra.aws.describe import Made, describe
+from infra.aws.describe import ResourceIds, describe
 from infra.model.errors import BadInput
 from infra.model.outputs import LocalOutput
 from runner.backends.aws.backend import AwsBackend
@@ -35,7 +35,7 @@ def backend_of(monkeypatch):
 
 
 def output(**keys):
-    made = Made(vpc_id="", guest_security_group="", scheduler_role_arn="", fleet_ids={})
+    made = ResourceIds(vpc_id="", guest_security_group="", scheduler_role_arn="", fleet_ids={})
     return describe(config(**keys), plan(**keys), "laptop", made)
 
 
