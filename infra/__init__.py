@@ -1,1 +1,1 @@
-"""The Pulumi side of Muster: stack config in, machines and stack outputs out."""
+"""Muster's Pulumi side, which turns a stack's config into machines and stack outputs."""

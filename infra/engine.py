@@ -1,4 +1,4 @@
-"""Talking to Pulumi's engine: config in, refusals out."""
+"""Reads a stack's config from Pulumi's engine, and reports errors to it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

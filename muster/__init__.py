@@ -1,4 +1,4 @@
-"""Muster under a name that no package of the user's is likely to have.
+"""Muster's public package, under a name that no package of the user's is likely to have.
 
     from muster import Cluster, Job     # all that `runner` exports
     muster.program                      # the Pulumi program

@@ -11,6 +11,8 @@ from setuptools.command.build_py import build_py
 
 
 class BuildPy(build_py):
+    """The build step that moves `infra` and `runner` into `muster/_lib`."""
+
     def run(self) -> None:
         super().run()
         if self.editable_mode:

@@ -16,10 +16,11 @@ from muster.provider import LocalNodesProvider
 
 
 class Cluster:
-    """`config` has the `muster:` keys without their prefix, and is the stack's own by default.
+    """A Muster cluster inside a Pulumi program. A stack holds one.
 
-    Its values are plain, never Pulumi outputs, because the cluster is planned and priced before
-    anything is made. A stack holds one cluster.
+    `config` has the `muster:` keys without their prefix, and is the stack's own by default. Its
+    values are plain, never Pulumi outputs, because the cluster is planned and priced before
+    anything is made.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Making `infra` and `runner` mean Muster's own, whatever else on `sys.path` has those names."""
+"""Makes `infra` and `runner` mean Muster's own, whatever else on `sys.path` has those names."""
 
 import sys
 from importlib.machinery import ModuleSpec, PathFinder

@@ -12,4 +12,4 @@ from infra.local import provider
 
 
 class LocalNodesProvider(provider.LocalNodesProvider):
-    pass
+    """The same provider, under an import path that a user's own `infra` cannot hide."""

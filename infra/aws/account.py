@@ -116,7 +116,7 @@ def explained() -> Iterator[None]:
 
 
 class Account:
-    """Safe to share between threads."""
+    """A boto3 session for one account and region. It is safe to share between threads."""
 
     def __init__(
         self, region: str | None = None, profile: str | None = None, **keys: str | None

@@ -8,7 +8,7 @@ from infra.model.record import Record
 
 
 class ResourceIds(Record):
-    """The ids that only AWS can give."""
+    """The ids of a stack's resources that are known only once AWS has created them."""
 
     vpc_id: str
     guest_security_group: str

@@ -1,4 +1,4 @@
-"""Prices and quotas. Planning can do without them, so each gets one quick try."""
+"""Looks up prices and quotas. Planning can do without them, so each gets one quick try."""
 
 import json
 from collections import Counter

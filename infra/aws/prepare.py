@@ -1,4 +1,4 @@
-"""The one way from a config to a plan, for `python -m runner plan` and for `pulumi up` alike."""
+"""Makes a plan from a config, for `python -m runner plan` and for `pulumi up` alike."""
 
 from collections.abc import Mapping
 

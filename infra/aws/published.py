@@ -1,4 +1,4 @@
-"""What a stack tells its own machines through SSM, since they cannot ask Pulumi."""
+"""The SSM values that a stack publishes for its own machines, which cannot ask Pulumi."""
 
 import base64
 import json

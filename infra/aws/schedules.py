@@ -38,6 +38,8 @@ _KEPT_ON_UPDATE = (
 
 @dataclass(frozen=True)
 class ScheduledCall:
+    """One AWS API call for EventBridge Scheduler to make."""
+
     service: str
     operation: str
     request: dict[str, Any]

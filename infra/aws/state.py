@@ -1,4 +1,4 @@
-"""What a cluster holds in SSM, and what it has running.
+"""Reads a cluster's state from AWS: its SSM parameters, and what it has running.
 
 A cluster's creation id is in its outputs. After a killed `pulumi up` there are none, and
 `creation_id_in` reads it from `pulumi stack export`. It is made before anything else, so a state
@@ -35,6 +35,8 @@ _INSTANCE_FIELDS = (
 
 
 class Altered(BadInput):
+    """An SSM parameter of Muster's was changed by something else, and cannot be read."""
+
     def __init__(self, parameter: str) -> None:
         super().__init__(
             f"The SSM parameter {parameter} is not as Muster wrote it.",

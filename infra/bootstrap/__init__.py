@@ -1,6 +1,1 @@
-"""What stacks per branch rest on.
-
-program   a Pulumi program, run once: CI's role, state bucket, key and shared network
-access    who may take that role, and what it may do
-mark      how a stack's state says that it is a branch's
-"""
+"""The one-time AWS setup for stacks per branch: CI's role, state bucket, key and network."""

@@ -1,4 +1,4 @@
-"""Who may take CI's role, and what it may do. Plain data."""
+"""The IAM policies of CI's role, as plain data: who may take it, and what it may do."""
 
 import json
 import re

@@ -1,5 +1,7 @@
-"""What says that a stack is a branch's. `up --branch` puts it in the config, and the program puts
-it in the state, where a `reap` on another machine can find it. No Pulumi import.
+"""The mark that identifies a branch's stack. This module does not import Pulumi.
+
+`up --branch` puts it in the config, and the program puts it in the state, where a `reap` on
+another machine can find it.
 """
 
 import json
@@ -16,6 +18,8 @@ RESOURCE_TYPE = "muster:index:Branch"
 
 @dataclass(frozen=True)
 class Mark:
+    """A branch stack's branch, creation time and time to live."""
+
     branch: str
     created: float
     ttl: float

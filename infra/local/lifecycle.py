@@ -1,4 +1,4 @@
-"""What `pulumi up` and `pulumi destroy` do to a local stack."""
+"""Creates, updates and destroys a local stack, for `pulumi up` and `pulumi destroy`."""
 
 import os
 import secrets
@@ -17,6 +17,8 @@ from infra.model.paths import folder_name
 
 @dataclass(frozen=True)
 class CreatedStack:
+    """The id, folder and SSH key of a new local stack."""
+
     creation_id: str
     directory: Path
     private_key: str = field(repr=False)

@@ -22,6 +22,8 @@ _SFTP = "muster-sftp"
 
 @dataclass(frozen=True)
 class OpenSsh:
+    """The installed OpenSSH server, and the user that it will log in."""
+
     sshd: Path
     sftp_server: Path
     version: tuple[int, int]

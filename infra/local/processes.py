@@ -1,4 +1,4 @@
-"""Finding and ending what runs on local nodes."""
+"""Finds and ends the processes of local nodes."""
 
 import fcntl
 import os
@@ -22,6 +22,8 @@ _SUPERVISORS = "home/.muster/nodes/*/jobs/*/attempt-*/supervisor.pid"
 
 
 class ProcessEntry(NamedTuple):
+    """One live process. It is `marked` if it is recognisably a node's."""
+
     pid: int
     parent: int
     marked: bool

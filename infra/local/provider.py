@@ -17,6 +17,8 @@ OUTPUTS = ("creation_id", "directory", "private_key")
 
 
 class LocalNodesProvider(ResourceProvider):
+    """Pulumi's create, diff, update and delete for a local stack's nodes."""
+
     serialize_as_secret_always = False
 
     def create(self, props: Properties) -> CreateResult:

@@ -26,6 +26,8 @@ class PoolSizes:
 
 @dataclass
 class NodeRecord:
+    """One local node: its place in its pool, its port and its host key."""
+
     pool: str
     number: int
     port: int = 0
@@ -38,6 +40,8 @@ class NodeRecord:
 
 @dataclass
 class StackRecord:
+    """The contents of `stack.json`: a local stack's pools and nodes."""
+
     stack: str
     path: str = ""
     """The nodes' PATH."""
@@ -123,7 +127,7 @@ def load(directory: Path) -> StackRecord:
 
 
 class StackLost(BadInput):
-    """The folder was deleted or damaged, or is on another machine."""
+    """A local stack's folder was deleted or damaged, or is on another machine."""
 
 
 def _unusable(directory: Path, reason: str | None) -> StackLost:

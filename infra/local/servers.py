@@ -1,4 +1,4 @@
-"""A local stack's nodes, for the runner. Any number of threads and processes may call at once."""
+"""Lists, adds and removes a local stack's nodes. Threads and processes may call at once."""
 
 import os
 import shutil
@@ -15,6 +15,8 @@ from infra.model.errors import BadInput, ClusterError, suggest
 
 @dataclass(frozen=True)
 class Server:
+    """A local node's running SSH server."""
+
     name: str
     pool: str
     port: int

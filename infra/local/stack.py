@@ -20,6 +20,8 @@ from infra.model.outputs import ClusterOutput, LocalOutput, PoolOutput
 
 
 class LocalNodes(Resource, module="muster", name="LocalNodes"):
+    """The one Pulumi resource of a local stack, which stands for all of its nodes."""
+
     creation_id: pulumi.Output[str]
     directory: pulumi.Output[str]
     private_key: pulumi.Output[str]

@@ -1,4 +1,4 @@
-"""Starting the servers that a record lists. The caller holds the stack's lock."""
+"""Starts the SSH servers that a stack's record lists. The caller holds the stack's lock."""
 
 import fcntl
 import os

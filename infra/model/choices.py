@@ -1,4 +1,4 @@
-"""The ways in which a pool could get its nodes, and why there may be none."""
+"""Lists the types, markets and zones that a pool could use, or says why there are none."""
 
 from dataclasses import dataclass
 
@@ -14,6 +14,8 @@ from infra.model.subnets import pool_subnets
 
 @dataclass(frozen=True)
 class PoolOptions:
+    """Everything that a pool's config allows in this account and region."""
+
     machines: list[InstanceType]
     markets: list[Purchase]
     subnets: dict[Choice, list[SubnetPlan]]

@@ -28,6 +28,8 @@ _IOPS = {"gp3": (3000, 80_000), "io1": (100, 64_000), "io2": (100, 256_000)}
 
 
 class Disk(InputModel):
+    """A node's root disk."""
+
     gb: Annotated[Count, Field(ge=1, le=65_536)] | None = None
     type: Annotated[Literal["gp3", "gp2", "io1", "io2"], AnyCase] = "gp3"
     iops: Count | None = None
@@ -61,6 +63,8 @@ def _capitals(value: object) -> object:
 
 
 class PoolConfig(InputModel):
+    """One entry of `pools`: a set of like nodes."""
+
     instance_type: InstanceTypes = Field(default_factory=list)
     nodes: Size = 1
     min_nodes: Size = 0
@@ -140,6 +144,8 @@ class PoolConfig(InputModel):
 
 
 class NetworkConfig(InputModel):
+    """The `network` key: the range of a new VPC, or the ids of an existing one."""
+
     cidr: v.VpcRange | None = None
     vpc_id: v.VpcId | None = None
     subnet_ids: SubnetIds = Field(default_factory=list)
@@ -149,6 +155,8 @@ class NetworkConfig(InputModel):
 
 
 class Ssh(InputModel):
+    """The `ssh` key: how to log in to nodes."""
+
     user: v.UserName | None = None
     port: Annotated[Count, Field(ge=1, le=65_535)] = 22
     authorized_keys: Annotated[list[v.PublicKey], OneOrMany, v.Distinct] = Field(
@@ -158,6 +166,8 @@ class Ssh(InputModel):
 
 
 class Iam(InputModel):
+    """The `iam` key: the nodes' AWS permissions, or an existing instance profile."""
+
     instance_profile: v.ProfileName | None = None
     policies: Annotated[list[v.PolicyArn], Field(max_length=10), OneOrMany, v.Distinct] = Field(
         default_factory=list
@@ -179,6 +189,8 @@ _EmptyIsDefault = BeforeValidator(lambda value: {} if value is None else value)
 
 
 class StackConfig(InputModel):
+    """All of a stack's `muster:` keys."""
+
     backend: Annotated[Literal["aws", "local"], AnyCase] = "aws"
     pools: Annotated[
         dict[v.Name, Annotated[PoolConfig, _EmptyIsDefault]], Field(min_length=1, max_length=20)

@@ -1,4 +1,4 @@
-"""Dollars per hour. Any sum with an unknown part is unknown."""
+"""A plan's prices, in dollars per hour. Any sum with an unknown part is unknown."""
 
 from collections.abc import Iterable
 

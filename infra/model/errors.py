@@ -5,7 +5,7 @@ from difflib import get_close_matches
 
 
 class MusterError(Exception):
-    """What went wrong and where (`message`), and what to do about it (`fix`)."""
+    """An error for the user: what went wrong and where (`message`), and what to do (`fix`)."""
 
     exit_code = 125
 
@@ -19,13 +19,13 @@ class MusterError(Exception):
 
 
 class BadInput(MusterError):
-    """The request cannot work as given. Nothing was created."""
+    """A request that cannot work as given. Nothing was created."""
 
     exit_code = 2
 
 
 class ClusterError(MusterError):
-    """The request was sound, but the machines, the network or AWS failed it."""
+    """A sound request that the machines, the network or AWS failed."""
 
     exit_code = 125
 

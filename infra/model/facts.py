@@ -1,4 +1,4 @@
-"""What planning knows of an AWS account. A thing that is absent here does not exist there."""
+"""The facts of an AWS account that planning uses. What is absent here does not exist there."""
 
 from datetime import datetime
 
@@ -11,6 +11,8 @@ from infra.model.record import Record
 
 
 class Vpc(Record):
+    """An existing VPC."""
+
     id: str
     cidrs: list[str]
     subnets: list[SubnetPlan]
@@ -18,6 +20,8 @@ class Vpc(Record):
 
 
 class Reservation(Record):
+    """A capacity reservation or a Capacity Block."""
+
     instance_type: str
     zone: str
     state: str
@@ -28,12 +32,14 @@ class Reservation(Record):
 
 
 class Quota(Record):
+    """A service quota's limit, and how much of it is in use."""
+
     limit: float
     used: float
 
 
 class Prices(Record):
-    """Dollars per hour. A price that could not be read is absent."""
+    """Instance prices in dollars per hour. A price that could not be read is absent."""
 
     on_demand: dict[str, float] = Field(default_factory=dict)
     spot: dict[str, dict[str, float]] = Field(default_factory=dict)
@@ -41,20 +47,23 @@ class Prices(Record):
 
 
 class LiveGroup(Record):
+    """An Auto Scaling group that exists, with the `nodes` that was last applied to it."""
+
     desired: int
     applied_nodes: str | None
 
 
 class LiveNode(Record):
+    """A pending or running instance. Its `pool` is None if it is the gateway."""
+
     pool: str | None
-    """None for the gateway."""
     zone: str
     instance_type: str
     market: Purchase
 
 
 class Live(Record):
-    """What this cluster already has."""
+    """The resources that this cluster already has in AWS."""
 
     groups: dict[str, LiveGroup] = Field(default_factory=dict)
     nodes: list[LiveNode] = Field(default_factory=list)
@@ -66,6 +75,8 @@ class Live(Record):
 
 
 class Facts(Record):
+    """Everything that was looked up for one plan."""
+
     region: str
     account: str
     partition: str = "aws"

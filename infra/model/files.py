@@ -1,4 +1,4 @@
-"""Reading text and YAML as people really save it, within stated limits."""
+"""Reads text and YAML files as people really save them, within stated limits."""
 
 import math
 import re
@@ -81,9 +81,10 @@ class _TextLoader(_SafeLoader):
 
 @dataclass(frozen=True)
 class Document:
+    """A parsed YAML file, with each value's line. Every scalar but null is a string."""
+
     name: str
     data: Any
-    """Every scalar but null is a string."""
     lines: Mapping[Steps, int]
 
     def line_of(self, steps: Steps) -> int:

@@ -1,4 +1,4 @@
-"""What an instance type has, and the network interfaces that make use of all of it."""
+"""An instance type's hardware, and the network interfaces that make use of all of it."""
 
 from collections.abc import Mapping
 from typing import Any, Literal, Self
@@ -16,18 +16,24 @@ _SHARED_LINK_CARDS = {"p6e-gb200": (1, 5, 9, 13)}
 
 
 class Interface(Record):
+    """One network interface of a launch template."""
+
     card: int
     device: int
     type: Literal["interface", "efa", "efa-only"]
 
 
 class Card(Record):
+    """One network card of an instance type."""
+
     index: int
     max_interfaces: int
     types: list[str]
 
 
 class InstanceType(Record):
+    """An EC2 instance type, as far as planning needs to know it."""
+
     name: str
     architecture: str
     vcpus: int

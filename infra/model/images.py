@@ -1,4 +1,4 @@
-"""Which image a pool boots, and the disk that goes with it."""
+"""Chooses the image that a pool boots, and the root disk that goes with it."""
 
 from infra.model.config import Disk, PoolConfig
 from infra.model.errors import BadInput, PoolRefused

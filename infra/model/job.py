@@ -42,6 +42,8 @@ Command = Annotated[
 
 
 class Git(InputModel):
+    """A job's `git` key: the repository and ref that nodes check out."""
+
     url: Text
     ref: Text = "HEAD"
     token_secret: VariableName | None = None
@@ -63,6 +65,8 @@ class Git(InputModel):
 
 
 class Container(InputModel):
+    """A job's `container` key: the image that it runs in."""
+
     image: Annotated[Text, Field(pattern=r"^\w[\w.:/@-]*$")]
     engine: Annotated[Literal["auto", "docker", "podman"], AnyCase] = "auto"
     args: list[Text] = Field(default_factory=list)
@@ -73,6 +77,8 @@ def _short_for(key: str) -> BeforeValidator:
 
 
 class JobSettings(InputModel):
+    """The keys of a job file, which are also those of a stack's `job_defaults`."""
+
     name: Annotated[Text, Field(max_length=200)] | None = None
     run: Command | None = None
     launcher: Annotated[LauncherName, AnyCase] = "torchrun"

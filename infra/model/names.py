@@ -1,4 +1,4 @@
-"""What a cluster's things are called in AWS. Every name follows from the creation id.
+"""The names of a cluster's AWS resources, which all follow from its creation id.
 
 Stack names appear only in tags and a digest, so letter case and length never matter. A repeated
 `pulumi up` that lost track of a group fails on its name, instead of paying for a second one.
@@ -21,6 +21,8 @@ def identity_path(project: str, stack: str) -> str:
 
 
 class Names:
+    """The AWS names and SSM paths of one cluster."""
+
     def __init__(self, creation_id: str) -> None:
         self.creation_id = creation_id
         # Begins every name, and is the whole name of the key pair and the schedule group.

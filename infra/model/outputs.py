@@ -22,7 +22,7 @@ TAG_ROLE = "muster:role"  # on instances: `node` or `gateway`
 
 
 class Hardware(Record):
-    """One instance type that a pool may use."""
+    """The processors and EFA interfaces of one instance type that a pool may use."""
 
     cpus: int
     """Physical cores."""
@@ -35,11 +35,15 @@ class Hardware(Record):
 
 
 class GroupOutput(Record):
+    """One Auto Scaling group of a pool."""
+
     name: str
     market: Literal["on-demand", "spot", "capacity-block"]
 
 
 class PoolOutput(Record):
+    """One pool, as the last `pulumi up` left it."""
+
     nodes: int
     min_nodes: int
     max_nodes: int
@@ -64,6 +68,8 @@ class PoolOutput(Record):
 
 
 class AwsOutput(Record):
+    """The part of the output that only an AWS stack has."""
+
     region: str
     account: str
     access: Literal["public", "gateway", "private"]
@@ -81,11 +87,14 @@ class AwsOutput(Record):
 
 
 class LocalOutput(Record):
+    """A local stack's `directory`, where its servers keep their keys, ports and homes."""
+
     directory: str
-    """Where the servers keep their keys, ports and homes."""
 
 
 class ClusterOutput(Record):
+    """The whole `cluster` output."""
+
     version: int = VERSION
     backend: Literal["aws", "local"]
     project: str

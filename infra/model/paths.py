@@ -1,4 +1,4 @@
-"""Where results and local state live. Every place can be derived without the stack."""
+"""The paths of results and local state. Each can be derived without the stack."""
 
 import hashlib
 import os

@@ -1,4 +1,4 @@
-"""Decisions that hold still from one `pulumi up` to the next, and how to steer them.
+"""Decisions that stay the same from one `pulumi up` to the next, and how to override them.
 
 Each `pulumi up` reads them from SSM, and writes what it applied back as ordinary resources.
 
@@ -6,7 +6,7 @@ To try other capacity, run `pulumi up` with `steering_env({pool: choice})` in it
 taking `choice` from the plan's `pools[pool].choices`. That moves the pool and sets it to its
 `nodes`, and leaves pools that are not named alone. Give back the pool's nodes first: a pool with
 nodes refuses to change zone. A fleet with no nodes is requested again by any `pulumi up`. The
-last choice applied is the recorded one, so there is nothing more to do for the winner.
+last choice applied is the recorded one, so there is nothing more to do once one succeeds.
 """
 
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ Purchase = Literal["on-demand", "spot", "capacity-block"]
 
 
 class Choice(Record):
-    """One way to get a pool's nodes."""
+    """An instance type, market and zone in which to get a pool's nodes."""
 
     instance_type: str
     market: Purchase
@@ -38,6 +38,8 @@ class Choice(Record):
 
 
 class Image(Record):
+    """An AMI, with what a launch template needs to know of it."""
+
     id: str
     source: str
     """The SSM path or the id that it was asked for by."""
@@ -48,6 +50,8 @@ class Image(Record):
 
 
 class PinnedPool(Record):
+    """One pool's pinned decisions, stored as one SSM parameter."""
+
     version: int = VERSION
     choice: Choice
     instance_types: list[str]
@@ -61,6 +65,8 @@ class PinnedPool(Record):
 
 
 class PinnedStack(Record):
+    """The pinned decisions of the stack as a whole, stored as one SSM parameter."""
+
     version: int = VERSION
     caller: str | None = None
     """The default `allow_from`: the address of whoever first needed one."""
@@ -74,6 +80,8 @@ class PinnedStack(Record):
 
 
 class Pinned(Record):
+    """Everything that earlier runs pinned. It is empty for a new stack."""
+
     stack: PinnedStack = Field(default_factory=PinnedStack)
     pools: dict[str, PinnedPool] = Field(default_factory=dict)
     deadline: datetime | None = None

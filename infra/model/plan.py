@@ -19,13 +19,13 @@ Access = Literal["public", "gateway", "private"]
 
 
 class SubnetPlan(Record):
+    """A subnet: one to make, which has a `cidr`, or one that exists, which has an `id`."""
+
     zone: str
     public: bool
     """Its default route is an internet gateway."""
     cidr: str | None = None
-    """Of a subnet to make."""
     id: str | None = None
-    """Of one that exists."""
 
     @property
     def name(self) -> str:
@@ -33,8 +33,9 @@ class SubnetPlan(Record):
 
 
 class NetworkPlan(Record):
+    """The VPC to use or make. `vpc_id` is None where the stack makes its own."""
+
     vpc_id: str | None
-    """None where the stack makes its own."""
     cidrs: list[str]
     subnets: list[SubnetPlan]
     """Those to make."""
@@ -42,6 +43,8 @@ class NetworkPlan(Record):
 
 
 class GroupPlan(Record):
+    """One Auto Scaling group and its sizes."""
+
     name: str
     market: Purchase
     min_size: int
@@ -53,7 +56,7 @@ class GroupPlan(Record):
 
 
 class MachinePlan(Record):
-    """What a launch template is made from."""
+    """The settings of one launch template."""
 
     instance_type: str
     image: Image
@@ -65,6 +68,8 @@ class MachinePlan(Record):
 
 
 class PoolPlan(MachinePlan):
+    """One pool: its machines, sizes, choices and price."""
+
     nodes: int
     """Once this plan is applied."""
     min_nodes: int
@@ -89,19 +94,24 @@ class PoolPlan(MachinePlan):
 
 
 class GatewayPlan(MachinePlan):
+    """The jump host and its price."""
+
     hourly_usd: float | None
 
 
 class QuotaNeed(Record):
+    """How much of one quota the plan needs, beyond what is in use."""
+
     code: str
     name: str
     needed: float
-    """Beyond what is in use."""
     limit: float | None
     used: float | None
 
 
 class Plan(Record):
+    """Everything that the next `pulumi up` will create or keep."""
+
     version: int = 1
     project: str
     stack: str

@@ -18,6 +18,8 @@ from infra.model.subnets import access_of
 
 @dataclass(frozen=True)
 class PoolPlanner:
+    """Plans one pool. `override` is the choice that `up` is trying, if there is one."""
+
     name: str
     config: StackConfig
     facts: Facts

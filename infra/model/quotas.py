@@ -1,4 +1,4 @@
-"""What a plan needs of the account's quotas."""
+"""Checks a plan against the account's service quotas."""
 
 import re
 from collections import Counter
@@ -12,6 +12,8 @@ from infra.model.plan import QuotaNeed
 
 
 class QuotaName(NamedTuple):
+    """A service quota's identifiers, and the unit that it counts."""
+
     service: str
     code: str
     name: str
@@ -48,7 +50,7 @@ def vcpu_quota(instance_type: str, market: str) -> QuotaName | None:
 
 @dataclass
 class QuotaTally:
-    """Adds up needs, since pools of one family draw on the same quota."""
+    """A running total of what a plan needs, since pools of one family share a quota."""
 
     facts: Facts
     taken: Counter[QuotaName] = field(default_factory=Counter)

@@ -1,7 +1,9 @@
-"""The base of the plain data of plans and outputs. Readers ignore fields that they do not know."""
+"""The base class of the plain data in plans and outputs."""
 
 from pydantic import BaseModel, ConfigDict
 
 
 class Record(BaseModel):
+    """An immutable model whose readers ignore fields that they do not know."""
+
     model_config = ConfigDict(frozen=True, extra="ignore", defer_build=True)

@@ -1,4 +1,4 @@
-"""What user-written models share: forgiving spellings, and errors that say how to fix them."""
+"""The base of user-written models: forgiving spellings, and errors that say how to fix them."""
 
 import re
 from collections.abc import Iterable, Mapping

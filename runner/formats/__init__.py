@@ -1,1 +1,1 @@
-"""Other tools' files."""
+"""Readers for other tools' files: hostfiles, AutoDist specs, and cluster configs to import."""

@@ -1,4 +1,4 @@
-"""The AWS autoscaler configs of ClearML, and of Trains before it."""
+"""Imports the AWS autoscaler configs of ClearML, and of Trains before it."""
 
 from infra.model import values as v
 from infra.model.errors import suggest

@@ -1,4 +1,4 @@
-"""Telling what may be a credential, so that it is left behind. When in doubt, it is one."""
+"""Spots what may be a credential, so that an import leaves it out. When in doubt, it is one."""
 
 import re
 from collections.abc import Iterator
@@ -38,6 +38,8 @@ _SHORTEST_RECOGNISED = 6
 
 
 class Credentials:
+    """Finds credentials in text, by their shape or as values of the same file's secret keys."""
+
     def __init__(self, root: Field) -> None:
         self._values = {text for text in _stated(root, False) if len(text) >= _SHORTEST_RECOGNISED}
 

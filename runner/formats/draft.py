@@ -1,4 +1,4 @@
-"""A stack's config while an importer fills it in, and the rules that all importers share."""
+"""The config that an importer builds, and the rules that all importers share."""
 
 import re
 import shlex
@@ -26,6 +26,8 @@ _MOST_GROUPS = 3
 
 
 class Draft:
+    """A stack's config while an importer fills it in."""
+
     def __init__(self, reading: Reading) -> None:
         self.reading = reading
         self.credentials = Credentials(reading.root)

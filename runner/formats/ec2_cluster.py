@@ -1,4 +1,4 @@
-"""ec2-cluster's configs. Its keys were renamed twice, and one file may mix the generations."""
+"""Imports ec2-cluster's configs, whose keys were renamed twice. A file may mix the generations."""
 
 from infra.model import values as v
 from runner.formats.draft import NO_KEY_PAIR, STAND_IN_TYPE, Draft

@@ -1,4 +1,4 @@
-"""Reading another tool's YAML field by field, so that none goes unaccounted for."""
+"""Reads another tool's YAML field by field, so that none goes unaccounted for."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -29,7 +29,7 @@ def printable(text: str) -> str:
 
 
 class Reading:
-    """One pass over a document: what has been dealt with, and what there is to say of it."""
+    """One pass over a document, which records the fields that were read and the notes on them."""
 
     def __init__(self, document: Document) -> None:
         self.document = document

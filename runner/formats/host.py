@@ -1,4 +1,4 @@
-"""A machine that the user names, and the names that are safe to use."""
+"""Hosts that the user names, and the checks on their addresses, users and ports."""
 
 import ipaddress
 import re
@@ -14,6 +14,8 @@ _RANGE = re.compile(r"\[([^\[\]:]*)\]")
 
 @dataclass(frozen=True)
 class Host:
+    """One machine from a hostfile, a resource spec or `--hosts`."""
+
     address: str
     """An IP address, a DNS name, or a name in the user's SSH config."""
     slots: int | None = None

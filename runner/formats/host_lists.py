@@ -1,4 +1,4 @@
-"""What `--hosts` takes: a resource spec, a hostfile, or a list written in place."""
+"""Reads the value of `--hosts`: a resource spec, a hostfile, or a list written in place."""
 
 import os
 import re

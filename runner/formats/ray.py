@@ -1,4 +1,4 @@
-"""Ray's cluster launcher files, in the old form and the new."""
+"""Imports Ray's cluster launcher files, in the old form and the new."""
 
 from dataclasses import dataclass
 
@@ -31,7 +31,7 @@ _OLD_FORM_KEYS = ("head_node", "worker_nodes", "min_workers", "initial_workers")
 
 @dataclass
 class NodeType:
-    """Counts are machines, so the head's include the head."""
+    """One of Ray's node types. Its counts are machines, so the head's include the head."""
 
     name: str
     arguments: Field

@@ -1,4 +1,4 @@
-"""What a Ray file puts on its nodes: commands, files and a container. Nothing here runs them."""
+"""Imports a Ray file's setup commands, file mounts and container. Nothing here runs them."""
 
 import re
 import shlex

@@ -1,1 +1,1 @@
-"""One ComponentResource per concern. `cluster.AwsCluster` puts them together."""
+"""The Pulumi components of an AWS cluster, which `cluster.AwsCluster` puts together."""

@@ -1,4 +1,4 @@
-"""What every component is built from."""
+"""The base class of the components, and the context that each is given."""
 
 import json
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ def stack_tags(config: StackConfig, project: str, stack: str, creation_id: str) 
 
 @dataclass(frozen=True)
 class StackContext:
-    """`plan` comes from `infra.aws.prepare`."""
+    """The account, config and plan (from `infra.aws.prepare`) that components are built from."""
 
     account: Account
     config: StackConfig

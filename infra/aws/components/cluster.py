@@ -1,4 +1,4 @@
-"""A whole cluster, for Muster's own program or anyone else's:
+"""A whole AWS cluster as one component, for Muster's own program or anyone else's:
 
     cluster = AwsCluster("train", StackConfig.parse({...}, "my config"))
     infra.program.export(cluster.output, cluster.private_key)
@@ -42,13 +42,15 @@ from infra.model.plan import Plan
 
 @dataclass(frozen=True)
 class _Outputs:
-    """Not a tuple, which Pulumi would resolve as a whole, making the output secret too."""
+    """A cluster's two outputs. Pulumi would resolve a tuple as a whole, making both secret."""
 
     output: pulumi.Output[ClusterOutput]
     private_key: pulumi.Output[str]
 
 
 class AwsCluster(Component):
+    """The root component, which plans a cluster and creates all the others."""
+
     output: pulumi.Output[ClusterOutput]
     private_key: pulumi.Output[str]
 

@@ -1,4 +1,4 @@
-"""The deadline, which AWS keeps with no laptop or controller alive."""
+"""The schedules by which AWS removes a stack's machines, with no laptop or controller alive."""
 
 import json
 
@@ -11,7 +11,7 @@ from infra.model.pinned import format_deadline
 
 
 class Deadline(Component):
-    """The group and the role exist without a `ttl` too, since `allow` uses them."""
+    """The schedule group and its role. They exist without a `ttl` too, since `allow` uses them."""
 
     def __init__(self, name: str, context: StackContext, opts: pulumi.ResourceOptions) -> None:
         super().__init__("muster:aws:Deadline", name, opts)

@@ -12,6 +12,8 @@ _IN, _OUT = aws.vpc.SecurityGroupIngressRule, aws.vpc.SecurityGroupEgressRule
 
 
 class Firewall(Component):
+    """The security groups of the nodes, the gateway and guests, with their rules."""
+
     def __init__(
         self,
         name: str,

@@ -24,7 +24,7 @@ LATEST = "$Latest"
 
 @dataclass(frozen=True)
 class SharedResources:
-    """What must be complete before a machine boots, and outlast it in a destroy."""
+    """The components that must be complete before a machine boots, and outlast it in a destroy."""
 
     network: Network
     firewall: Firewall
@@ -39,7 +39,7 @@ class SharedResources:
 
 
 class MachineComponent(Component):
-    """Machines of one kind: a pool's nodes, or the gateway where `pool` is None."""
+    """The base of a pool's nodes, and of the gateway, for which `pool` is None."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The VPC, its subnets and their ways out. An existing VPC is only referred to."""
+"""The VPC, its subnets and their routes to the internet."""
 
 import pulumi
 import pulumi_aws as aws
@@ -12,6 +12,8 @@ EVERYWHERE = "0.0.0.0/0"
 
 
 class Network(Component):
+    """A new VPC with its subnets and NAT, or only a reference to an existing VPC."""
+
     def __init__(
         self, name: str, context: StackContext, deadline: Deadline, opts: pulumi.ResourceOptions
     ) -> None:

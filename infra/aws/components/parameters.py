@@ -1,4 +1,4 @@
-"""What a cluster keeps in SSM, so that it holds still between runs and checkouts."""
+"""A cluster's SSM parameters, which later runs and its own machines read."""
 
 import pulumi
 import pulumi_aws as aws
@@ -37,7 +37,7 @@ class Identity(Component):
 
 
 class PinnedParameters(Component):
-    """The plan's pinned images, winning choices and first caller, for the next plan to read."""
+    """The plan's pinned images, applied choices and first caller, for the next plan to read."""
 
     def __init__(self, name: str, context: StackContext, opts: pulumi.ResourceOptions) -> None:
         super().__init__("muster:aws:Memory", name, opts)
@@ -52,6 +52,8 @@ class PinnedParameters(Component):
 
 
 class SshKey(Component):
+    """The stack's SSH key, made once and kept in SSM, and its EC2 key pair."""
+
     def __init__(self, name: str, context: StackContext, opts: pulumi.ResourceOptions) -> None:
         super().__init__("muster:aws:SshKey", name, opts)
         with explained():
@@ -80,6 +82,8 @@ class SshKey(Component):
 
 
 class IdleSettings(Component):
+    """Each pool's settings for `idle.py`. Changing a parameter replaces no machine."""
+
     def __init__(self, name: str, context: StackContext, opts: pulumi.ResourceOptions) -> None:
         super().__init__("muster:aws:IdleSettings", name, opts)
         for pool in (pool for pool, planned in context.plan.pools.items() if planned.groups):

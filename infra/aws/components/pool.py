@@ -1,4 +1,4 @@
-"""A pool's nodes: an Auto Scaling group per market, or one instant fleet."""
+"""The component for one pool of nodes."""
 
 from typing import Any
 
@@ -25,6 +25,8 @@ _FLEET_REQUEST = [
 
 
 class NodePool(MachineComponent):
+    """A pool's nodes: an Auto Scaling group per market, or one instant fleet."""
+
     def __init__(
         self,
         name: str,

@@ -1,4 +1,4 @@
-"""What machines may do in AWS. An existing instance profile is only referred to."""
+"""The IAM roles of a cluster's machines."""
 
 import pulumi
 import pulumi_aws as aws
@@ -8,6 +8,8 @@ from infra.aws.components.base import Component, StackContext
 
 
 class NodeRole(Component):
+    """The roles and instance profiles of nodes and gateway. An existing one is only referred to."""
+
     def __init__(self, name: str, context: StackContext, opts: pulumi.ResourceOptions) -> None:
         super().__init__("muster:aws:NodeRole", name, opts)
         self._context = context
