@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, field_validator
 
-from infra.model.schema import AnyCase, Count, Duration, InputModel, OneOrMany, Text
+from infra.model.schema import AnyCase, Count, Duration, InputModel, OneOrMany, Text, TextOrEmpty
 
 LauncherName = Literal["torchrun", "mpi", "deepspeed", "ray", "env", "shell"]
 
@@ -91,9 +91,7 @@ class JobSettings(InputModel):
     files: dict[Text, Text] = Field(default_factory=dict)
     setup: Script | None = None
     activate: Script | None = None
-    env: dict[VariableName, Annotated[Text, BeforeValidator(lambda v: "" if v is None else v)]] = (
-        Field(default_factory=dict)
-    )
+    env: dict[VariableName, TextOrEmpty] = Field(default_factory=dict)
     secrets: Annotated[list[VariableName], OneOrMany] = Field(default_factory=list)
     container: Annotated[Container, _short_for("image")] | None = None
     restarts: Annotated[Count, Field(ge=0, le=1000)] = 0

@@ -38,10 +38,15 @@ def _no_nul(value: str) -> str:
     return value
 
 
-def _whole(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("should be a whole number")
-    return value
+def not_a_flag(wanted: str) -> BeforeValidator:
+    """Python would take `true` for 1."""
+
+    def check(value: object) -> object:
+        if isinstance(value, bool):
+            raise ValueError(f"should be {wanted}")
+        return value
+
+    return BeforeValidator(check)
 
 
 def _lowered(value: object) -> object:
@@ -60,7 +65,8 @@ Duration = Annotated[
 ]
 """Seconds in Python, and `90s` or `8h` in files."""
 Text = Annotated[str, BeforeValidator(_as_text), AfterValidator(_no_nul)]
-Count = Annotated[int, BeforeValidator(_whole)]
+TextOrEmpty = Annotated[Text, BeforeValidator(lambda value: "" if value is None else value)]
+Count = Annotated[int, not_a_flag("a whole number")]
 AnyCase = BeforeValidator(_lowered)
 OneOrMany = BeforeValidator(_listed)
 

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from infra.model.schema import AnyCase, Text
+from infra.model.schema import AnyCase, Text, TextOrEmpty, not_a_flag
 
 IMAGE_NAMES = ("dlami-pytorch", "dlami-base", "dlami-neuron", "ubuntu", "al2023")
 MAX_TAGS = 40
@@ -63,12 +63,6 @@ def _switch(value: object) -> object:
     spellings = {"yes": "true", "on": "true", "no": "false", "off": "false"}
     word = str(value).strip().lower()
     return spellings.get(word, word) if word in ("auto", "true", "false", *spellings) else value
-
-
-def _not_a_flag(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
 
 
 def _image(value: str) -> str:
@@ -141,8 +135,8 @@ SecurityGroupId = Annotated[Text, _aws_id("sg")]
 ReservationId = Annotated[Text, _aws_id("cr")]
 Cidr = Annotated[Text, AfterValidator(_cidr)]
 VpcRange = Annotated[Cidr, AfterValidator(_vpc_range)]
-Dollars = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_flag)]
-Percent = Annotated[float, Field(gt=0, le=100), BeforeValidator(_not_a_flag)]
+Dollars = Annotated[float, Field(gt=0, allow_inf_nan=False), not_a_flag("a number")]
+Percent = Annotated[float, Field(gt=0, le=100), not_a_flag("a number")]
 ImageName = Annotated[Text, AfterValidator(_image)]
 UserName = Annotated[Text, shaped(r"[A-Za-z_][\w.-]{0,31}", "a user name, like ubuntu")]
 PublicKey = Annotated[Text, AfterValidator(_public_key)]
@@ -181,8 +175,4 @@ MountSource = Annotated[
     ),
 ]
 TagKey = Annotated[Text, AfterValidator(_tag_text(128)), AfterValidator(_tag_key)]
-TagValue = Annotated[
-    Text,
-    AfterValidator(_tag_text(256)),
-    BeforeValidator(lambda value: "" if value is None else value),
-]
+TagValue = Annotated[TextOrEmpty, AfterValidator(_tag_text(256))]
