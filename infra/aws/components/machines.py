@@ -65,14 +65,15 @@ class MachineComponent(Component):
             context.config, context.plan, self._pool, machine.ssh_user, key.public_key
         )
         tagged = ["instance", "volume", "network-interface"] + ["spot-instances-request"] * is_spot
-        disk: aws.ec2.LaunchTemplateBlockDeviceMappingEbsArgsDict = {
-            "volume_size": machine.disk.gb,
-            "volume_type": machine.disk.type,
-            "iops": machine.disk.iops,
-            "throughput": machine.disk.throughput,
-            "encrypted": "true",
-            "delete_on_termination": "true",
-        }
+        disk = aws.ec2.LaunchTemplateBlockDeviceMappingEbsArgs(
+            volume_size=machine.disk.gb,
+            volume_type=machine.disk.type,
+            iops=machine.disk.iops,
+            throughput=machine.disk.throughput,
+            encrypted="true",
+            delete_on_termination="true",
+        )
+        root: Any = {"device_name": machine.image.root_device, "ebs": disk}
         return aws.ec2.LaunchTemplate(
             name,
             name=in_aws,
@@ -89,7 +90,7 @@ class MachineComponent(Component):
                 "http_tokens": "required",
                 "http_put_response_hop_limit": 2,
             },
-            block_device_mappings=[{"device_name": machine.image.root_device, "ebs": disk}],
+            block_device_mappings=[root],
             network_interfaces=self._interfaces(),
             tag_specifications=[{"resource_type": kind, "tags": self._tags} for kind in tagged],
             tags=self._tags,

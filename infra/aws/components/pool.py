@@ -120,16 +120,13 @@ class NodePool(MachineComponent):
         if market == "spot":
             strategy = {"allocation_strategy": "price-capacity-optimized"}
             options = {"spot_options": all_or_none | strategy}
-        launch: aws.ec2.FleetLaunchTemplateConfigArgsDict = {
-            "launch_template_specification": {"launch_template_id": template.id, "version": LATEST},
-            "overrides": [
-                {
-                    "instance_type": plan.instance_type,
-                    "subnet_id": self._subnet_ids()[0],
-                    "max_price": self._max_price() if market == "spot" else None,
-                }
-            ],
-        }
+        override = aws.ec2.FleetLaunchTemplateConfigOverrideArgs(
+            instance_type=plan.instance_type,
+            subnet_id=self._subnet_ids()[0],
+            max_price=self._max_price() if market == "spot" else None,
+        )
+        latest = {"launch_template_id": template.id, "version": LATEST}
+        launch: Any = {"launch_template_specification": latest, "overrides": [override]}
         fleet = aws.ec2.Fleet(
             f"{name}.request-{plan.pinned.fleet_request}",
             type="instant",
