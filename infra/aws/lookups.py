@@ -38,7 +38,7 @@ def look_up(account: Account, config: StackConfig, names: Names | None) -> Facts
     with ThreadPoolExecutor(8) as threads:
         caller = threads.submit(caller_address) if wants_caller(config) else None
         live = threads.submit(state.read_live, account, names) if names else None
-        pinned = threads.submit(state.read_held, account, names) if names else None
+        pinned = threads.submit(state.read_pinned, account, names) if names else None
         facts = _catalogue(account, config, account_id)
         facts = facts.model_copy(update={"pinned": pinned.result() if pinned else Pinned()})
         named = threads.submit(_named_things, account, config, facts)

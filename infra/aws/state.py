@@ -73,7 +73,7 @@ def read_deadline(account: Account, parameter: str) -> datetime | None:
         raise Altered(parameter) from None
 
 
-def read_held(account: Account, names: Names) -> pinned.Pinned:
+def read_pinned(account: Account, names: Names) -> pinned.Pinned:
     request = {"Path": names.pinned_path, "Recursive": True}
     stack, pools, name = pinned.PinnedStack(), {}, names.pinned_path
     try:

@@ -10,7 +10,7 @@ from infra.model.errors import suggest
 from infra.model.files import Document
 from infra.model.schema import squeezed
 from runner.domain.hardware import SSHConfig
-from runner.formats.fields import Field, Reading, named
+from runner.formats.fields import DocumentReader, Field, named
 from runner.formats.host import Host, checked_address, checked_port, checked_user
 
 T = TypeVar("T")
@@ -23,8 +23,8 @@ _VARIABLE = re.compile(r"(\$[A-Za-z_]\w*|\$\{[A-Za-z_]\w*(?::?[-+][\w/.:$-]*)?\}
 
 def parse_resource_spec(document: Document, note: Callable[[str], None]) -> list[Host]:
     """The chief first, then in the file's order, each host once."""
-    reading = Reading(document)
-    nodes, ssh = reading.root["nodes"], reading.root["ssh"]
+    reader = DocumentReader(document)
+    nodes, ssh = reader.root["nodes"], reader.root["ssh"]
     if not nodes.items():
         raise nodes.error("lists no node", "Add one, as in `- address: 10.0.0.1`.")
     hosts: dict[tuple[str, int], Host] = {}
@@ -42,8 +42,8 @@ def parse_resource_spec(document: Document, note: Callable[[str], None]) -> list
     for overruled in list(chiefs.values())[:-1]:
         overruled.note("of several chiefs the last one counts, as in AutoDist")
     chief = hosts.pop(list(chiefs or hosts)[-1])
-    reading.settled.update(field.steps for field in _empty_fields(reading.root))
-    for text in reading.notes("not used"):
+    reader.settled.update(field.steps for field in _empty_fields(reader.root))
+    for text in reader.notes("not used"):
         note(f"{document.name}: {text}")
     return [_with_slots(host) for host in (chief, *hosts.values())]
 
@@ -110,7 +110,7 @@ def _login_of(node: Field, ssh: Field) -> Host:
         return _login(ssh, UNNAMED_GROUP)  # early files had one block, for every node
     if not wanted:
         if groups:
-            node.reading.note(
+            node.reader.note(
                 "names no SSH group, so only your SSH config says how to reach it",
                 f"{node.name} (line {node.line})",
             )

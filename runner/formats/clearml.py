@@ -31,7 +31,7 @@ def recognises(root: Field) -> bool:
 
 
 def convert(draft: Draft) -> None:
-    root = draft.reading.root
+    root = draft.reader.root
     params, configurations = root["hyper_params"], root["configurations"]
     for field in (params["cloud_provider"], params["gcp_project_id"]):
         if field.word().lower() not in ("", "aws"):

@@ -10,7 +10,7 @@ from infra.model.config import Disk
 from infra.model.errors import BadInput
 from infra.model.schema import AnyCase
 from runner.formats.credentials import Credentials, is_secret_name
-from runner.formats.fields import Field, Reading
+from runner.formats.fields import DocumentReader, Field
 
 PoolKeys = dict[str, Any]
 
@@ -28,9 +28,9 @@ _MOST_GROUPS = 3
 class Draft:
     """A stack's config while an importer fills it in."""
 
-    def __init__(self, reading: Reading) -> None:
-        self.reading = reading
-        self.credentials = Credentials(reading.root)
+    def __init__(self, reader: DocumentReader) -> None:
+        self.reader = reader
+        self.credentials = Credentials(reader.root)
         self.name = ""
         self.region: str | None = None
         self.pools: dict[str, PoolKeys] = {}
@@ -51,7 +51,7 @@ class Draft:
         stem = re.sub(r"[^\w-]+", "-", wanted, flags=re.ASCII).strip("-")
         name = _unique((stem if stem[:1].isalpha() else f"{kind}-{stem}")[:32], taken)
         if name != wanted:
-            self.reading.note(
+            self.reader.note(
                 "renamed, since a name is a letter and then up to 31 letters, digits, _ and -",
                 f"{source.name} (now {name})",
             )

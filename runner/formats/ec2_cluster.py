@@ -40,7 +40,7 @@ def recognises(root: Field) -> bool:
 
 
 def convert(draft: Draft) -> None:
-    root = draft.reading.root
+    root = draft.reader.root
     given = {meaning: _one_of(root, keys) for meaning, keys in _SPELLINGS.items()}
     if not (count := given["count"].count(1)):
         raise given["count"].error("is 0", "It counts the master too, so make it 1 or more.")

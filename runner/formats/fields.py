@@ -28,7 +28,7 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else "?" for char in text)
 
 
-class Reading:
+class DocumentReader:
     """One pass over a document, which records the fields that were read and the notes on them."""
 
     def __init__(self, document: Document) -> None:
@@ -68,8 +68,8 @@ class Reading:
 class Field:
     """A value and its place in the file. It is false when it is absent or empty."""
 
-    def __init__(self, reading: Reading, steps: Steps, value: Any) -> None:
-        self.reading = reading
+    def __init__(self, reader: DocumentReader, steps: Steps, value: Any) -> None:
+        self.reader = reader
         self.steps = steps
         self.value = value.strip() if isinstance(value, str) else value
 
@@ -82,11 +82,11 @@ class Field:
 
     @property
     def present(self) -> bool:
-        return self.steps in self.reading.document.lines
+        return self.steps in self.reader.document.lines
 
     @property
     def line(self) -> int:
-        return self.reading.document.line_of(self.steps)
+        return self.reader.document.line_of(self.steps)
 
     @property
     def name(self) -> str:
@@ -108,15 +108,15 @@ class Field:
         """The items of a list. One value alone is a list of one."""
         if not isinstance(self.value, list):
             return [self] if self else []
-        self.reading.entered.add(self.steps)
+        self.reader.entered.add(self.steps)
         return [item for item in self.children() if item]
 
     def children(self) -> list["Field"]:
         """Looks inside without counting that as reading it."""
         if isinstance(self.value, list):
-            return [Field(self.reading, (*self.steps, n), x) for n, x in enumerate(self.value)]
+            return [Field(self.reader, (*self.steps, n), x) for n, x in enumerate(self.value)]
         pairs = self.value.items() if isinstance(self.value, dict) else ()
-        return [Field(self.reading, (*self.steps, key), value) for key, value in pairs]
+        return [Field(self.reader, (*self.steps, key), value) for key, value in pairs]
 
     def text(self) -> str:
         """Any text, such as a command. Empty if absent."""
@@ -126,7 +126,7 @@ class Field:
             raise self.unrendered()  # `{ AMI ID }` is a mapping to YAML
         if not isinstance(self.value, str):
             raise self.error("should be one value", "Put it in quotes if it holds `: ` or `[`.")
-        self.reading.settled.add(self.steps)
+        self.reader.settled.add(self.steps)
         return self.value
 
     def word(self) -> str:
@@ -178,8 +178,8 @@ class Field:
 
     def note(self, reason: str) -> None:
         """Accounts for the field, by its name and never its value."""
-        self.reading.settled.add(self.steps)
-        self.reading.note(reason, f"{self.name} (line {self.line})" if self.present else self.name)
+        self.reader.settled.add(self.steps)
+        self.reader.note(reason, f"{self.name} (line {self.line})" if self.present else self.name)
 
     def skip(self, reasons: Mapping[str, str]) -> None:
         """Notes why each of these entries, where it is set, is not carried over."""
@@ -198,7 +198,7 @@ class Field:
 
     @property
     def _where(self) -> str:
-        return f"{self.reading.document.name}, line {self.line}"
+        return f"{self.reader.document.name}, line {self.line}"
 
     def _is_left_to_fill_in(self) -> bool:
         if self.is_placeholder:
@@ -208,11 +208,11 @@ class Field:
     def _mapping(self) -> dict[str, Any]:
         if self and not isinstance(self.value, dict):
             raise self.error("should be a mapping of `key: value` lines", "Check its indentation.")
-        self.reading.entered.add(self.steps)
+        self.reader.entered.add(self.steps)
         return self.value if isinstance(self.value, dict) else {}
 
     def _child(self, key: str) -> "Field":
-        return Field(self.reading, (*self.steps, key), self._mapping().get(key))
+        return Field(self.reader, (*self.steps, key), self._mapping().get(key))
 
 
 def named(entries: list[Field], name: str) -> Field | None:

@@ -7,7 +7,7 @@ from infra.model.errors import suggest
 from infra.model.files import Document
 from runner.formats import ray_setup
 from runner.formats.draft import CREDENTIAL, NO_KEY_PAIR, Draft, idle_timeout
-from runner.formats.fields import Field, Reading, named
+from runner.formats.fields import DocumentReader, Field, named
 from runner.formats.run_instances import apply_arguments
 
 _DEFAULT_HEAD = "ray.head.default"
@@ -49,7 +49,7 @@ def recognises(root: Field) -> bool:
 
 
 def convert(draft: Draft) -> None:
-    root = draft.reading.root
+    root = draft.reader.root
     _provider(draft, root["provider"])
     draft.name = root["cluster_name"].text()
     auth = root["auth"]
@@ -104,7 +104,7 @@ def _provider(draft: Draft, provider: Field) -> None:
 def _node_types(root: Field) -> list[NodeType]:
     """The head first."""
     cap, types = root["max_workers"].count(2), root["available_node_types"]
-    defaults = Reading(Document("Ray's defaults", _DEFAULT_TYPES, {})).root
+    defaults = DocumentReader(Document("Ray's defaults", _DEFAULT_TYPES, {})).root
     if not types and (root["head_node"] or root["worker_nodes"]):
         return _old_form(root, defaults, cap)
     root.skip(dict.fromkeys(_OLD_FORM_KEYS, "of the old form, which Ray does not read here"))
@@ -172,14 +172,14 @@ def _add_pool(draft: Draft, kind: NodeType) -> str:
         draft.config["head"] = name
     if kind.most > kind.is_head:
         own = kind.settings["idle_timeout_minutes"]
-        pool["idle_timeout"] = idle_timeout(own or draft.reading.root["idle_timeout_minutes"], 5)
+        pool["idle_timeout"] = idle_timeout(own or draft.reader.root["idle_timeout_minutes"], 5)
     if not pool.get("image"):
         pool["image"] = (
             "dlami-neuron" if pool["instance_type"][:3] in ("trn", "inf") else "dlami-pytorch"
         )
-        draft.reading.note("Ray's Deep Learning AMI becomes a current one", f"pools.{name}.image")
+        draft.reader.note("Ray's Deep Learning AMI becomes a current one", f"pools.{name}.image")
     if "gb" not in pool.get("disk", {}):
-        draft.reading.note(
+        draft.reader.note(
             "Ray leaves the size to the image, where Muster gives at least 200 GB",
             f"pools.{name}.disk",
         )

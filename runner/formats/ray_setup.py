@@ -27,7 +27,7 @@ _NOT_PLAIN = re.compile(
 
 def convert(draft: Draft, pools: Mapping[str, Field], user: str) -> None:
     """`pools` has each pool's entry in `available_node_types`."""
-    root, head = draft.reading.root, draft.config["head"]
+    root, head = draft.reader.root, draft.config["head"]
     _container(draft, pools)
     own = {}
     for name, settings in pools.items():
@@ -44,7 +44,7 @@ def convert(draft: Draft, pools: Mapping[str, Field], user: str) -> None:
         shared = [_INSTALL_RAY]
     draft.job["setup"] = _script(shared, own)
     if draft.job["setup"]:
-        draft.reading.note(
+        draft.reader.note(
             "run before a node's first job rather than at boot, and jobs read no ~/.bashrc: put "
             "`conda activate` and exports in `job_defaults.activate`",
             "Setup commands",
@@ -95,7 +95,7 @@ def _in_own_shell(command: str) -> str:
 
 def _container(draft: Draft, pools: Mapping[str, Field]) -> None:
     """A job has one container for all of its nodes, so the workers' wins."""
-    docker, head = draft.reading.root["docker"], draft.config["head"]
+    docker, head = draft.reader.root["docker"], draft.config["head"]
     workers = [settings["docker"] for name, settings in pools.items() if name != head]
     images = [
         own["worker_image"] or own["image"] or docker["worker_image"] or docker["image"]

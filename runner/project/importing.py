@@ -9,7 +9,7 @@ from infra.model.errors import BadInput
 from infra.model.files import Document, parse_yaml, read_text
 from runner.formats import clearml, ec2_cluster, ray
 from runner.formats.draft import Draft
-from runner.formats.fields import Field, Reading
+from runner.formats.fields import DocumentReader, Field
 from runner.formats.hostfile import parse_hostfile
 from runner.project.stack_file import Imported
 from runner.pulumi_cli.project import check_name
@@ -26,7 +26,7 @@ _TEMPLATE = re.compile(r"\{\{-?\s*(?!json |range |end\b|index |if )[A-Za-z_][^{}
 def import_file(path: str | os.PathLike[str], *, stack: str | None = None) -> Imported:
     """Recognises the format by its content. Nothing is written until `Imported.write`."""
     file = Path(path)
-    reading = Reading(_document(file))
+    reading = DocumentReader(_document(file))
     for tool, recognises, convert in _TOOLS:
         if recognises(reading.root):
             _refuse_templates(reading.root)

@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager
 
 from infra.aws.account import Account
 from infra.aws.prepare import prepare
-from infra.aws.state import creation_id_in, live_instances, read_held, tags_of
+from infra.aws.state import creation_id_in, live_instances, read_pinned, tags_of
 from infra.model import costs
 from infra.model.errors import BadInput, ClusterError, MusterError, PoolRefused
 from infra.model.names import Names
@@ -200,7 +200,7 @@ class _CapacitySearch:
             self._project, self._aws.stack, self._progress, "up", env=steering_env(steering)
         )
         backend = await self._aws.open(self._project)
-        held = await call_aws(read_held, self._aws.account, Names(backend.identity))
+        held = await call_aws(read_pinned, self._aws.account, Names(backend.identity))
         self._current = {name: pool.choice for name, pool in held.pools.items()}
         return backend
 

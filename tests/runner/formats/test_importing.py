@@ -10,7 +10,7 @@ from infra.model.config import from_pulumi
 from infra.model.files import parse_yaml, read_yaml
 from runner import BadInput, import_file
 from runner.formats.credentials import Credentials
-from runner.formats.fields import Reading
+from runner.formats.fields import DocumentReader
 from tests.runner.formats.files import OWN, SAMPLES, noted, samples
 
 FILES = [pytest.param(path, id=path.name) for path in sorted(OWN.glob("*.yaml"))]
@@ -165,7 +165,7 @@ def test_a_command_with_a_credential_is_left_behind(importing, command):
     ],
 )
 def test_an_ordinary_command_is_not_taken_for_one(command):
-    assert not Credentials(Reading(parse_yaml("", "test")).root).are_in(command)
+    assert not Credentials(DocumentReader(parse_yaml("", "test")).root).are_in(command)
 
 
 def test_clearmls_credentials_go_nowhere(importing):
