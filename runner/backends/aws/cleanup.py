@@ -11,7 +11,7 @@ from infra.aws.account import Account, error_code, is_missing
 from infra.aws.state import ALIVE, creation_id_in
 from infra.model.names import identity_path
 from infra.model.outputs import TAG_CLUSTER, TAG_POOL
-from runner.backends.aws import autoscaling, cleanup, inventory
+from runner.backends.aws import autoscaling, inventory
 from runner.backends.aws.calls import call_aws, call_aws_shielded
 from runner.backends.provision import Cleanup
 from runner.domain.backend import Backend
@@ -23,15 +23,7 @@ from runner.text import join_names
 
 MACHINES = ("auto-scaling-group", "fleet", "instance")
 _TERMINATED_PER_CALL = 500
-_PASSING = (
-    "Dependency",
-    "InUse",
-    "InProgress",
-    "Conflict",
-    "Contention",
-    "StackState",
-    "AuthFailure",
-)
+_PASSING = ("Dependency", "InUse", "InProgress", "Conflict", "Contention", "State", "AuthFailure")
 
 Delete = Callable[[Account, str], None]
 
@@ -160,7 +152,7 @@ def is_empty(account: Account, creation_id: str, pool: str) -> bool:
 
 def _states(account: Account, creation_id: str, pool: str) -> dict[str, str]:
     found = inventory.tagged(account, "instance", {TAG_CLUSTER: creation_id, TAG_POOL: pool})
-    return {key: each["StackState"]["Name"] for key, each in found.items()}
+    return {key: each["State"]["Name"] for key, each in found.items()}
 
 
 _GONE_WITHIN = 2400.0
@@ -192,7 +184,7 @@ class AwsCleanup(Cleanup):
     async def unrecorded(self, state: StackState) -> list[Resource]:
         if self._creation_id is None:
             return []
-        kinds = [kind for kind in cleanup.KINDS if kind not in _NEVER_RECORDED]
+        kinds = [kind for kind in KINDS if kind not in _NEVER_RECORDED]
         found = await call_aws(inventory.find, self._account, self._creation_id, kinds)
         # An id alone says too little: a role and its instance profile, for one, share theirs.
         recorded = {(r["type"].rpartition(":")[2].lower(), r.get("id")) for r in state.resources}
@@ -221,13 +213,13 @@ class AwsCleanup(Cleanup):
         if self._creation_id and not self.left:
             # It is still there if `up` was killed while making it.
             identity = Resource("parameter", f"{identity_path(*self._names)}/{self._creation_id}")
-            refusals = await call_aws_shielded(cleanup.delete, self._account, [identity])
+            refusals = await call_aws_shielded(delete, self._account, [identity])
             self.left |= {resource: str(error) for resource, error in refusals.items()}
         self.swept = [each for each in dict.fromkeys(self.swept) if each not in self.left]
 
     async def _remove_cluster(self, creation_id: str) -> dict[Resource, str]:
         """The deadline stays armed for as long as a machine is left."""
-        if left := await self._remove(creation_id, cleanup.MACHINES):
+        if left := await self._remove(creation_id, MACHINES):
             rest = await call_aws(inventory.find, self._account, creation_id)
             return dict.fromkeys(rest, "kept while machines remain") | left
         return await self._remove(creation_id, None)
@@ -237,9 +229,9 @@ class AwsCleanup(Cleanup):
         with waiting(self._progress):
             while found := await call_aws(inventory.find, self._account, creation_id, kinds):
                 self._progress.waiting(f"Removing {join_names(list(map(str, found)), 3)}")
-                refusals = await call_aws_shielded(cleanup.delete, self._account, found)
+                refusals = await call_aws_shielded(delete, self._account, found)
                 blocked = blocked + 1 if len(refusals) == len(found) else 0
-                hopeless = blocked and not any(map(cleanup.may_pass, refusals.values()))
+                hopeless = blocked and not any(map(may_pass, refusals.values()))
                 late = time.monotonic() - started > _GONE_WITHIN
                 if hopeless or late or blocked > _BLOCKED_ROUNDS:
                     # A refusal may also mean that the thing has just gone.

@@ -258,7 +258,8 @@ class _CapacitySearch:
                     drain.mark_removed()
         if in_use:
             raise ClusterError(
-                f"Nodes cannot be given back, as jobs have started on them: {join_names(in_use)}.",
+                "Nodes cannot be given back, because jobs have started on them: "
+                f"{join_names(in_use)}.",
                 "Run `up` again when they have ended.",
             )
 

@@ -5,6 +5,7 @@ import json
 from unittest import mock
 
 import pytest
+from botocore.exceptions import ClientError
 
 from infra.model.errors import BadInput, ClusterError
 from runner import AsyncCluster
@@ -64,6 +65,20 @@ def test_instances_are_swept_in_batches_and_one_that_has_gone_spares_no_other(cl
     ids = [*cloud.instances, "i-0000000000000dead"]
     assert cleanup.delete(cloud.source().account, [Resource("instance", i) for i in ids]) == {}
     assert (cloud.instances, cloud.calls["TerminateInstances"]) == ({}, 3 + 102)
+
+
+def test_a_pool_is_not_empty_while_an_instance_is_listed():
+    with LargeAccount(2) as cloud:
+        where = cloud.source().account, cloud.output.creation_id, "gpu"
+        cloud.groups.clear()
+        assert not cleanup.is_empty(*where)
+        assert cleanup.empty_pool(*where) == 2
+        assert cleanup.is_empty(*where)
+
+
+@pytest.mark.parametrize(("code", "passes"), [("IncorrectState", True), ("AccessDenied", False)])
+def test_a_refusal_for_a_resources_state_may_pass(code, passes):
+    assert cleanup.may_pass(ClientError({"Error": {"Code": code}}, "DeleteVolume")) == passes
 
 
 def test_a_console_is_read_once_and_a_pin_costs_one_read():
