@@ -7,18 +7,16 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 
 from infra.aws import state
-from infra.aws.account import Account
 from infra.aws.limits import describe_types
 from infra.aws.schedules import admit, postpone
 from infra.model.errors import BadInput, ClusterError
 from infra.model.outputs import TAG_CLUSTER, TAG_POOL, ClusterOutput
 from runner.backends.aws import host_keys
 from runner.backends.aws.calls import call_aws, call_aws_shielded
-from runner.backends.aws.capacity import Capacity
-from runner.backends.aws.instances import GATEWAY, InstanceListing, node_name, sample_node
+from runner.backends.aws.capacity import ScalingBackend
+from runner.backends.aws.instances import GATEWAY, InstanceListing, node_name
 from runner.backends.aws.status import report
 from runner.backends.aws.topology import switches_above
-from runner.backends.stack import StackBackend
 from runner.domain.backend import Login
 from runner.domain.errors import NodeNotReady
 from runner.domain.hardware import NodeSpec
@@ -35,17 +33,13 @@ _ENDED = ("shutting-down", "terminated", "stopping", "stopped")
 _KEYS_AT_ONCE = 24  # or thousands of waits on a throttled EC2 would take every thread
 
 
-class AwsBackend(StackBackend):
+class AwsBackend(ScalingBackend):
     boots = True
 
     def __init__(self, output: ClusterOutput, private_key: str) -> None:
         super().__init__(output, private_key)
-        assert output.aws
-        self.aws = output.aws
-        self.account = Account.signed_in(self.aws.region, self.aws.profile, self.aws.account)
         self.store = S3Store.on(self.account, output.store)
         self.vault = SsmVault(self.account.client("ssm"), output.creation_id)
-        self.capacity = Capacity(self, self.account)
         self.region = self.aws.region
         self.has_controller_host = self.aws.access == "gateway" or bool(self.head)
         self._switches: dict[str, tuple[str, ...]] = {}
@@ -55,9 +49,6 @@ class AwsBackend(StackBackend):
         self._listing = InstanceListing(output, [])
         self._asked = self._answered = float("-inf")
         self._describing = asyncio.Lock()
-
-    def sample(self, pool: str) -> Node:
-        return sample_node(self.output, pool)
 
     async def listing(self, no_older_than: float = 0) -> InstanceListing:
         """With those that ended in the last hour. Callers that arrive together share one.
@@ -76,7 +67,7 @@ class AwsBackend(StackBackend):
         live = [
             node
             for node in (await self.listing()).nodes.values()
-            if node.state != "leaving" and node.instance_id not in self.capacity.ended
+            if node.state != "leaving" and node.instance_id not in self._ended
         ]
         # Only machines with EFA have a topology, and two have no order to choose.
         placed = [node for node in live if node.efa_interfaces and node.state == "running"]
@@ -84,25 +75,6 @@ class AwsBackend(StackBackend):
             ec2 = self.account.client("ec2")
             self._switches |= await asyncio.to_thread(switches_above, ec2, new)
         return [replace(n, switches=self._switches.get(n.instance_id or "", ())) for n in live]
-
-    async def cancel_pending(self, pool: str, size: int) -> None:
-        await self.capacity.trim(pool, size)
-
-    async def sizes(self) -> dict[str, int]:
-        return await self.capacity.sizes()
-
-    async def acquire(
-        self,
-        pool: str,
-        count: int,
-        progress: Progress,
-        without: Collection[str] = (),
-        wait: float | None = None,
-    ) -> list[Node]:
-        return await self.capacity.acquire(pool, count, progress, without, wait)
-
-    async def remove(self, nodes: Sequence[Node], *, replace: bool = False) -> list[Node]:
-        return await self.capacity.remove(nodes, replace)
 
     async def login(self, node: Node) -> Login:
         listing = await self.listing(no_older_than=3)
@@ -177,11 +149,8 @@ class AwsBackend(StackBackend):
             protect_in_group=node.group if self.output.pools[node.pool].aws_scales_in else None,
         )
 
-    async def deadline(self) -> datetime | None:
-        return await call_aws(state.read_deadline, self.account, self.aws.deadline_parameter)
-
     async def status(self, progress: Progress) -> Status:
-        return await report(self, self.capacity, self.listing(), progress)
+        return await report(self, self.listing(), progress)
 
     async def hardware(self, nodes: Sequence[Node], progress: Progress) -> list[NodeSpec]:
         names, types = sorted({node.instance_type or "" for node in nodes}), {}
@@ -193,7 +162,7 @@ class AwsBackend(StackBackend):
         return [from_node(node, types.get(node.instance_type)) for node in nodes]
 
     async def extend(self, by: timedelta) -> datetime:
-        await self.capacity.check_deadline()
+        await self.check_deadline()
         if (deadline := await self.deadline()) is None:
             raise BadInput(
                 f"There is no deadline on {self.name}.", f"Set `ttl`, and run `up {self.flags}`."
@@ -229,7 +198,7 @@ class AwsBackend(StackBackend):
             heads = (each for each in await self.nodes() if each.pool == self.head)
             node, what = next(heads, None), f"head (pool '{self.head}')"
         if node is None or node.state == "leaving":
-            await self.capacity.check_deadline()
+            await self.check_deadline()
             raise ClusterError(
                 f"The {what} of {self.name} is not running, so the controller has no machine.",
                 f"Run `up {self.flags}`.",

@@ -9,9 +9,11 @@ from datetime import UTC, datetime
 from infra.aws import state
 from infra.aws.account import Account
 from infra.model.errors import BadInput, ClusterError, MusterError
+from infra.model.outputs import ClusterOutput
 from infra.model.pinned import format_deadline
 from runner.backends.aws import autoscaling, sizing
 from runner.backends.aws.calls import call_aws, call_aws_shielded
+from runner.backends.aws.instances import sample_node
 from runner.backends.aws.scale_requests import ScaleRequest, ScaleRequests
 from runner.backends.aws.sizing import ScalingGroup
 from runner.backends.stack import StackBackend
@@ -30,16 +32,26 @@ def poll_interval(waited: float) -> float:
     return min(1 + waited / 20, 5)
 
 
-class Capacity:
-    def __init__(self, backend: StackBackend, account: Account) -> None:
-        self.account = account
-        self.ended: set[str] = set()
+class ScalingBackend(StackBackend):
+    """The part of `AwsBackend` that resizes pools, through their Auto Scaling groups."""
+
+    def __init__(self, output: ClusterOutput, private_key: str) -> None:
+        super().__init__(output, private_key)
+        assert output.aws
+        self.aws = output.aws
+        self.account = Account.signed_in(self.aws.region, self.aws.profile, self.aws.account)
+        self._pools = output.pools
+        self._ended: set[str] = set()
         """Instances that we ended, which EC2 goes on calling `running` for a while."""
-        self._backend = backend
-        self._pools = backend.output.pools
+
+    def sample(self, pool: str) -> Node:
+        return sample_node(self.output, pool)
+
+    async def live_groups(self, pool: str | None = None) -> dict[str, ScalingGroup]:
+        return await call_aws(autoscaling.describe, self.account, self.identity, pool)
 
     async def sizes(self) -> dict[str, int]:
-        live = await call_aws(autoscaling.describe, self.account, self._backend.identity)
+        live = await self.live_groups()
         return {
             name: pool.nodes
             if pool.fleet_id
@@ -47,9 +59,9 @@ class Capacity:
             for name, pool in self._pools.items()
         }
 
-    async def groups(self, pool: str) -> list[ScalingGroup]:
+    async def _groups(self, pool: str) -> list[ScalingGroup]:
         """In the order in which to fill them."""
-        live = await call_aws(autoscaling.describe, self.account, self._backend.identity, pool)
+        live = await self.live_groups(pool)
         names = [group.name for group in self._pools[pool].groups]
         if not live.keys() >= set(names):
             await self.check_deadline()
@@ -58,18 +70,21 @@ class Capacity:
             )
         return [live[name] for name in names]
 
+    async def deadline(self) -> datetime | None:
+        return await call_aws(state.read_deadline, self.account, self.aws.deadline_parameter)
+
     async def check_deadline(self) -> None:
-        deadline = await self._backend.deadline()
+        deadline = await self.deadline()
         if deadline and deadline <= datetime.now(UTC):
             raise BadInput(
-                f"The deadline of {self._backend.name} passed at {format_deadline(deadline)}, "
+                f"The deadline of {self.name} passed at {format_deadline(deadline)}, "
                 "when AWS removed its machines.",
                 self._start_again,
             )
 
     @property
     def _start_again(self) -> str:
-        flags = self._backend.flags
+        flags = self.flags
         return f"Run `down {flags}`, then `up {flags}`. Logs and outputs stay in the store."
 
     async def acquire(
@@ -80,7 +95,6 @@ class Capacity:
         without: Collection[str] = (),
         wait: float | None = None,
     ) -> list[Node]:
-        """As `Backend.acquire`. With `wait` it outlasts AWS's refusals for that many seconds."""
         await self.check_deadline()
         if self._pools[pool].fleet_id:
             await self._check_fleet(pool, count, without)
@@ -90,7 +104,7 @@ class Capacity:
             return []
         kept = [member for group in found for member in group.members]
         request = ScaleRequest(size, sizing.total(found), kept)
-        requests = ScaleRequests(self._backend.store, self._backend.identity, pool, request)
+        requests = ScaleRequests(self.store, self.identity, pool, request)
         try:
             await call_aws_shielded(requests.join)
             nodes = await self._fill(pool, count, without, requests, progress, wait)
@@ -109,15 +123,15 @@ class Capacity:
         self, pool: str, count: int, without: Collection[str]
     ) -> tuple[list[ScalingGroup], list[Node], int]:
         """The groups, the nodes that count, and the size at which there would be enough."""
-        found = await self.groups(pool)
+        found = await self._groups(pool)
         members = {member for group in found for member in group.members}
-        nodes = [node for node in await self._backend.nodes() if node.instance_id in members]
+        nodes = [node for node in await self.nodes() if node.instance_id in members]
         usable = [node for node in nodes if node.name not in without]
         size, most = count + len(nodes) - len(usable), self._pools[pool].max_nodes
         if size > most:
             raise BadInput(
                 f"Pool '{pool}' would need {size} nodes, and its max_nodes is {most}.",
-                f"Raise `max_nodes` and run `up {self._backend.flags}`, or ask for fewer.",
+                f"Raise `max_nodes` and run `up {self.flags}`, or ask for fewer.",
             )
         return found, usable, size
 
@@ -161,12 +175,12 @@ class Capacity:
     ) -> str | None:
         """Waits for what was asked for already. None once it is there, or else why it is not."""
         started, is_fleet = time.monotonic(), self._pools[pool].fleet_id
-        while (have := sum(node.pool == pool for node in await self._backend.nodes())) < size:
+        while (have := sum(node.pool == pool for node in await self.nodes())) < size:
             if is_fleet and (reason := await self.fleet_reason(pool)):
                 return reason
             # A group that spreads over zones goes on to the next one by itself.
             spreads = len(self._pools[pool].zones) > 1
-            for group in (each for each in await self.groups(pool) if each.unfilled):
+            for group in (each for each in await self._groups(pool) if each.unfilled):
                 history = await call_aws(autoscaling.activities, self.account, group.name)
                 fresh = sizing.failures(history, old)
                 if len(fresh) >= sizing.FAILURES_TOLERATED or (
@@ -196,12 +210,11 @@ class Capacity:
         }
 
     def _short(self, pool: str, have: int, count: int, reason: str) -> ClusterError:
-        flags = self._backend.flags
         fix = (
             "Ask for a higher quota in the Service Quotas console, or use fewer nodes."
             if sizing.is_quota(reason)
-            else f"`scale {flags} --wait 1h {pool}={count}` keeps asking. "
-            f"`up {flags}` tries other zones, types and markets, but moves no pool that has "
+            else f"`scale {self.flags} --wait 1h {pool}={count}` keeps asking. "
+            f"`up {self.flags}` tries other zones, types and markets, but moves no pool that has "
             "its `nodes`: scale that to 0 first."
         )
         return NoCapacity(
@@ -223,14 +236,12 @@ class Capacity:
                     pool.aws_scales_in and group.name in (each.name for each in pool.groups)
                     for pool in self._pools.values()
                 )
-                identity = self._backend.identity
                 await call_aws_shielded(
-                    autoscaling.drop_unfilled, self.account, identity, group, size, protect
+                    autoscaling.drop_unfilled, self.account, self.identity, group, size, protect
                 )
 
-    async def trim(self, pool: str, size: int) -> None:
-        """Stops asking for nodes beyond `size` that AWS has not granted. It ends none."""
-        found = await self.groups(pool)
+    async def cancel_pending(self, pool: str, size: int) -> None:
+        found = await self._groups(pool)
         await self._set(found, sizing.trimmed(found, size))
 
     async def _withdraw(self, pool: str, requests: ScaleRequests, progress: Progress) -> None:
@@ -242,7 +253,7 @@ class Capacity:
         except MusterError as error:
             progress.warn(
                 f"Pool '{pool}' could not go back to {size} nodes: {error.message} "
-                f"Check what bills with `status {self._backend.flags}`."
+                f"Check what bills with `status {self.flags}`."
             )
 
     async def shrink_to(
@@ -251,9 +262,9 @@ class Capacity:
         """Goes down to `size` by ending instances that are not in `kept` and run no job."""
         spared, ended = set(kept), 0
         while True:
-            await self.trim(pool, size)
-            found = await self.groups(pool)
-            nodes = {node.instance_id: node for node in await self._backend.nodes()}
+            await self.cancel_pending(pool, size)
+            found = await self._groups(pool)
+            nodes = {node.instance_id: node for node in await self.nodes()}
             age = {instance_id: rank for rank, instance_id in enumerate(nodes)}
             new = [member for group in found for member in group.members if member not in spared]
             new.sort(key=lambda member: age.get(member, len(age)), reverse=True)
@@ -262,7 +273,7 @@ class Capacity:
             spared.update(leaving)
             listed = [nodes[each] for each in leaving if each in nodes]
             async with (
-                ClusterClient(self._backend, progress) as client,
+                ClusterClient(self, progress) as client,
                 draining(client, listed, despite=NEW_NODES) as drain,
             ):
                 if drain.kept:
@@ -275,12 +286,12 @@ class Capacity:
         if ended:
             progress.note(f"Gave back {plural(ended, 'node')} of pool '{pool}'.")
 
-    async def remove(self, nodes: Sequence[Node], replace: bool) -> list[Node]:
+    async def remove(self, nodes: Sequence[Node], *, replace: bool = False) -> list[Node]:
         removed = []
         for pool in dict.fromkeys(node.pool for node in nodes):
             if self._pools[pool].fleet_id:
                 continue
-            live = await call_aws(autoscaling.describe, self.account, self._backend.identity, pool)
+            live = await self.live_groups(pool)
             group_of = {member: group for group in live.values() for member in group.members}
             spare = sizing.total(list(live.values())) - self._pools[pool].min_nodes
             # Members that outlived a scale-in, being protected, no longer count in the size.
@@ -301,17 +312,17 @@ class Capacity:
         if ended := await call_aws_shielded(
             autoscaling.terminate, self.account, instance_id, shrink
         ):
-            self.ended.add(instance_id)
+            self._ended.add(instance_id)
         return ended
 
     async def _check_fleet(self, pool: str, count: int, without: Collection[str]) -> None:
-        nodes = await self._backend.nodes()
+        nodes = await self.nodes()
         have = sum(node.pool == pool and node.name not in without for node in nodes)
         if have < count:
             reason = await self.fleet_reason(pool)
             raise ClusterError(
                 f"Pool '{pool}' has {have} of {plural(count, 'node')}, and a fleet can neither "
                 f"grow nor replace one. {reason or ''}".strip(),
-                f"`up {self._backend.flags}` asks for the whole fleet again. "
+                f"`up {self.flags}` asks for the whole fleet again. "
                 "A pool with `provision: asg` can be resized.",
             )

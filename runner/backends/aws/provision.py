@@ -128,12 +128,10 @@ class _CapacitySearch:
             backend = await self._fill(empty)
             await self._grow_in_place(backend)
             await wait_booted(backend, self._progress)
-        except StackIsLocked:
-            if self._aws.backend is not before:  # otherwise all that runs is the other Pulumi's
+        except BaseException as error:
+            # If we were locked out from the start, all that runs is the other Pulumi's.
+            if not (isinstance(error, StackIsLocked) and self._aws.backend is before):
                 await self._give_up(ephemeral)
-            raise
-        except BaseException:
-            await self._give_up(ephemeral)
             raise
         return backend
 
@@ -154,9 +152,7 @@ class _CapacitySearch:
             elif creation_id and not (pool.groups and pool.nodes):
                 empty.add(name)
         movable = self._plan.pools.keys() - self._anchored.keys()
-        self._search = FallbackSearch(
-            {name: self._plan.pools[name].choices for name in sorted(movable)}
-        )
+        self._search.choices = {name: self._plan.pools[name].choices for name in sorted(movable)}
         return empty
 
     async def _may_be_in_use(self, pool: str) -> bool:
@@ -183,15 +179,14 @@ class _CapacitySearch:
             backend = await self._apply(steering)
             sizes, pools = await backend.sizes(), list(self._search.choices)
             reasons = await gather_or_cancel(
-                backend.capacity.refusal(pool, sizes[pool], old, self._progress) for pool in pools
+                backend.refusal(pool, sizes[pool], old, self._progress) for pool in pools
             )
             self._progress.waiting(None)
-            empty = {pool for pool, reason in zip(pools, reasons, strict=True) if reason}
-            for pool, reason in zip(pools, reasons, strict=True):
-                if reason:
-                    self._refuse(pool, self._current[pool], reason, sizing.is_quota(reason))
-            if not empty:
-                return await self._restore_minimums() or backend
+            refused = {pool: why for pool, why in zip(pools, reasons, strict=True) if why}
+            for pool, reason in refused.items():
+                self._refuse(pool, self._current[pool], reason, sizing.is_quota(reason))
+            if not (empty := set(refused)):
+                return await self._restore_minimums(backend)
             if self._until is not None and time.monotonic() >= self._until:
                 raise self._no_capacity("--wait ran out")
 
@@ -205,9 +200,10 @@ class _CapacitySearch:
         return backend
 
     async def _activity_ids(self) -> set[str]:
-        backend = self._aws.backend
-        pools = [pool for pool in self._search.choices if backend and pool in backend.pools]
-        return {each for p in pools if backend for each in await backend.capacity.activity_ids(p)}
+        if (backend := self._aws.backend) is None:
+            return set()
+        pools = self._search.choices.keys() & backend.pools.keys()
+        return {each for pool in pools for each in await backend.activity_ids(pool)}
 
     def _refuse(self, pool: str, choice: Choice, reason: str, in_every_zone: bool) -> None:
         self._progress.note(f"Pool '{pool}' cannot have {choice}: {reason}")
@@ -276,16 +272,13 @@ class _CapacitySearch:
                     raise ClusterError(f"The nodes of pool '{pool}' have not ended in 30 minutes.")
                 self._progress.waiting(f"Waiting for the nodes of pool '{pool}' to end")
                 await asyncio.sleep(poll_interval(waited))
-                await call_aws_shielded(
-                    cleanup.empty_pool, *where, pool
-                )  # a launch may have been under way
+                # A launch may have been under way.
+                await call_aws_shielded(cleanup.empty_pool, *where, pool)
         self._progress.waiting(None)
 
-    async def _restore_minimums(self) -> AwsBackend | None:
+    async def _restore_minimums(self, backend: AwsBackend) -> AwsBackend:
         """Emptying a pool lowers its minimum behind Pulumi's back, and its state may have seen."""
-        assert self._aws.backend
-        account, backend = self._aws.account, self._aws.backend
-        live = await call_aws(autoscaling.describe, account, backend.identity)
+        live = await backend.live_groups()
         lowered = {
             name: group.min_size
             for pool, planned in self._plan.pools.items()
@@ -294,8 +287,8 @@ class _CapacitySearch:
             and live[name].minimum < group.min_size
         }
         for name, minimum in lowered.items():
-            await call_aws_shielded(autoscaling.set_minimum, account, name, minimum)
-        return await self._apply({}) if lowered else None
+            await call_aws_shielded(autoscaling.set_minimum, backend.account, name, minimum)
+        return await self._apply({}) if lowered else backend
 
     async def _grow_in_place(self, backend: AwsBackend) -> None:
         sizes = await backend.sizes()
@@ -303,7 +296,7 @@ class _CapacitySearch:
             count = sizes[name] if pool.aws_scales_in else max(sizes[name], pool.nodes)
             left = None if self._until is None else self._until - time.monotonic()
             wait = left if left and left > _PAUSE else None
-            await backend.capacity.acquire(name, count, self._progress, wait=wait)
+            await backend.acquire(name, count, self._progress, wait=wait)
 
     def _no_capacity(self, why: str) -> ClusterError:
         tried = [
@@ -320,15 +313,14 @@ class _CapacitySearch:
         flags = f"--stack {self._aws.stack}"
         try:
             if self._aws.creation_id is None:
-                self._aws.learn(
-                    await asyncio.to_thread(StackState.read, self._project, self._aws.stack)
-                )
+                state = await asyncio.to_thread(StackState.read, self._project, self._aws.stack)
+                self._aws.learn(state)
             try:
                 await self._release(self._search.choices)
             finally:
                 for pool, (size, kept) in self._anchored.items():
                     if self._aws.backend and pool in self._aws.backend.pools:
-                        await self._aws.backend.capacity.shrink_to(pool, size, kept, self._progress)
+                        await self._aws.backend.shrink_to(pool, size, kept, self._progress)
         except MusterError as error:
             self._progress.warn(f"{error.message} Check what bills with `status {flags}`.")
         if self._aws.creation_id and not ephemeral:

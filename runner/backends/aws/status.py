@@ -10,15 +10,13 @@ from infra.aws.account import Account
 from infra.aws.state import ALIVE, tags_of
 from infra.model.facts import Prices
 from infra.model.names import Names
-from infra.model.outputs import ClusterOutput
 from infra.model.subnets import GATEWAY_TYPE
 from runner.backends.aws import autoscaling, cost, inventory, sizing
 from runner.backends.aws.calls import call_aws
-from runner.backends.aws.capacity import Capacity
+from runner.backends.aws.capacity import ScalingBackend
 from runner.backends.aws.cost import PriceKey
 from runner.backends.aws.instances import Instance, InstanceListing, gateway_of, nodes_of
 from runner.backends.aws.sizing import Activity
-from runner.backends.stack import StackBackend
 from runner.concurrency import gather_or_cancel
 from runner.domain.results import Resource, Status
 from runner.progress import Progress
@@ -28,12 +26,9 @@ _BILLED = ("auto-scaling-group", "instance", "nat-gateway", "elastic-ip", "volum
 
 
 async def report(
-    backend: StackBackend,
-    capacity: Capacity,
-    listed_now: Awaitable[InstanceListing],
-    progress: Progress,
+    backend: ScalingBackend, listed_now: Awaitable[InstanceListing], progress: Progress
 ) -> Status:
-    kinds, account = _group_kinds(backend), capacity.account
+    kinds, account = _group_kinds(backend), backend.account
     listing, sizes, deadline, read = await asyncio.gather(
         listed_now,
         backend.sizes(),
@@ -55,7 +50,7 @@ async def report(
     for name, pool in status.pools.items():
         settings = backend.output.pools[name]
         short = pool.running < pool.size and not expired
-        reason = await _why_short(backend, capacity, name, histories) if short else None
+        reason = await _why_short(backend, name, histories) if short else None
         pools[name] = replace(pool, size=0 if expired else pool.size, reason=reason)
         remembered = any(tags_of(i).get("aws:ec2:fleet-id") == settings.fleet_id for i in instances)
         if settings.fleet_id and not remembered and not reason:
@@ -69,13 +64,11 @@ async def report(
         expired=expired,
         hourly_usd=cost.hourly(runs, prices),
         cost_usd=spent,
-        bills_after_deadline=await _outlasting(backend, account, instances, expired)
-        if deadline
-        else [],
+        bills_after_deadline=await _outlasting(backend, instances, expired) if deadline else [],
     )
 
 
-def _group_kinds(backend: StackBackend) -> dict[str, PriceKey]:
+def _group_kinds(backend: ScalingBackend) -> dict[str, PriceKey]:
     kinds = {
         group.name: PriceKey(
             pool.instance_type or pool.instance_types[0],
@@ -85,18 +78,17 @@ def _group_kinds(backend: StackBackend) -> dict[str, PriceKey]:
         for pool in backend.output.pools.values()
         for group in pool.groups
     }
-    if backend.output.aws and backend.output.aws.access == "gateway":
+    if backend.aws.access == "gateway":
         kinds[Names(backend.identity).gateway] = PriceKey(GATEWAY_TYPE, "on-demand")
     return kinds
 
 
 async def _why_short(
-    backend: StackBackend, capacity: Capacity, pool: str, histories: dict[str, list[Activity]]
+    backend: ScalingBackend, pool: str, histories: dict[str, list[Activity]]
 ) -> str | None:
-    settings = backend.output.pools[pool]
-    if settings.fleet_id:
-        return await capacity.fleet_reason(pool)
-    live = await call_aws(autoscaling.describe, capacity.account, backend.identity, pool)
+    if backend.output.pools[pool].fleet_id:
+        return await backend.fleet_reason(pool)
+    live = await backend.live_groups(pool)
     unfilled = [name for name, group in live.items() if group.unfilled]
     reasons = [reason for name in unfilled for reason in sizing.failures(histories[name][:1])]
     return " ".join(dict.fromkeys(reasons)) or None
@@ -115,25 +107,20 @@ async def _prices(account: Account, kinds: Collection[PriceKey], progress: Progr
 
 
 async def _outlasting(
-    backend: StackBackend, account: Account, instances: Sequence[Instance], expired: bool
+    backend: ScalingBackend, instances: Sequence[Instance], expired: bool
 ) -> list[Resource]:
     """Once expired, whatever still bills. Until then, whatever no schedule would remove."""
-    store = Resource("store", backend.store.url)
+    account, store = backend.account, Resource("store", backend.store.url)
     if expired:
         return [*await call_aws(inventory.find, account, backend.identity, _BILLED), store]
-    found, targets = await asyncio.gather(
+    found, scheduled = await asyncio.gather(
         call_aws(inventory.find, account, backend.identity, ("nat-gateway", "elastic-ip")),
-        call_aws(_scheduled_requests, account, backend.output),
+        call_aws(schedules.deadline_schedules, account, backend.aws),
     )
+    targets = " ".join(each["Target"]["Input"] for each in scheduled if each["State"] == "ENABLED")
     for each in instances:
         tags = tags_of(each)
         owner = tags.get("aws:autoscaling:groupName") or tags.get("aws:ec2:fleet-id")
         if each["State"]["Name"] in ALIVE and f'"{owner}"' not in targets:
             found.append(Resource("instance", each["InstanceId"]))
     return [*(each for each in found if f'"{each.id}"' not in targets), store]
-
-
-def _scheduled_requests(account: Account, output: ClusterOutput) -> str:
-    assert output.aws
-    found = schedules.deadline_schedules(account, output.aws)
-    return " ".join(each["Target"]["Input"] for each in found if each["State"] == "ENABLED")
