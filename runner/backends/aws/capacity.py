@@ -282,7 +282,7 @@ class ScalingBackend(StackBackend):
                 in_use = {node.instance_id for node in drain.kept}
                 for instance_id in (each for each in leaving if each not in in_use):
                     ended += await self._end(instance_id, shrink=True)
-                drain.mark_removed()
+                drain.removed = [node for node in listed if node.instance_id in self._ended]
         if ended:
             progress.note(f"Gave back {plural(ended, 'node')} of pool '{pool}'.")
 

@@ -13,6 +13,9 @@ from runner.backends.aws import cleanup, instances
 from runner.concurrency import gather_or_cancel
 from runner.domain.results import Resource
 from runner.domain.store import Damaged
+from runner.progress import Progress
+from runner.remote.agent import AgentClient
+from runner.remote.client import ClusterClient
 from tests.rig.cloud.large import LargeAccount
 
 
@@ -79,6 +82,17 @@ def test_a_pool_is_not_empty_while_an_instance_is_listed():
 @pytest.mark.parametrize(("code", "passes"), [("IncorrectState", True), ("AccessDenied", False)])
 def test_a_refusal_for_a_resources_state_may_pass(code, passes):
     assert cleanup.may_pass(ClientError({"Error": {"Code": code}}, "DeleteVolume")) == passes
+
+
+def test_a_new_node_that_aws_refuses_to_end_takes_jobs_again():
+    idle = {"claims": [], "unsent": [], "controller": False}
+    with (
+        LargeAccount(1) as cloud,
+        mock.patch.object(ClusterClient, "call_once", return_value=idle) as call_once,
+    ):
+        cloud.failures["TerminateInstanceInAutoScalingGroup"] = "ValidationError"
+        asyncio.run(cloud.source().shrink_to("gpu", 0, [], Progress()))
+    assert call_once.call_args.args[-1] == AgentClient.undrain
 
 
 def test_a_console_is_read_once_and_a_pin_costs_one_read():
