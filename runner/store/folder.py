@@ -78,9 +78,15 @@ class FolderStore(FolderObjects):
     def download(self, key: str, path: Path, size: int) -> None:
         try:
             super().download(key, path, size)
+        except OSError:
+            self._check_readable(key)
+            raise  # the fault is the destination's
+
+    @_explained
+    def _check_readable(self, key: str) -> None:
+        try:
+            self.path(key).open("rb").close()
         except FileNotFoundError:
-            if self.path(key).exists():
-                raise
             raise NotStored(f"There is no {key} in the store {self.url}.") from None
 
     @_explained

@@ -12,7 +12,7 @@ from infra.model.paths import muster_home
 from runner import AsyncCluster, BadInput, Cluster
 from runner.backends.store_only import StoreOnlyBackend
 from runner.domain.records import Attempt
-from runner.domain.store import StoreError, StoreOutage
+from runner.domain.store import NotStored, StoreError, StoreOutage
 from runner.jobs import outputs
 from runner.jobs.job_store import JobStore
 from runner.jobs.queue_store import ControllerNotes, QueueStore
@@ -42,6 +42,22 @@ def test_objects_are_put_listed_copied_and_deleted(store):
     store.delete_all("a/b/")
     store.delete("a/none")
     assert (store.get("a/b/1"), store.get("a/c/1"), store.get("ab/2")) == (None, b"one", b"")
+
+
+def test_a_missing_object_is_not_stored(store, tmp_path):
+    with pytest.raises(NotStored, match="There is no a/none"):
+        store.download("a/none", tmp_path / "file", 0)
+    with pytest.raises(NotStored, match="There is no a/none"):
+        store.copy("a/copy", store, "a/none")
+
+
+def test_a_download_blames_a_folder_store_only_for_its_own_faults(tmp_path):
+    store = FolderStore(tmp_path / "store")
+    store.put("a/1", b"one")
+    with pytest.raises(StoreError, match="Cannot use the store"):
+        store.download("a", tmp_path / "file", 0)
+    with pytest.raises(FileNotFoundError):
+        store.download("a/1", tmp_path / "no" / "file", 0)
 
 
 @pytest.mark.slow
