@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import re
 import signal
 import socket
@@ -174,13 +173,13 @@ async def break_lock(
 
 
 def _is_pulumi(pid: int) -> bool:
-    """Neither a zombie nor a stranger who has the pid since a reboot."""
+    """Whether Pulumi has this pid, and not a zombie or a program that got it after a reboot."""
+    import psutil  # the installed controller has none, and breaks no locks
+
     try:
-        os.kill(pid, 0)
-        query = ["ps", "-o", "stat=", "-o", "comm=", "-p", str(pid)]
-        said = subprocess.run(query, capture_output=True, text=True).stdout.strip()
-    except ProcessLookupError:
+        process = psutil.Process(pid)
+        return "pulumi" in process.name() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
         return False
-    except OSError:  # another user's, or there is no `ps`
+    except psutil.AccessDenied:  # another user's
         return True
-    return "pulumi" in said and not said.startswith("Z")

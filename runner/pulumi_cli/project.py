@@ -54,13 +54,9 @@ class PulumiProject:
 
     def __init__(self, start: str | os.PathLike[str] | None = None) -> None:
         here = Path(start or ".").absolute()
-        files = (
-            folder / name
-            for folder in (here, *here.parents)
-            for name in ("Pulumi.yaml", "Pulumi.yml")
-        )
-        file = next((file for file in files if file.is_file()), None)
-        if file is None:
+        names = ("Pulumi.yaml", "Pulumi.yml")
+        files = (folder / name for folder in (here, *here.parents) for name in names)
+        if (file := next(filter(Path.is_file, files), None)) is None:
             raise BadInput(
                 f"There is no Pulumi.yaml in {here} or above it.",
                 "Run this in a Muster project, or name your own machines with --hosts FILE.",

@@ -87,11 +87,10 @@ class ClusterClient:
         """The one node that `name` stands for, which is the chief by default."""
         nodes = await self.select("chief" if name is None else [name])
         if len(nodes) != 1:
+            names = join_names([node.name for node in nodes])
             raise BadInput(
                 f"'{name}' is {plural(len(nodes), 'node')}, and this needs one.",
-                f"Name one of them: {join_names([n.name for n in nodes])}."
-                if nodes
-                else "Name a node.",
+                f"Name one of them: {names}." if nodes else "Name a node.",
             )
         return nodes[0]
 
@@ -125,7 +124,7 @@ class ClusterClient:
         self,
         node: Node,
         attempt: Callable[[], Awaitable[T]],
-        waiting: Callable[[str], None] | None = None,
+        show: Callable[[str], None] | None = None,
     ) -> T:
         """Repeats `attempt` while the node may still be booting, then says why it cannot be had."""
         timeouts = 0
@@ -139,9 +138,10 @@ class ClusterClient:
                 if _age(node) > REACHABLE_WITHIN or timeouts >= _TIMEOUTS_TOLERATED:
                     fix = await self.backend.why_unreachable(node, timed_out)
                     raise ClusterError(f"Cannot reach {node.name}: {error.message}.", fix) from None
-                (waiting or (lambda why: self.progress.waiting(f"Waiting for {node.name}: {why}")))(
-                    error.message
-                )
+                if show:
+                    show(error.message)
+                else:
+                    self.progress.waiting(f"Waiting for {node.name}: {error.message}")
             await asyncio.sleep(2)
 
     async def ready(self, nodes: Sequence[Node]) -> list[Node]:
@@ -207,9 +207,8 @@ class ClusterClient:
             if facts["gpus"] and not node.accelerator and node.gpus is None:
                 node = replace(node, accelerator="nvidia", accelerators=facts["gpus"])
             slots = node.slots or node.accelerators or facts["cores"]
-            informed.append(
-                replace(node, slots=slots, address=peer_address(node, facts, one_machine))
-            )
+            address = peer_address(node, facts, one_machine)
+            informed.append(replace(node, slots=slots, address=address))
         return informed
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
 
 from infra.model.errors import BadInput, ClusterError, MusterError
-from runner.concurrency import Blocking, cancel_all, gather_or_cancel
+from runner.concurrency import Blocking, LoopThread, cancel_all, gather_or_cancel
 from runner.domain.node import Node
 from runner.progress import Progress
 from runner.remote.client import ClusterClient
@@ -74,7 +74,7 @@ class AsyncForward:
         self._server = await asyncio.start_server(self._accept, LOOPBACK, port)
         self.local_port = self._server.sockets[0].getsockname()[1]
 
-    async def _dial(self) -> "tuple[SSHReader[bytes], SSHWriter[bytes]]":
+    async def _open_channel(self) -> "tuple[SSHReader[bytes], SSHWriter[bytes]]":
         connection = await self._connections.get(self.node)
         return await connection.open_connection("localhost", self.remote_port)
 
@@ -82,7 +82,7 @@ class AsyncForward:
         import asyncssh
 
         try:
-            (await self._dial())[1].close()
+            (await self._open_channel())[1].close()
         except asyncssh.ChannelOpenError as error:
             if error.code == asyncssh.OPEN_ADMINISTRATIVELY_PROHIBITED:
                 raise ClusterError(
@@ -103,18 +103,18 @@ class AsyncForward:
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         failures: tuple[type[Exception], ...] = (MusterError, *broken())
         try:
-            far_reader, far_writer = await self._dial()
+            far_reader, far_writer = await self._open_channel()
         except failures as error:
             self._progress.warn(f"Cannot reach port {self.remote_port} of {self.node}: {error}")
             return
         try:
             with suppress(*broken()):
-                await gather_or_cancel([_pour(reader, far_writer), _pour(far_reader, writer)])
+                await gather_or_cancel([_relay(reader, far_writer), _relay(far_reader, writer)])
         finally:
             far_writer.close()
 
 
-async def _pour(reader: Any, writer: Any) -> None:
+async def _relay(reader: Any, writer: Any) -> None:
     while data := await reader.read(1 << 18):
         writer.write(data)
         await writer.drain()
@@ -124,17 +124,11 @@ async def _pour(reader: Any, writer: Any) -> None:
 class Forward(Blocking[AsyncForward]):
     """Open until it, or its `Cluster`, is closed."""
 
-    @property
-    def node(self) -> Node:
-        return self._inner.node
-
-    @property
-    def local_port(self) -> int:
-        return self._inner.local_port
-
-    @property
-    def remote_port(self) -> int:
-        return self._inner.remote_port
+    def __init__(self, inner: AsyncForward, loop: LoopThread) -> None:
+        super().__init__(inner, loop)
+        self.node = inner.node
+        self.local_port = inner.local_port
+        self.remote_port = inner.remote_port
 
     def close(self) -> None:
         if not self._loop.closed:

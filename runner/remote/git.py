@@ -7,6 +7,7 @@ never leaves this machine.
 import base64
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -24,17 +25,10 @@ def describe(workdir: Path) -> tuple[str | None, bool]:
     if not shutil.which("git"):
         return None, False
     argv = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--", "."]
-    lines = (
-        subprocess.run(argv, cwd=workdir, capture_output=True)
-        .stdout.decode(errors="replace")
-        .splitlines()
-    )
-    commit = next(
-        (line.split()[2] for line in lines if line.startswith("# branch.oid ")), "(initial)"
-    )
-    return (
-        (None, False) if commit == "(initial)" else (commit, any(line[0] != "#" for line in lines))
-    )
+    status = subprocess.run(argv, cwd=workdir, capture_output=True, text=True, errors="replace")
+    if found := re.search(r"^# branch\.oid ([0-9a-f]+)$", status.stdout, re.M):
+        return found[1], any(line[0] != "#" for line in status.stdout.splitlines())
+    return None, False
 
 
 def check_out(git: Git) -> tuple[Path, str]:
@@ -51,12 +45,7 @@ def check_out(git: Git) -> tuple[Path, str]:
 
         def run(*words: str) -> str:
             result = subprocess.run(
-                ["git", *words],
-                cwd=folder,
-                env=env,
-                capture_output=True,
-                text=True,
-                errors="replace",
+                ["git", *words], cwd=folder, env=env, capture_output=True, errors="replace"
             )
             if result.returncode:
                 said = next(iter(result.stderr.strip().splitlines()), "")
@@ -84,9 +73,8 @@ def check_out(git: Git) -> tuple[Path, str]:
             folder.rename(home / commit)
         except OSError:  # it is here already
             os.utime(home / commit)
-    for old in sorted(home.glob("[0-9a-f]*"), key=lambda each: -each.stat().st_mtime)[
-        _KEPT_CHECKOUTS:
-    ]:
+    newest_first = sorted(home.glob("[0-9a-f]*"), key=os.path.getmtime, reverse=True)
+    for old in newest_first[_KEPT_CHECKOUTS:]:
         shutil.rmtree(old, ignore_errors=True)
     return home / commit, commit
 

@@ -56,12 +56,13 @@ class Routes:
     async def of(self, login: Login) -> Route:
         """Leaves out `login.gateway`, which is a node with a login of its own."""
         if login.private_key and login.host_keys is not None:
-            user = login.user or getpass.getuser()
-            proxy = _strict(proxy_for(login)) if login.proxy_command else None
+            user, port = login.user or getpass.getuser(), login.port or 22
+            tokens = {"h": login.host, "p": str(port), "r": login.user or ""}
+            proxy = _strict(_expand(login.proxy_command, tokens)) if login.proxy_command else None
             return Route(
                 name=login.host,
                 host=login.host,
-                port=login.port or 22,
+                port=port,
                 user=user,
                 private_key=login.private_key,
                 host_keys=login.host_keys,
@@ -161,11 +162,6 @@ def route_from(
         connect_timeout=int(_one(settings, "connecttimeout") or 0) or _CONNECT_TIMEOUT,
         config=config,
     )
-
-
-def proxy_for(login: Login) -> str:
-    tokens = {"h": login.host, "p": str(login.port or 22), "r": login.user or ""}
-    return _expand(login.proxy_command or "", tokens)
 
 
 def _strict(proxy_command: str) -> str:

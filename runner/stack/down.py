@@ -5,7 +5,6 @@ import json
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 
 from infra.model.errors import BadInput, ClusterError, MusterError
@@ -22,8 +21,7 @@ from runner.node.outputs.uploader import STATUS_EVERY
 from runner.node.paths import JobKeys
 from runner.node.protocol import Obstacle, Stop
 from runner.progress import Progress, waiting
-from runner.pulumi_cli import operations
-from runner.pulumi_cli.operations import StackState
+from runner.pulumi_cli.operations import StackState, break_lock, operate
 from runner.pulumi_cli.project import PulumiProject, StackIsLocked
 from runner.remote.agent import AgentClient
 from runner.remote.client import ClusterClient
@@ -58,9 +56,26 @@ async def tear_down(
         )
     cleanup = await asyncio.to_thread(cleanup_for, project, stack, state, progress)
     backend = await asyncio.to_thread(open_stack, stack, project.root) if state.cluster else None
+
+    async def pulumi(*words: str) -> None:
+        try:
+            await operate(project, stack, progress, *words)
+        except StackIsLocked as locked:
+            await break_lock(project, stack, locked, force, progress)
+            await operate(project, stack, progress, *words)
+
+    async def recover() -> None:
+        try:  # this takes the lock, which shows that no `up` is still at work
+            await pulumi("refresh", "--clear-pending-creates")
+        except StackIsLocked:
+            raise
+        except ClusterError as error:  # a broken state must not keep machines billing
+            progress.note(error.message)
+        if await cleanup.sweep(await asyncio.to_thread(StackState.read, project, stack)):
+            await pulumi("refresh", "--clear-pending-creates")
+
     failure = None
     async with _without_jobs(backend, cleanup, force, progress, result):
-        pulumi = _Pulumi(project, stack, force, progress)
         # What Pulumi does not know of would keep its deletions waiting for many minutes.
         in_doubt = state.interrupted
         with suppress(MusterError):  # a refused look is no reason to keep machines
@@ -68,10 +83,10 @@ async def tear_down(
         for _ in range(_TRIES):
             try:
                 if in_doubt:
-                    await pulumi.recover(cleanup)
+                    await recover()
                 if cleanup.left:
                     break
-                await pulumi.run("destroy")
+                await pulumi("destroy")
                 failure = None
                 break
             except StackIsLocked:
@@ -86,32 +101,6 @@ async def tear_down(
         if failure:
             raise ClusterError(failure.message, f"Run `down --stack {stack}` again.")
     return result
-
-
-@dataclass
-class _Pulumi:
-    project: PulumiProject
-    stack: str
-    force: bool
-    progress: Progress
-
-    async def run(self, *words: str) -> None:
-        try:
-            await operations.operate(self.project, self.stack, self.progress, *words)
-        except StackIsLocked as locked:
-            await operations.break_lock(self.project, self.stack, locked, self.force, self.progress)
-            await operations.operate(self.project, self.stack, self.progress, *words)
-
-    async def recover(self, cleanup: Cleanup) -> None:
-        """The first refresh takes the lock, which shows that no `up` is still at work."""
-        try:
-            await self.run("refresh", "--clear-pending-creates")
-        except StackIsLocked:
-            raise
-        except ClusterError as error:  # a broken state must not keep machines billing
-            self.progress.note(error.message)
-        if await cleanup.sweep(await asyncio.to_thread(StackState.read, self.project, self.stack)):
-            await self.run("refresh", "--clear-pending-creates")
 
 
 @asynccontextmanager

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from infra.model.config import NAMESPACE
@@ -27,17 +28,12 @@ async def plan(
         config = settings.values
     if stack is None and config is not None:
         settings = settings or StackSettings.parse(namespaced(config), "The config")
-        project_name = _project_name(project_dir)
+        project_name = NAMESPACE
+        with suppress(BadInput):
+            project_name = PulumiProject(project_dir).name
     else:
         project = PulumiProject(project_dir)
         project_name, name = project.name, await asyncio.to_thread(project.named, stack)
         settings = await asyncio.to_thread(StackSettings.of_stack, project, name, config)
         state = await asyncio.to_thread(StackState.find, project, name)
     return await provisioner_for(settings, project_name, name, state).plan()
-
-
-def _project_name(project_dir: PathLike | None) -> str:
-    try:
-        return PulumiProject(project_dir).name
-    except BadInput:
-        return NAMESPACE

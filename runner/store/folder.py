@@ -103,16 +103,9 @@ class FolderStore(FolderObjects):
             shutil.rmtree(self.path(prefix))
 
     def neighbours(self) -> list[Store]:
-        everyone = (
-            (muster_home() / "store").glob("*/*/jobs"),
-            (muster_home() / "store").glob("*/jobs"),
-        )
-        return [
-            FolderStore(jobs.parent)
-            for found in everyone
-            for jobs in found
-            if jobs.parent != self.root
-        ]
+        home = muster_home() / "store"
+        roots = (jobs.parent for pattern in ("*/*/jobs", "*/jobs") for jobs in home.glob(pattern))
+        return [FolderStore(root) for root in roots if root != self.root]
 
 
 class FileVault:

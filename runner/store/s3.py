@@ -28,6 +28,21 @@ if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 _BROKE_OFF = (ResponseStreamingError, IncompleteReadError, RetriesExceededError)
+_PRIVATE: Any = dict.fromkeys(
+    ("BlockPublicAcls", "IgnorePublicAcls", "BlockPublicPolicy", "RestrictPublicBuckets"), True
+)
+_ENCRYPTED: Any = {"Rules": [{"ApplyServerSideEncryptionByDefault": {"SSEAlgorithm": "AES256"}}]}
+# The parts of an upload whose node died are invisible, and would bill for ever.
+_CLEANUP: Any = {
+    "Rules": [
+        {
+            "ID": "abandoned-uploads",
+            "Status": "Enabled",
+            "Filter": {"Prefix": ""},
+            "AbortIncompleteMultipartUpload": {"DaysAfterInitiation": 2},
+        }
+    ]
+}
 
 
 class S3Store:
@@ -72,37 +87,9 @@ class S3Store:
                 raise
             self._client.get_waiter("bucket_exists").wait(**self._at)
             return str(region)
-        blocks: Any = (
-            "BlockPublicAcls",
-            "IgnorePublicAcls",
-            "BlockPublicPolicy",
-            "RestrictPublicBuckets",
-        )
-        settings: dict[str, Any] = {
-            "put_public_access_block": {
-                "PublicAccessBlockConfiguration": dict.fromkeys(blocks, True)
-            },
-            "put_bucket_encryption": {
-                "ServerSideEncryptionConfiguration": {
-                    "Rules": [{"ApplyServerSideEncryptionByDefault": {"SSEAlgorithm": "AES256"}}]
-                }
-            },
-            # The parts of an upload whose node died are invisible, and would bill for ever.
-            "put_bucket_lifecycle_configuration": {
-                "LifecycleConfiguration": {
-                    "Rules": [
-                        {
-                            "ID": "abandoned-uploads",
-                            "Status": "Enabled",
-                            "Filter": {"Prefix": ""},
-                            "AbortIncompleteMultipartUpload": {"DaysAfterInitiation": 2},
-                        }
-                    ]
-                }
-            },
-        }
-        for call, arguments in settings.items():
-            getattr(self._client, call)(**self._at, **arguments)
+        self._client.put_public_access_block(**self._at, PublicAccessBlockConfiguration=_PRIVATE)
+        self._client.put_bucket_encryption(**self._at, ServerSideEncryptionConfiguration=_ENCRYPTED)
+        self._client.put_bucket_lifecycle_configuration(**self._at, LifecycleConfiguration=_CLEANUP)
         return str(region)
 
     def get(self, key: str) -> bytes | None:
@@ -165,14 +152,9 @@ class S3Store:
     def copy(self, key: str, source: Store, source_key: str) -> None:
         if isinstance(source, S3Store):
             origin: Any = {"Bucket": source._bucket, "Key": source._prefix + source_key}
+            target = self._bucket, self._prefix + key
             with self._explained(key=source_key):
-                self._client.copy(
-                    origin,
-                    self._bucket,
-                    self._prefix + key,
-                    dict(self._owned),
-                    SourceClient=source._client,
-                )
+                self._client.copy(origin, *target, dict(self._owned), SourceClient=source._client)
             return
         with tempfile.TemporaryDirectory() as folder:
             source.download(source_key, Path(folder, "object"), 0)
@@ -194,9 +176,9 @@ class S3Store:
         try:
             yield
         except (BotoCoreError, ClientError, RetriesExceededError) as error:
-            if isinstance(error, ClientError) and error_code(error) in ignoring:
+            if error_code(error) in ignoring:
                 return
-            if isinstance(error, ClientError) and error_code(error) in ("404", "NoSuchKey") and key:
+            if key and error_code(error) in ("404", "NoSuchKey"):
                 raise NotStored(f"There is no {key} in the store {self.url}.") from None
             owner = f", that account {self._owner} owns the bucket" if self._owner else ""
             unanswered = isinstance(error, (NoConnection, HTTPClientError, *_BROKE_OFF))

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from botocore.exceptions import BotoCoreError, ClientError
-
+from infra.aws.account import AWS_ERRORS, error_code
 from infra.model.outputs import TAG_CLUSTER
 from infra.model.paths import secrets_parameter
 from runner.domain.store import StoreError
@@ -53,14 +52,9 @@ class SsmVault:
 def _explained() -> Iterator[None]:
     try:
         yield
-    except (BotoCoreError, ClientError) as error:
+    except AWS_ERRORS as error:
         # Only the code: a validation message would repeat the value.
-        said = (
-            error.response["Error"]["Code"]
-            if isinstance(error, ClientError)
-            else type(error).__name__
-        )
         raise StoreError(
-            f"Cannot keep the job's secrets in SSM Parameter Store ({said}).",
+            f"Cannot keep the job's secrets in SSM Parameter Store ({error_code(error)}).",
             "Check that you may use parameters under /muster/, and that no secret exceeds 8 KB.",
         ) from None
