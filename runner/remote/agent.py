@@ -5,12 +5,14 @@ import hashlib
 import itertools
 import json
 import shlex
+from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
 from infra.model.errors import ClusterError
+from runner.concurrency import cancel_all, gather_or_cancel
 from runner.domain.node import Node
 from runner.node import protocol
 from runner.node.paths import CODE
@@ -20,6 +22,8 @@ from runner.remote.errors import Unreachable, broken
 
 T = TypeVar("T")
 P = ParamSpec("P")
+
+IN_FLIGHT = 4
 
 
 class NodeError(ClusterError):
@@ -154,3 +158,20 @@ class AgentClient:
             for waiter in self._waiting.values():
                 if not waiter.done():
                     waiter.set_exception(EOFError())
+
+
+async def send_chunks(
+    read: Callable[[int], bytes], write: Callable[[int, bytes], Coroutine[Any, Any, bool | None]]
+) -> bool:
+    """Writes the numbered chunks that `read` gives, several at once, unless a write says False."""
+    sending: deque[asyncio.Task[bool | None]] = deque()
+    try:
+        for number in itertools.count():
+            if not (data := await asyncio.to_thread(read, number)):
+                break
+            sending.append(asyncio.create_task(write(number, data)))
+            if len(sending) == IN_FLIGHT and await sending.popleft() is False:
+                return False
+        return False not in await gather_or_cancel(sending)
+    finally:
+        await cancel_all(sending)

@@ -1,7 +1,6 @@
 """`put` and `get`: copying a file or folder to or from every node, through their agents."""
 
 import asyncio
-import itertools
 import os
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
@@ -17,13 +16,12 @@ from runner.domain.results import Copied
 from runner.node.copy_stream import BadStream, Transfer, name_of
 from runner.node.protocol import CopyReport
 from runner.progress import waiting
-from runner.remote.agent import AgentClient, NodeError
+from runner.remote.agent import IN_FLIGHT, AgentClient, NodeError, send_chunks
 from runner.remote.client import ClusterClient, On
 from runner.remote.errors import error_about
 from runner.text import plural
 
 _COPIES_AT_ONCE = 16
-_IN_FLIGHT = 4
 _ENDED_WITHIN = 10.0
 
 
@@ -66,7 +64,12 @@ async def _copy(
     copy_id = os.urandom(8).hex()
     try:
         await agent.begin_copy(copy_id, path, packs=not to_node)
-        whole = await (_send if to_node else _receive)(agent, copy_id, here)
+        if to_node:
+            whole = await send_chunks(
+                here.read, lambda number, data: agent.write_copy(copy_id, number, payload=data)
+            )
+        else:
+            whole = await _receive(agent, copy_id, here)
     except BaseException:
         with suppress(OSError):
             await asyncio.to_thread(here.finish)
@@ -84,28 +87,13 @@ async def _copy(
     return cast(CopyReport, packed), cast(CopyReport, unpacked)
 
 
-async def _send(agent: AgentClient, copy_id: str, here: Transfer) -> bool:
-    """Whether the node took all that was packed."""
-    sending: deque[asyncio.Task[bool]] = deque()
-    try:
-        for number in itertools.count():
-            if not (data := await asyncio.to_thread(here.read, number)):
-                break
-            sending.append(asyncio.create_task(agent.write_copy(copy_id, number, payload=data)))
-            if len(sending) == _IN_FLIGHT and not await sending.popleft():
-                return False
-        return all(await gather_or_cancel(sending))
-    finally:
-        await cancel_all(sending)
-
-
 async def _receive(agent: AgentClient, copy_id: str, here: Transfer) -> bool:
     """Whether this end took all that the node packed."""
-    asked = deque(asyncio.create_task(agent.read_copy(copy_id, n)) for n in range(_IN_FLIGHT))
+    asked = deque(asyncio.create_task(agent.read_copy(copy_id, n)) for n in range(IN_FLIGHT))
     number = 0
     try:
         while data := (await asked.popleft())["payload"]:
-            asked.append(asyncio.create_task(agent.read_copy(copy_id, number + _IN_FLIGHT)))
+            asked.append(asyncio.create_task(agent.read_copy(copy_id, number + IN_FLIGHT)))
             if not await asyncio.to_thread(here.write, number, data):
                 return False
             number += 1

@@ -4,19 +4,17 @@ import asyncio
 import os
 import tempfile
 import zlib
-from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
 from runner.node.workspace import snapshot as blobs
 from runner.progress import Progress
-from runner.remote.agent import AgentClient
+from runner.remote.agent import IN_FLIGHT, AgentClient, send_chunks
 from runner.remote.workdir import Snapshot
 from runner.text import format_bytes
 
 _CHUNK = 1 << 20
-_IN_FLIGHT = 4
 
 
 def pack(snapshot: Snapshot, wanted: Iterable[str], out: IO[bytes]) -> None:
@@ -49,21 +47,14 @@ async def send_archive(agent: AgentClient, file: IO[bytes], progress: Progress) 
 async def send_file(agent: AgentClient, file: IO[bytes], path: str) -> None:
     """`path` is within the node's own folder."""
     file.seek(0)
-    await agent.write(path, 0, payload=file.read(_CHUNK))
-    sending: deque[asyncio.Task[None]] = deque()
-    try:
-        while chunk := file.read(_CHUNK):
-            offset = file.tell() - len(chunk)
-            sending.append(asyncio.create_task(agent.write(path, offset, payload=chunk)))
-            if len(sending) == _IN_FLIGHT:
-                await sending.popleft()
-    finally:
-        errors = await asyncio.gather(*sending, return_exceptions=True)
-    for error in filter(None, errors):
-        raise error
+    await agent.write(path, 0, payload=file.read(_CHUNK))  # alone, as it makes the file
+    await send_chunks(
+        lambda _: file.read(_CHUNK),
+        lambda number, data: agent.write(path, (number + 1) * _CHUNK, payload=data),
+    )
 
 
 async def receive_file(agent: AgentClient, path: str, file: IO[bytes]) -> None:
-    size = _CHUNK * _IN_FLIGHT
+    size = _CHUNK * IN_FLIGHT
     while file.write((await agent.read(path, file.tell(), size))["payload"]) == size:
         pass
