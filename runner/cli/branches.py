@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+import runner
 from infra.model.errors import ClusterError
 from runner.cli import common
 from runner.cli.display import progress
@@ -95,9 +96,7 @@ def _up(run: "CiRun") -> None:
 @_step
 def _launch(run: "CiRun") -> int:
     """Run the job, and exit as it does."""
-    from runner import LabelledOutput
-
-    outcome = run.launch(LabelledOutput())
+    outcome = run.launch(runner.LabelledOutput())
     return common.print_outcome(outcome, as_json=False) if outcome else 0
 
 

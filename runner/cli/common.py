@@ -5,27 +5,43 @@ import functools
 import json
 from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 import click
 
+import runner
 from infra.model.durations import parse_duration
 from infra.model.errors import BadInput
 from runner.cli.display import has_colour, progress
 
-if TYPE_CHECKING:
-    from runner import Cluster, Outcome
-
-_LIBRARY = ["runner.cluster.blocking"]
-
 Command = Callable[..., Any]
 
+PATH = click.Path(readable=False)
+"""A path that the shell completes. The library checks it, and words the error."""
+
+
+def complete_stack(ctx: click.Context, param: click.Parameter, incomplete: str) -> list[str]:
+    """Stack names from the nearest project's files, since asking Pulumi would take seconds."""
+    folders = (Path.cwd(), *Path.cwd().parents)
+    root = next((each for each in folders if any(each.glob("Pulumi.y*ml"))), Path.cwd())
+    names = {file.stem.removeprefix("Pulumi.") for file in root.glob("Pulumi.*.y*ml")}
+    return [name for name in sorted(names) if name.startswith(incomplete)]
+
+
+stack_name_option = functools.partial(click.option, metavar="NAME", shell_complete=complete_stack)
+file_option = functools.partial(click.option, metavar="FILE", type=PATH)
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-stack_option = click.option(
-    "--stack", "-s", metavar="NAME", help="The Pulumi stack [the selected one]."
-)
+stack_option = stack_name_option("--stack", "-s", help="The Pulumi stack [the selected one].")
 on_option = click.option(
     "--on", multiple=True, metavar="NAMES", help="Only these nodes or pools, or `chief`."
+)
+_store_option = click.option("--store", metavar="URL", help="Read this store, with no stack.")
+_CLUSTER_OPTIONS = (
+    stack_option,
+    file_option("--hosts", help="Your own machines, in place of a stack."),
+    file_option("--ssh-config", help="With --hosts, in place of ~/.ssh/config."),
 )
 TAKES_A_COMMAND = {"allow_interspersed_args": False}
 """Context settings under which all that follows the command's first word belongs to it."""
@@ -48,38 +64,36 @@ class DurationType(click.ParamType[float]):
 DURATION = DurationType()
 
 
-def with_cluster(*, results_only: bool = False) -> Callable[[Command], Command]:
-    """Adds the options that name a cluster, and passes the open `Cluster` as the first argument.
+def cluster_command(
+    name: str | None = None, *, results_only: bool = False, has_json: bool = True, **settings: Any
+) -> Callable[[Command], click.Command]:
+    """Makes a command that gets the open `Cluster` first, and returns its exit status.
 
-    The command's return value is the exit status.
+    After the command's own options come `--json` and those that name a cluster.
     """
 
-    def decorate(command: Command) -> Command:
-        @functools.wraps(command)
-        def opened(**options: Any) -> Any:
-            names = {
-                key: options.pop(key, None) for key in ("stack", "hosts", "ssh_config", "store")
-            }
+    def decorate(function: Command) -> click.Command:
+        @click.command(name, **settings)
+        @functools.wraps(function)
+        def command(**options: Any) -> Any:
+            names = {k: options.pop(k, None) for k in ("stack", "hosts", "ssh_config", "store")}
             with open_cluster(**names, results_only=results_only) as cluster:
-                return command(cluster, **options)
+                return function(cluster, **options)
 
+        if has_json:
+            json_option(command)
+        for option in _CLUSTER_OPTIONS:
+            option(command)
         if results_only:
-            opened = click.option("--store", metavar="URL", help="Read this store, with no stack.")(
-                opened
-            )
-        return cluster_options(opened)
+            _store_option(command)
+        return command
 
     return decorate
 
 
 def cluster_options(command: Command) -> Command:
-    for option in (
-        click.option(
-            "--ssh-config", metavar="FILE", help="With --hosts, in place of ~/.ssh/config."
-        ),
-        click.option("--hosts", metavar="FILE", help="Your own machines, in place of a stack."),
-        stack_option,
-    ):
+    """Adds the options that name a cluster, for a command that opens it by itself."""
+    for option in reversed(_CLUSTER_OPTIONS):
         command = option(command)
     return command
 
@@ -90,7 +104,7 @@ def open_cluster(
     ssh_config: str | None,
     store: str | None = None,
     results_only: bool = False,
-) -> "Cluster":
+) -> "runner.Cluster":
     named = {"--stack": stack, "--hosts": hosts, "--store": store}
     given = [flag for flag, value in named.items() if value is not None]
     if len(given) > 1:
@@ -101,19 +115,15 @@ def open_cluster(
         raise BadInput(
             "--ssh-config goes with --hosts.", "A stack brings its own keys and addresses."
         )
+    if hosts:
+        return runner.Cluster.from_hosts(hosts, ssh_config=ssh_config, progress=progress())
+    if store:
+        return runner.Cluster.from_store(store, progress=progress())
     from runner.backends.open import open_stack
 
-    # Before the import, which it overlaps with its wait for Pulumi.
-    backend = (
-        None if hosts or store else open_stack(stack, results_only=results_only, preload=_LIBRARY)
-    )
-    from runner import AsyncCluster, Cluster
-
-    if backend:
-        return Cluster(AsyncCluster(backend, progress()))
-    if hosts:
-        return Cluster.from_hosts(hosts, ssh_config=ssh_config, progress=progress())
-    return Cluster.from_store(str(store), progress=progress())
+    # Not `from_stack`: this way the library is imported during the wait for Pulumi.
+    backend = open_stack(stack, results_only=results_only, preload=["runner.cluster.blocking"])
+    return runner.Cluster(runner.AsyncCluster(backend, progress()))
 
 
 def assignments(flag: str, texts: Iterable[str]) -> dict[str, str]:
@@ -135,12 +145,17 @@ def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2, default=plain))
 
 
+def print_result(as_json: bool, value: object, text: str) -> None:
+    """Prints `value` with `--json`, and otherwise `text`."""
+    if as_json:
+        print_json(value)
+    else:
+        click.echo(text)
+
+
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Never wraps or cuts a cell, so that ids can be copied and lines can be searched."""
-    cells = [
-        list(headings),
-        *([_cell(cell) for cell in row] for row in rows),
-    ]
+    cells = [list(headings), *([_cell(cell) for cell in row] for row in rows)]
     widths = [max(len(row[column]) for row in cells) for column in range(len(headings))]
     for number, row in enumerate(cells):
         line = "  ".join(map(str.ljust, row, widths)).rstrip()
@@ -152,7 +167,7 @@ def _cell(value: object) -> str:
     return text if text.isprintable() else repr(text)[1:-1]
 
 
-def print_outcome(outcome: "Outcome", as_json: bool) -> int:
+def print_outcome(outcome: "runner.Outcome", as_json: bool) -> int:
     """Returns the job's exit status."""
     if as_json:
         print_json(outcome)

@@ -1,28 +1,21 @@
 """The command `doctor`."""
 
 import textwrap
-from typing import TYPE_CHECKING
 
 import click
 
+import runner
 from infra.model.errors import ClusterError
 from runner.cli import common
 from runner.cli.display import has_colour
 from runner.text import join_names, plural
 
-if TYPE_CHECKING:
-    from runner import Cluster
-    from runner.doctor.report import Finding
-
-
 _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
 
 
-@click.command()
+@common.cluster_command()
 @common.on_option
-@common.json_option
-@common.with_cluster()
-def doctor(cluster: "Cluster", on: tuple[str, ...], as_json: bool) -> int:
+def doctor(cluster: "runner.Cluster", on: tuple[str, ...], as_json: bool) -> int:
     """Check the network, clocks, disks, GPUs, EFA and versions, and say what to fix."""
     report = cluster.doctor(on)
     if as_json:
@@ -36,7 +29,7 @@ def doctor(cluster: "Cluster", on: tuple[str, ...], as_json: bool) -> int:
     return 0 if report.ok else ClusterError.exit_code
 
 
-def _print_finding(finding: "Finding") -> None:
+def _print_finding(finding: "runner.Finding") -> None:
     status = f"{finding.status:<7}"
     if has_colour():
         status = click.style(status, fg=_COLOURS[finding.status])

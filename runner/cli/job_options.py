@@ -1,15 +1,13 @@
 """A flag for every job key, and the job that flags, file and command make together."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+import runner
 from infra.model.errors import BadInput
-from runner.cli.common import Command, assignments
-
-if TYPE_CHECKING:
-    from runner import Job
+from runner.cli import common
 
 _SINGLE = {
     "name": ("TEXT", "A name to know the job by."),
@@ -40,24 +38,22 @@ _REPEATED = {
 }
 
 
-def job_options(command: Command) -> Command:
+def job_options(command: common.Command) -> common.Command:
     command = click.argument("words", metavar="[-- COMMAND...]", nargs=-1)(command)
     for key, (metavar, help) in reversed({**_SINGLE, **_REPEATED}.items()):
-        flags = dict.fromkeys(
-            [f"--{key.replace('_', '-')}", *(["--secret"] if key == "secrets" else [])]
+        flags = [f"--{key.replace('_', '-')}", *(["--secret"] if key == "secrets" else [])]
+        kind = common.PATH if metavar == "DIR" else None
+        add = click.option(
+            *flags, key, metavar=metavar, type=kind, help=help, multiple=key in _REPEATED
         )
-        command = click.option(*flags, key, metavar=metavar, help=help, multiple=key in _REPEATED)(
-            command
-        )
-    return click.option(
-        "--file", "-f", metavar="FILE", help="The job file [./job.yaml, with no command]."
-    )(command)
+        command = add(command)
+    add = common.file_option("--file", "-f", help="The job file [./job.yaml, with no command].")
+    return add(command)
 
 
-def job_from(options: dict[str, Any]) -> "Job":
+def job_from(options: dict[str, Any]) -> "runner.Job":
     """Takes the job's own options out of `options`."""
     from infra.model.job import JobSettings
-    from runner import Job
 
     file, words = options.pop("file"), options.pop("words")
     keys = {
@@ -76,10 +72,10 @@ def job_from(options: dict[str, Any]) -> "Job":
                 "There is no command, and no job.yaml here.",
                 "Give a command after `--`, or a file with -f.",
             )
-    base = Job.from_file(file).given() if file is not None else {}
+    base = runner.Job.from_file(file).given() if file is not None else {}
     for key in ("env", "files"):
         if key in keys:
-            keys[key] = assignments(f"--{key}", keys[key])
+            keys[key] = common.assignments(f"--{key}", keys[key])
     if "secrets" in keys:
         keys["secrets"] = [name for names in keys["secrets"] for name in names.split(",")]
     parts = {"url": "git", "ref": "git_ref", "token_secret": "git_token_secret"}
@@ -89,4 +85,4 @@ def job_from(options: dict[str, Any]) -> "Job":
         keys["container"] = {**base.get("container", {}), "image": keys["container"]}
     if "git" in keys and "git" in base and "workdir" in base:
         keys.setdefault("workdir", base["workdir"])
-    return Job(**JobSettings.parse(keys, "The command line").given()).over(base)
+    return runner.Job(**JobSettings.parse(keys, "The command line").given()).over(base)

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+import runner
 from runner.cli import common
 from runner.cli.display import has_colour, progress
 from runner.cli.job_options import job_from, job_options
+from runner.domain.stack_dumps import ranks_text
 
 if TYPE_CHECKING:
-    from runner import JobHandle, LabelledOutput, Outcome
     from runner.node.protocol import Task
 
 
@@ -27,11 +28,9 @@ def launch(
     detach: bool, dry_run: bool, resume: str | None, down: bool, as_json: bool, **options: Any
 ) -> int:
     """Run a job across the cluster, and follow it."""
-    from runner import LabelledOutput
-
     job = job_from(options)
     # With --json, standard output is for the outcome alone.
-    output = LabelledOutput(sys.stderr.buffer if as_json else None, colour=has_colour())
+    output = runner.LabelledOutput(sys.stderr.buffer if as_json else None, colour=has_colour())
     with common.open_cluster(**options) as cluster:
         if dry_run:
             tasks = cluster.dry_run(job, resume=resume)
@@ -41,7 +40,7 @@ def launch(
         outcome = None if detach else _follow(handle, output)
         if outcome:
             return common.print_outcome(outcome, as_json)
-        common.print_json({"id": handle.id}) if as_json else click.echo(handle.id)
+        common.print_result(as_json, {"id": handle.id}, handle.id)
         progress().note(f"Follow it with `logs {handle.id} --follow {cluster.flags}`.")
         if handle.restarts and not cluster.ensure_controller():
             wait = f"`wait {handle.id} {cluster.flags}`"
@@ -49,17 +48,13 @@ def launch(
         return 0
 
 
-def _follow(handle: "JobHandle", output: "LabelledOutput") -> "Outcome | None":
+def _follow(handle: "runner.JobHandle", output: "runner.LabelledOutput") -> "runner.Outcome | None":
     """None if the user chose to detach."""
     try:
         return handle.wait(output)
     except KeyboardInterrupt as interrupt:
-        asks = (
-            sys.stdin.isatty()
-            and sys.stderr.isatty()
-            and not isinstance(interrupt, common.Terminated)
-        )
-    choice = _ask() if asks else "cancel"
+        terminated = isinstance(interrupt, common.Terminated)
+    choice = _ask() if sys.stdin.isatty() and sys.stderr.isatty() and not terminated else "cancel"
     if choice == "detach":
         return None
     if choice == "continue":
@@ -79,16 +74,12 @@ def _ask() -> str:
         return "cancel"
     except OSError:  # the terminal has gone, and that never cancels
         return "detach"
-    return (
-        {"c": "cancel", "d": "detach"}.get(answer.strip().lower()[:1], "continue")
-        if answer
-        else "detach"
-    )
+    if not answer:
+        return "detach"
+    return {"c": "cancel", "d": "detach"}.get(answer.strip().lower()[:1], "continue")
 
 
 def _print_tasks(tasks: "list[Task]") -> None:
-    from runner.domain.stack_dumps import ranks_text
-
     def shown(argv: list[str], env: dict[str, str]) -> str:
         # Braces are ours, and are left bare to be read as placeholders.
         words = [*(f"{name}={value}" for name, value in env.items()), *argv]

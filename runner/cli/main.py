@@ -22,7 +22,6 @@ def muster() -> None:
 for module in (launch, jobs, queue, nodes, stack, status, doctor, spec, project, branches):
     for command in vars(module).values():
         if isinstance(command, click.Command):
-            project.add_completions(command)
             muster.add_command(command)
 
 

@@ -5,21 +5,18 @@ import re
 import signal
 import sys
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+import runner
 from infra.model.errors import BadInput
 from runner.cli import common
 from runner.cli.display import has_colour
 from runner.text import format_bytes, join_names
 
-if TYPE_CHECKING:
-    from runner import Cluster, Result
-    from runner.domain.results import Copied
 
-
-@click.command()
+@common.cluster_command()
 @click.option(
     "--format",
     default="openmpi",
@@ -27,23 +24,19 @@ if TYPE_CHECKING:
     help="openmpi, mpich, deepspeed, plain or json [openmpi].",
 )
 @common.on_option
-@common.json_option
-@common.with_cluster()
-def hostfile(cluster: "Cluster", format: str, on: tuple[str, ...], as_json: bool) -> None:
+def hostfile(cluster: "runner.Cluster", format: str, on: tuple[str, ...], as_json: bool) -> None:
     """Print a hostfile for the live nodes."""
     click.echo(cluster.hostfile("json" if as_json else format, on), nl=False)
 
 
-@click.command("exec", context_settings=common.TAKES_A_COMMAND)
+@common.cluster_command("exec", context_settings=common.TAKES_A_COMMAND)
 @common.on_option
 @click.option("--env", multiple=True, metavar="K=V", help="Set a variable.")
 @click.option("--timeout", type=common.DURATION, help="Stop the command after this long.")
 @click.option("--stream", is_flag=True, help="Show lines as they come, and fold nothing.")
-@common.json_option
-@common.with_cluster()
 @click.argument("command", nargs=-1, required=True)
 def exec_(
-    cluster: "Cluster",
+    cluster: "runner.Cluster",
     command: tuple[str, ...],
     on: tuple[str, ...],
     env: tuple[str, ...],
@@ -77,7 +70,7 @@ def exec_(
     return next((result.exit_code for result in results if result.exit_code), 0)
 
 
-def _print_failures(results: "list[Result]") -> None:
+def _print_failures(results: "list[runner.Result]") -> None:
     by_code: dict[int, list[str]] = {}
     for result in results:
         if result.error:
@@ -89,31 +82,29 @@ def _print_failures(results: "list[Result]") -> None:
             print(f"exit {code}: {', '.join(names)}", file=sys.stderr)
 
 
-@click.command()
+@common.cluster_command()
 @common.on_option
-@common.json_option
-@common.with_cluster()
 @click.argument("source")
 @click.argument("destination", default="~")
 def put(
-    cluster: "Cluster", source: str, destination: str, on: tuple[str, ...], as_json: bool
+    cluster: "runner.Cluster", source: str, destination: str, on: tuple[str, ...], as_json: bool
 ) -> int:
     """Copy a file or folder to every node [into its home]."""
     return _print_copies(cluster.put(source, destination, on=on), as_json)
 
 
-@click.command()
+@common.cluster_command()
 @common.on_option
-@common.json_option
-@common.with_cluster()
 @click.argument("source")
 @click.argument("folder", default=".")
-def get(cluster: "Cluster", source: str, folder: str, on: tuple[str, ...], as_json: bool) -> int:
+def get(
+    cluster: "runner.Cluster", source: str, folder: str, on: tuple[str, ...], as_json: bool
+) -> int:
     """Copy a file or folder from every node into FOLDER/NODE/."""
     return _print_copies(cluster.get(source, folder, on=on), as_json)
 
 
-def _print_copies(copies: "list[Copied]", as_json: bool) -> int:
+def _print_copies(copies: "list[runner.Copied]", as_json: bool) -> int:
     if as_json:
         common.print_json([vars(copy) | {"node": copy.node.name} for copy in copies])
     elif done := [copy for copy in copies if not copy.error]:
@@ -157,11 +148,9 @@ def ssh(node: str | None, on: str | None, command: list[str], **names: Any) -> N
     os.execv(words[0], words)
 
 
-@click.command("ssh-config")
+@common.cluster_command("ssh-config")
 @common.on_option
-@common.json_option
-@common.with_cluster()
-def ssh_config(cluster: "Cluster", on: tuple[str, ...], as_json: bool) -> None:
+def ssh_config(cluster: "runner.Cluster", on: tuple[str, ...], as_json: bool) -> None:
     """Print an OpenSSH config for the nodes, for ssh, rsync and editors."""
     if as_json:
         common.print_json(cluster.ssh_options(on))
@@ -169,12 +158,10 @@ def ssh_config(cluster: "Cluster", on: tuple[str, ...], as_json: bool) -> None:
         click.echo(os.fsencode(cluster.ssh_config(on)), nl=False)
 
 
-@click.command()
+@common.cluster_command()
 @click.option("--on", metavar="NODE", help="The node [the chief].")
-@common.json_option
-@common.with_cluster()
 @click.argument("ports", metavar="[LOCAL:]PORT")
-def forward(cluster: "Cluster", ports: str, on: str | None, as_json: bool) -> None:
+def forward(cluster: "runner.Cluster", ports: str, on: str | None, as_json: bool) -> None:
     """Lead a port on 127.0.0.1 to a port on a node, until interrupted."""
     if not (match := re.fullmatch(r"(?:([0-9]{1,9}):)?([0-9]{1,9})", ports)):
         raise BadInput(
@@ -183,8 +170,6 @@ def forward(cluster: "Cluster", ports: str, on: str | None, as_json: bool) -> No
         )
     opened = cluster.forward(int(match[2]), on=on, local_port=int(match[1]) if match[1] else None)
     node, local, remote = opened.node.name, opened.local_port, opened.remote_port
-    if as_json:
-        common.print_json({"node": node, "local_port": local, "remote_port": remote})
-    else:
-        click.echo(f"127.0.0.1:{local} leads to port {remote} on {node}. Ctrl-C ends it.")
+    text = f"127.0.0.1:{local} leads to port {remote} on {node}. Ctrl-C ends it."
+    common.print_result(as_json, {"node": node, "local_port": local, "remote_port": remote}, text)
     threading.Event().wait()

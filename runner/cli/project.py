@@ -3,11 +3,11 @@
 import os
 import shlex
 from pathlib import Path
-from typing import Any
 
 import click
-from click.shell_completion import CompletionItem, get_completion_class
+from click.shell_completion import get_completion_class
 
+import runner
 from runner.cli import common
 from runner.cli.display import progress
 
@@ -57,38 +57,14 @@ def completion(context: click.Context, shell: str) -> None:
     click.echo(script(context.find_root().command, {}, "muster", "_MUSTER_COMPLETE").source())
 
 
-class _StackName(click.types.StringParamType):
-    def shell_complete(self, ctx: Any, param: Any, incomplete: str) -> list[CompletionItem]:
-        """From the files of the nearest project, since asking Pulumi would take seconds."""
-        folders = (Path.cwd(), *Path.cwd().parents)
-        root = next((each for each in folders if any(each.glob("Pulumi.y*ml"))), Path.cwd())
-        names = {file.stem.removeprefix("Pulumi.") for file in root.glob("Pulumi.*.y*ml")}
-        return [CompletionItem(name) for name in sorted(names) if name.startswith(incomplete)]
-
-
-class _FileName(click.types.StringParamType):
-    def shell_complete(self, ctx: Any, param: Any, incomplete: str) -> list[CompletionItem]:
-        return [CompletionItem(incomplete, type="file")]
-
-
-def add_completions(command: click.Command) -> None:
-    for option in command.params:
-        if option.type is click.STRING and option.name in ("stack", "template"):
-            option.type = _StackName()
-        elif option.type is click.STRING and option.metavar in ("FILE", "DIR"):
-            option.type = _FileName()
-
-
 @click.command("import")
-@click.option("--stack", "-s", metavar="NAME", help="The stack to write [the cluster's own name].")
+@common.stack_name_option("--stack", "-s", help="The stack to write [the cluster's own name].")
 @click.option("--force", is_flag=True, help="Replace the stack's file if there is one.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, and write nothing.")
 @click.argument("file")
 def import_(file: str, stack: str | None, force: bool, as_json: bool) -> None:
     """Turn a Ray, ec2-cluster or ClearML file into a stack's config."""
-    from runner import import_file
-
-    imported = import_file(file, stack=stack)
+    imported = runner.import_file(file, stack=stack)
     if as_json:
         common.print_json(imported)
         return

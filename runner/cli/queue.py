@@ -1,16 +1,14 @@
 """`submit` and `controller`."""
 
 import shlex
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+import runner
 from infra.model.errors import BadInput
 from runner.cli import common
 from runner.cli.job_options import job_from, job_options
-
-if TYPE_CHECKING:
-    from runner import Cluster
 
 
 @click.command(context_settings=common.TAKES_A_COMMAND)
@@ -48,26 +46,23 @@ def submit(
         if dry_run:
             records = cluster.dry_submit(job, values, priority=priority)
             rows = [(record.queue, record.nodes, shlex.join(record.command)) for record in records]
-            common.print_json(records) if as_json else common.print_table(
-                ("QUEUE", "NODES", "COMMAND"), rows
-            )
+            if as_json:
+                common.print_json(records)
+            else:
+                common.print_table(("QUEUE", "NODES", "COMMAND"), rows)
             return
         handles = cluster.submit_sweep(job, values, priority=priority, resume=resume, down=down)
         named = handles[0].group or handles[0].id
-        if as_json:
-            common.print_json({"id": named, "jobs": [handle.id for handle in handles]})
-        else:
-            click.echo(named)
+        common.print_result(as_json, {"id": named, "jobs": [each.id for each in handles]}, named)
 
 
-@click.command()
+@common.cluster_command(has_json=False)
 @click.option(
     "--until-idle", is_flag=True, help="End when no job is left, removing idle nodes first."
 )
 @click.option("--install", is_flag=True, help="Run it on the gateway or the head, as a service.")
 @click.option("--retry", is_flag=True, help="Try again the pools whose nodes kept failing to boot.")
-@common.with_cluster()
-def controller(cluster: "Cluster", until_idle: bool, install: bool, retry: bool) -> None:
+def controller(cluster: "runner.Cluster", until_idle: bool, install: bool, retry: bool) -> None:
     """Start queued jobs, restart those that lost a node, and size the pools to the work."""
     if install and until_idle:
         raise BadInput(

@@ -1,18 +1,14 @@
 """`spec` and `import`."""
 
-from typing import TYPE_CHECKING
-
 import click
 
+import runner
 from infra.model.errors import BadInput, ClusterError
 from runner.cli import common
 from runner.cli.display import progress
 
-if TYPE_CHECKING:
-    from runner import Cluster, ResourceSpec
 
-
-@click.command()
+@common.cluster_command()
 @click.option(
     "--format",
     type=click.Choice(["table", "json", "autodist"], case_sensitive=False),
@@ -23,10 +19,8 @@ if TYPE_CHECKING:
 @click.option("--measure", is_flag=True, help="Measure bandwidth and latency between nodes.")
 @click.option("--seconds", default=0.5, help="With --measure: time per pair and direction [0.5].")
 @click.option("--rounds", default=15, help="With --measure: the most partners per node [15].")
-@common.json_option
-@common.with_cluster()
 def spec(
-    cluster: "Cluster",
+    cluster: "runner.Cluster",
     format: str | None,
     key_file: str | None,
     probe: bool,
@@ -34,7 +28,7 @@ def spec(
     seconds: float,
     rounds: int,
     as_json: bool,
-) -> int:
+) -> None:
     """Describe the nodes, their devices and the links between them."""
     if as_json and format not in (None, "json"):
         raise BadInput(f"--json and --format {format} each choose a format.", "Give only one.")
@@ -62,10 +56,9 @@ def spec(
             "\n".join([f"{len(failed)} of {len(found.measurements)} links failed:", *lines]),
             "Nodes need to reach one another on every TCP port. Check their firewalls.",
         )
-    return 0
 
 
-def _print_spec(found: "ResourceSpec") -> None:
+def _print_spec(found: "runner.ResourceSpec") -> None:
     from runner.spec import render
 
     common.print_table(render.NODE_HEADINGS, render.node_rows(found.node_specs))

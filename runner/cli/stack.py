@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+import runner
 from infra.model.errors import BadInput
 from runner.cli import common
 from runner.cli.display import progress
@@ -14,8 +15,6 @@ from runner.text import join_names, plural
 
 if TYPE_CHECKING:
     from infra.model.plan import Plan, PoolPlan
-    from runner import Cluster
-    from runner.domain.results import Teardown
 
 
 _branch_option = click.option("--branch", metavar="BRANCH", help="That git branch's own stack.")
@@ -25,7 +24,9 @@ _branch_option = click.option("--branch", metavar="BRANCH", help="That git branc
 @common.stack_option
 @click.option("--wait", type=common.DURATION, help="Keep trying for this long [each choice once].")
 @common.json_option
-@click.option("--from", "template", metavar="STACK", help="Take the config from this stack's file.")
+@common.stack_name_option(
+    "--from", "template", metavar="STACK", help="Take the config from this stack's file."
+)
 @_branch_option
 @click.option("--ttl", type=common.DURATION, help="In place of the template's [a branch: 4h].")
 @click.option("--network", metavar="VPC_ID", help="Share this VPC, in place of a new one.")
@@ -34,7 +35,6 @@ def up(
     stack: str | None, wait: float | None, as_json: bool, template: str | None, **changes: Any
 ) -> None:
     """Create or update a stack, trying other zones, types and markets until it is whole."""
-    from runner import Cluster
     from runner.branches import stacks
     from runner.branches.templates import Recipe
 
@@ -45,20 +45,18 @@ def up(
     elif given := [key.replace("_", "-") for key, value in changes.items() if value is not None]:
         raise BadInput(f"--{given[0]} needs a template.", "Add --from STACK, as in --from dev.")
     else:
-        cluster = Cluster.up(stack, wait=wait, progress=progress())
+        cluster = runner.Cluster.up(stack, wait=wait, progress=progress())
     with cluster:
         show_status(cluster.status(), as_json)
 
 
-@click.command()
+@common.cluster_command()
 @click.option("--pool", metavar="NAME", help="The pool [the only one, apart from the head].")
 @click.option("--wait", type=common.DURATION, help="Keep asking for this long if AWS refuses.")
 @click.option("--force", is_flag=True, help="Also remove nodes that do not answer.")
-@common.json_option
-@common.with_cluster()
 @click.argument("size", nargs=-1, required=True, metavar="[POOL=]COUNT")
 def scale(
-    cluster: "Cluster",
+    cluster: "runner.Cluster",
     size: tuple[str, ...],
     pool: str | None,
     wait: float | None,
@@ -66,44 +64,35 @@ def scale(
     as_json: bool,
 ) -> None:
     """Resize a pool and wait for it. No node is taken from a job."""
-
     given = re.fullmatch(r"(?:([^\s=]+)[ =])?([0-9]{1,9})", " ".join(size))
     if not given or (pool and given[1] not in (None, pool)):
         raise BadInput(
             f"'{' '.join(size)}' is not the size of one pool.", "Write `scale 4` or `scale gpu=4`."
         )
     scaled = cluster.scale(int(given[2]), given[1] or pool, wait=wait, force=force)
-    if as_json:
-        common.print_json(scaled)
-        return
     changes = {"Added": scaled.added, "Removed": scaled.removed}
     said = [
         f"{verb} {join_names([n.name for n in nodes])}." for verb, nodes in changes.items() if nodes
     ]
-    click.echo(" ".join([f"Pool '{scaled.pool}' has {plural(scaled.size, 'node')}.", *said]))
+    text = " ".join([f"Pool '{scaled.pool}' has {plural(scaled.size, 'node')}.", *said])
+    common.print_result(as_json, scaled, text)
 
 
-@click.command()
-@common.json_option
-@common.with_cluster()
+@common.cluster_command()
 @click.argument("duration", type=common.DURATION)
-def extend(cluster: "Cluster", duration: float, as_json: bool) -> None:
+def extend(cluster: "runner.Cluster", duration: float, as_json: bool) -> None:
     """Postpone the deadline by DURATION, such as 4h."""
     from infra.model.pinned import format_deadline
 
     deadline = cluster.extend(duration)
-    if as_json:
-        common.print_json({"deadline": deadline})
-    else:
-        click.echo(f"Every machine now goes at {format_deadline(deadline)}.")
+    text = f"Every machine now goes at {format_deadline(deadline)}."
+    common.print_result(as_json, {"deadline": deadline}, text)
 
 
-@click.command()
+@common.cluster_command()
 @click.option("--for", "duration", type=common.DURATION, default="12h", help="How long [12h].")
-@common.json_option
-@common.with_cluster()
 @click.argument("address", required=False)
-def allow(cluster: "Cluster", address: str | None, duration: float, as_json: bool) -> None:
+def allow(cluster: "runner.Cluster", address: str | None, duration: float, as_json: bool) -> None:
     """Open SSH for a while to ADDRESS, an IPv4 address or range [your own]."""
     from infra.model.pinned import format_deadline
 
@@ -123,7 +112,6 @@ def allow(cluster: "Cluster", address: str | None, duration: float, as_json: boo
 @_branch_option
 def down(stack: str | None, force: bool, as_json: bool, branch: str | None) -> None:
     """Destroy a stack, and check that AWS has none of it left. Results stay in the store."""
-    from runner import Cluster
     from runner.branches import stacks
     from runner.stack.down import LeftBehind
 
@@ -132,10 +120,10 @@ def down(stack: str | None, force: bool, as_json: bool, branch: str | None) -> N
     if stack:  # this checkout may lack the file of a branch's stack
         branch = stacks.branch_of(stack)
     try:
-        if branch is None:
-            done: Teardown | None = Cluster.down(stack, force=force, progress=progress())
-        else:
+        if branch is not None:
             done = stacks.down(branch, force=force, progress=progress())
+        else:
+            done = runner.Cluster.down(stack, force=force, progress=progress())
     except LeftBehind as error:
         if as_json:
             common.print_json(error.teardown)
@@ -155,13 +143,11 @@ def down(stack: str | None, force: bool, as_json: bool, branch: str | None) -> N
 
 @click.command()
 @common.stack_option
-@click.option("--config", metavar="FILE", help="Plan this file: as a new stack, or for --stack.")
+@common.file_option("--config", help="Plan this file: as a new stack, or for --stack.")
 @common.json_option
 def plan(stack: str | None, config: str | None, as_json: bool) -> None:
     """Show the nodes and the price of what `up` would make. Creates nothing."""
-    from runner import Cluster
-
-    made = Cluster.plan(stack, config)
+    made = runner.Cluster.plan(stack, config)
     for warning in made.warnings:
         progress().warn(warning)
     if as_json:
@@ -179,11 +165,9 @@ def _show_plan(made: "Plan") -> None:
 
     rows = [(name, *_pool_row(pool)) for name, pool in made.pools.items()]
     if gateway := made.gateway:
-        where, price = (
-            (gateway.instance_type, "on-demand", gateway.subnets[0].zone),
-            gateway.hourly_usd,
-        )
-        rows.append(("(gateway)", 1, 1, *where, None, "1 plain", _money(price), _money(price)))
+        where = (gateway.instance_type, "on-demand", gateway.subnets[0].zone)
+        price = _money(gateway.hourly_usd)
+        rows.append(("(gateway)", 1, 1, *where, None, "1 plain", price, price))
     headings = ("POOL", "NODES", "MAX", "TYPE", "MARKET", "ZONES", "ACCELERATORS", "INTERFACES")
     common.print_table((*headings, "$/HOUR", "AT MAX"), rows)
     click.echo(f"\nAccess: {made.access}, with SSH open to {', '.join(made.allow_from) or 'none'}.")

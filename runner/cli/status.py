@@ -2,26 +2,20 @@
 
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import click
 
+import runner
 from infra.model.durations import format_duration
 from infra.model.errors import ClusterError
 from runner.cli import common
 
-if TYPE_CHECKING:
-    from runner import Cluster, Node
-    from runner.domain.results import QueueState, Status
-
 _WATCH_EVERY = 3.0
 
 
-@click.command()
+@common.cluster_command()
 @click.option("--watch", "-w", is_flag=True, help="Keep showing it, with the queue, until Ctrl-C.")
-@common.json_option
-@common.with_cluster()
-def status(cluster: "Cluster", watch: bool, as_json: bool) -> None:
+def status(cluster: "runner.Cluster", watch: bool, as_json: bool) -> None:
     """Show the nodes, the pools, the time left and the cost. Needs no SSH."""
     if not watch:
         return show_status(cluster.status(), as_json)
@@ -39,7 +33,7 @@ def status(cluster: "Cluster", watch: bool, as_json: bool) -> None:
         time.sleep(_WATCH_EVERY)
 
 
-def _show_queue(queue: "QueueState") -> None:
+def _show_queue(queue: "runner.QueueState") -> None:
     controller = "A controller is alive" if queue.controller_alive else "No controller is alive"
     click.echo(
         f"\nQueue: {queue.running} running, {sum(queue.waiting.values())} waiting. {controller}."
@@ -49,7 +43,7 @@ def _show_queue(queue: "QueueState") -> None:
     click.echo()
 
 
-def show_status(found: "Status", as_json: bool) -> None:
+def show_status(found: "runner.Status", as_json: bool) -> None:
     if as_json:
         common.print_json(found)
         return
@@ -80,13 +74,13 @@ def _table(headings: tuple[str, ...], rows: Sequence[Sequence[object]]) -> None:
     common.print_table([headings[i] for i in used], [[row[i] for i in used] for row in rows])
 
 
-def _node_row(node: "Node") -> tuple[object, ...]:
+def _node_row(node: "runner.Node") -> tuple[object, ...]:
     notes = ", ".join(["spot"] * node.spot + ["outdated"] * node.outdated) or None
     where = (node.instance_type, node.zone, node.instance_id)
     return (node.name, node.pool, node.address or None, node.state, *where, notes)
 
 
-def remarks(found: "Status") -> list[str]:
+def remarks(found: "runner.Status") -> list[str]:
     from infra.model.costs import dollars
     from infra.model.pinned import format_deadline
 
