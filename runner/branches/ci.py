@@ -1,19 +1,72 @@
 """The steps of a pull request's run. `down` and `report` cope with any step having died."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
 
-from infra.model.errors import MusterError
+from infra.model.errors import BadInput, MusterError
 from runner.branches import stacks
-from runner.branches.record import PlannedPool, RunRecord
-from runner.branches.settings import CiSettings
-from runner.branches.summary import summary
+from runner.branches.record import PlannedPool, RunRecord, summary
+from runner.branches.templates import Recipe
 from runner.cluster.blocking import Cluster
 from runner.domain.job import Job
 from runner.domain.outcome import Outcome
 from runner.output import LabelledOutput, Output
 from runner.progress import Progress
+
+_SWITCH = {"": False, "false": False, "true": True}
+
+
+@dataclass(frozen=True)
+class CiSettings:
+    branch: str
+    recipe: Recipe
+    folder: Path
+    """For the run's record and logs, which become the artifact."""
+    job_file: str = "job.yaml"
+    keep: bool = False
+    missing_label: str | None = None
+    """The label that a paid run needs, if the pull request lacks it."""
+    title: str = ""
+    summary_file: Path | None = None
+
+    @classmethod
+    def from_env(cls, env: Mapping[str, str]) -> Self:
+        """GitHub gives a variable that is not set as an empty one."""
+        for name in ("MUSTER_BRANCH", "MUSTER_TEMPLATE", "RUNNER_TEMP"):
+            if not env.get(name):
+                raise BadInput(
+                    f"{name} is not set.", "`ci` is for the workflows that `init --github` writes."
+                )
+        if (keep := _SWITCH.get(env.get("MUSTER_KEEP", "").lower())) is None:
+            raise BadInput(f"MUSTER_KEEP is {env['MUSTER_KEEP']!r}.", "Set it to true or false.")
+        label, summary = env.get("MUSTER_LABEL"), env.get("GITHUB_STEP_SUMMARY")
+        return cls(
+            branch=env["MUSTER_BRANCH"],
+            recipe=Recipe(
+                env["MUSTER_TEMPLATE"],
+                branch=env["MUSTER_BRANCH"],
+                ttl=env.get("MUSTER_TTL") or None,
+                network=env.get("MUSTER_NETWORK") or None,
+                secrets_provider=env.get("MUSTER_SECRETS_PROVIDER") or None,
+            ),
+            folder=Path(env["RUNNER_TEMP"], "muster-run"),
+            job_file=env.get("MUSTER_JOB") or "job.yaml",
+            keep=keep,
+            missing_label=label if label and label.casefold() not in _labels(env) else None,
+            title=env.get("MUSTER_PR_TITLE", ""),
+            summary_file=Path(summary) if summary else None,
+        )
+
+
+def _labels(env: Mapping[str, str]) -> list[str]:
+    try:
+        return [label.casefold() for label in json.loads(env.get("MUSTER_PR_LABELS") or "[]") or []]
+    except (ValueError, TypeError, AttributeError):
+        raise BadInput("MUSTER_PR_LABELS is not a JSON list of names.") from None
 
 
 class CiRun:
@@ -27,7 +80,7 @@ class CiRun:
         with self._step("plan"):
             Job.from_file(self._settings.job_file)
             plan = stacks.plan(self._settings.recipe)
-            self._note(
+            self._save(
                 pools=[
                     PlannedPool(
                         name=name, nodes=p.nodes, machine=str(p.choice), hourly_usd=p.hourly_usd
@@ -43,9 +96,9 @@ class CiRun:
         if self._is_gated():
             return
         with self._step("up"):
-            self._note(stack="begun")
+            self._save(stack="begun")
             with stacks.up(self._settings.recipe, progress=self._progress) as cluster:
-                self._note(stack="up", store=cluster.status().store)
+                self._save(stack="up", store=cluster.status().store)
 
     def launch(self, output: Output | None = None) -> Outcome | None:
         """None if the run waits for its label."""
@@ -53,9 +106,9 @@ class CiRun:
             return None
         with self._step("launch"), self._cluster() as cluster:
             handle = cluster.launch(Job.from_file(self._settings.job_file))
-            self._note(job_id=handle.id)
+            self._save(job_id=handle.id)
             try:
-                self._note(outcome=handle.wait(output))
+                self._save(outcome=handle.wait(output))
             except KeyboardInterrupt:
                 handle.ask_to_cancel()  # GitHub allows seconds here, and minutes for `down`
                 raise
@@ -68,14 +121,14 @@ class CiRun:
         with self._step("down"):
             if self._settings.keep and self.record.stack in ("up", "kept"):
                 self._stop_job()
-                self._note_cost()
-                self._note(stack="kept")
+                self._save_cost()
+                self._save(stack="kept")
                 return
             try:
-                self._note_cost()
+                self._save_cost()
             finally:
                 stacks.down(self._settings.branch, force=True, progress=self._progress)
-                self._note(stack="destroyed")
+                self._save(stack="destroyed")
 
     def report(self) -> str:
         """Saves the job's log, and adds the summary to GitHub's."""
@@ -94,20 +147,20 @@ class CiRun:
         if not (self.record.store and self.record.job_id):
             return
         with (
-            Cluster.from_store(self.record.store, progress=self._progress) as archive,
+            Cluster.from_store(self.record.store, progress=self._progress) as store,
             (self._settings.folder / "job.log").open("wb") as file,
         ):
-            outcome = archive.job(self.record.job_id).logs(LabelledOutput(file, file))
-        self._note(outcome=self.record.outcome or outcome)
+            outcome = store.job(self.record.job_id).logs(LabelledOutput(file, file))
+        self._save(outcome=self.record.outcome or outcome)
 
     def _stop_job(self) -> None:
         if self.record.job_id and not self.record.outcome:
             with self._cluster() as cluster:
-                self._note(outcome=cluster.job(self.record.job_id).cancel())
+                self._save(outcome=cluster.job(self.record.job_id).cancel())
 
-    def _note_cost(self) -> None:
+    def _save_cost(self) -> None:
         with suppress(MusterError), self._cluster() as cluster:
-            self._note(cost_usd=cluster.status().cost_usd)
+            self._save(cost_usd=cluster.status().cost_usd)
 
     def _is_gated(self) -> bool:
         if label := self._settings.missing_label:
@@ -117,7 +170,7 @@ class CiRun:
     def _cluster(self) -> Cluster:
         return Cluster.from_stack(self._stack, progress=self._progress)
 
-    def _note(self, **facts: Any) -> None:
+    def _save(self, **facts: Any) -> None:
         self.record = self.record.model_copy(update=facts)
         self.record.write(self._file)
 
@@ -126,5 +179,5 @@ class CiRun:
         try:
             yield
         except (MusterError, OSError) as error:
-            self._note(errors=self.record.errors | {name: str(error)})
+            self._save(errors=self.record.errors | {name: str(error)})
             raise

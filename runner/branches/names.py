@@ -22,5 +22,5 @@ def stack_name(branch: str) -> str:
     return "-".join(filter(None, ["br", slug, digest]))
 
 
-def looks_like_a_branchs(stack: str) -> bool:
+def is_branch_stack_name(stack: str) -> bool:
     return bool(_SHAPE.fullmatch(stack))

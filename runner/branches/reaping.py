@@ -2,18 +2,19 @@
 
 import json
 import os
+import subprocess
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Literal
 
-from infra.bootstrap import mark
-from infra.model.errors import BadInput, MusterError
+from infra.model.errors import BadInput, ClusterError, MusterError
 from runner.backends.aws import orphans
 from runner.backends.aws.orphans import Orphan
-from runner.branches import git, stacks
-from runner.branches.names import looks_like_a_branchs, stack_name
+from runner.branches import stacks
+from runner.branches.names import is_branch_stack_name
 from runner.progress import Progress
 from runner.pulumi_cli.config import values_in
 from runner.pulumi_cli.operations import StackState
@@ -22,6 +23,7 @@ from runner.pulumi_cli.project import PulumiProject, short_name
 Reason = Literal["expired", "branch gone"]
 Place = tuple[str, str | None]
 """A region, and the profile that reaches it."""
+_HEADS = "refs/heads/"
 
 
 @dataclass
@@ -66,15 +68,13 @@ def reap(
     """
     project, result = PulumiProject(project_dir), ReapResult()
     places = _configured_places(project)
-    names = sorted(filter(looks_like_a_branchs, _listed(project)))
-    live = _live_branches(project, result) if names else None
+    names = sorted(filter(is_branch_stack_name, _listed(project)))
+    live = _branches_if_known(project, result) if names else None
     for name in names:
         entry = BranchStack(name, "")
         try:
             state = StackState.find(project, name)
-            found = mark.in_state(state.resources) if state else None
-            # A copy of a branch stack's file carries the mark to a stack of another name.
-            if not (state and found and stack_name(found.branch) == name):
+            if not (state and (found := stacks.own_mark(name, state))):
                 continue
             if state.home and all(region != state.home[0] for region, _ in places):
                 places.add((state.home[0], None))
@@ -101,9 +101,9 @@ def _listed(project: PulumiProject) -> dict[str, bool]:
     }
 
 
-def _live_branches(project: PulumiProject, result: ReapResult) -> set[str] | None:
+def _branches_if_known(project: PulumiProject, result: ReapResult) -> set[str] | None:
     try:
-        return git.live_branches(project.root)
+        return live_branches(project.root)
     except MusterError as error:
         result.warnings.append(f"No branch is taken to be gone. {error.message}")
         return None
@@ -128,3 +128,37 @@ def _find_orphans(project: PulumiProject, places: set[Place], result: ReapResult
             result.orphans += [each for each in found if each not in result.orphans]
         except MusterError as error:
             result.warnings.append(f"{region} was not searched for leftovers. {error.message}")
+
+
+def live_branches(folder: Path) -> set[str]:
+    """Those here and on every remote. Each remote is asked, as a CI checkout has only one branch.
+
+    An answer that may be incomplete is an error: stacks get destroyed on the strength of it.
+    """
+    refs = _git(folder, "for-each-ref", "--format=%(refname)", _HEADS)
+    for remote in _git(folder, "remote"):
+        refs += [
+            line.partition("\t")[2] for line in _git(folder, "ls-remote", "--heads", "--", remote)
+        ]
+    if not refs:
+        raise ClusterError("Git knows of no branch at all.")
+    return {ref.removeprefix(_HEADS) for ref in refs}
+
+
+def _git(folder: Path, *words: str) -> list[str]:
+    try:
+        done = subprocess.run(
+            ["git", *words],
+            cwd=folder,
+            env=os.environ | {"GIT_TERMINAL_PROMPT": "0"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=120,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise ClusterError(f"`git {words[0]}` did not run: {error}") from None
+    if done.returncode:
+        said = os.fsdecode(done.stderr).strip().partition("\n")[0]
+        raise ClusterError(f"`git {words[0]}` failed: {said}")
+    # As bytes, since a name may hold what Unicode counts as the end of a line.
+    return [os.fsdecode(line) for line in done.stdout.splitlines()]

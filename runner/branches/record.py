@@ -1,14 +1,25 @@
 """What one run of CI has done so far. Each step is a process, and reads it from the last."""
 
+import re
 from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import Field
 
+from infra.model.costs import dollars
 from infra.model.record import Record
 from runner.domain.outcome import Outcome
 from runner.domain.store import read_versioned
 from runner.node.disk import write_bytes
+
+_LONGEST_BLOCK = 20_000  # GitHub drops a summary of over 1 MiB
+_FATES = {
+    "untouched": "not touched",
+    "begun": "**may still be running**",
+    "up": "**still running**",
+    "kept": "kept until the pull request closes, or its deadline",
+    "destroyed": "destroyed",
+}
 
 
 class PlannedPool(Record):
@@ -40,3 +51,59 @@ class RunRecord(Record):
 
     def write(self, path: Path) -> None:
         write_bytes(path, self.model_dump_json(indent=2).encode())
+
+
+def result(run: RunRecord) -> str:
+    if run.outcome:
+        return run.outcome.state
+    if run.errors:
+        return "failed"
+    return "not run" if run.missing_label else "cancelled"
+
+
+def summary(run: RunRecord, stack: str, branch: str, title: str = "") -> str:
+    facts = [("Pull request", _code(title))] if title else []
+    facts += [("Branch", _code(branch)), ("Stack", f"`{stack}`, {_FATES[run.stack]}")]
+    if run.job_id:
+        status = f", exit status {run.outcome.exit_code}" if run.outcome else ""
+        facts.append(("Job", f"`{run.job_id}`{status}"))
+    if run.pools:
+        facts.append(("Price", dollars(run.hourly_usd)))
+    if run.stack != "untouched":
+        facts.append(("Cost", _cost(run.cost_usd)))
+    if run.store:
+        facts.append(("Results", _code(run.store)))
+    parts = [f"## Muster: {result(run)}", "\n".join(f"- {k}: {text}" for k, text in facts)]
+    if run.missing_label:
+        parts.append(f"Add the label {_code(run.missing_label)} to run it at this price.")
+    if run.outcome and not run.outcome.succeeded:
+        parts += ["### Verdict", _block(run.outcome.report())]
+    for step, error in run.errors.items():
+        parts += [f"### The `{step}` step failed", _block(error)]
+    if run.pools:
+        rows = [
+            f"| {p.name} | {p.nodes} | {p.machine} | {dollars(p.hourly_usd)} |" for p in run.pools
+        ]
+        parts.append("\n".join(["| Pool | Nodes | Machine | Price |", "|---|--:|---|--:|", *rows]))
+    if run.warnings:
+        parts += ["### Warnings", _block("\n".join(run.warnings))]
+    return "\n\n".join(parts) + "\n"
+
+
+def _cost(usd: float | None) -> str:
+    return "unknown" if usd is None else f"about ${usd:,.2f} for machines, since the stack was made"
+
+
+def _fence(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _code(text: str) -> str:
+    text = "".join(each if each.isprintable() else " " for each in text)
+    return f"{_fence(text, 1)} {text} {_fence(text, 1)}"
+
+
+def _block(text: str) -> str:
+    if len(text) > _LONGEST_BLOCK:
+        text = f"{text[: _LONGEST_BLOCK // 2]}\n...\n{text[-_LONGEST_BLOCK // 2 :]}"
+    return f"{_fence(text, 3)}text\n{text.rstrip()}\n{_fence(text, 3)}"

@@ -71,8 +71,7 @@ def _step(work: common.Command) -> None:
     @ci.command(work.__name__.lstrip("_"))
     @functools.wraps(work)
     def step() -> Any:
-        from runner.branches.ci import CiRun
-        from runner.branches.settings import CiSettings
+        from runner.branches.ci import CiRun, CiSettings
 
         return work(CiRun(CiSettings.from_env(os.environ), progress()))
 
@@ -109,7 +108,7 @@ def _down(run: "CiRun") -> None:
 @_step
 def _report(run: "CiRun") -> None:
     """Save the job's log, and write the job summary."""
-    from runner.branches.summary import result
+    from runner.branches.record import result
 
     run.report()
     click.echo(f"Result: {result(run.record)}.")

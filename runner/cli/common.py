@@ -73,13 +73,13 @@ def cluster_command(
     """
 
     def decorate(function: Command) -> click.Command:
-        @click.command(name, **settings)
         @functools.wraps(function)
-        def command(**options: Any) -> Any:
+        def opened(**options: Any) -> Any:
             names = {k: options.pop(k, None) for k in ("stack", "hosts", "ssh_config", "store")}
             with open_cluster(**names, results_only=results_only) as cluster:
                 return function(cluster, **options)
 
+        command: click.Command = click.command(name, **settings)(opened)
         if has_json:
             json_option(command)
         for option in _CLUSTER_OPTIONS:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import runner
+from infra.model.errors import BadInput
 from runner.cli import common
 from runner.cli.display import has_colour, progress
 from runner.cli.job_options import job_from, job_options
@@ -15,12 +16,14 @@ from runner.domain.stack_dumps import ranks_text
 if TYPE_CHECKING:
     from runner.node.protocol import Task
 
+_resume_option = click.option("--resume", metavar="JOB", help="Start from that job's outputs.")
+
 
 @click.command(context_settings=common.TAKES_A_COMMAND)
 @common.cluster_options
 @click.option("--detach", "-d", is_flag=True, help="Print the job's id and leave it running.")
 @click.option("--dry-run", is_flag=True, help="Show what each node would run.")
-@click.option("--resume", metavar="JOB", help="Start from that job's outputs.")
+@_resume_option
 @click.option("--down", is_flag=True, help="Give the job's nodes back when it ends.")
 @common.json_option
 @job_options
@@ -107,3 +110,69 @@ def _print_tasks(tasks: "list[Task]") -> None:
     lines.append("\nHostfile:\n" + first["launch"]["files"]["hostfile"])
     lines.append("Nothing was started. Each node fills in the {placeholders}.")
     click.echo("\n".join(lines).encode("utf-8", "surrogateescape"))
+
+
+@click.command(context_settings=common.TAKES_A_COMMAND)
+@common.cluster_options
+@click.option("--priority", type=int, default=0, help="Higher goes first [0].")
+@click.option(
+    "--sweep",
+    multiple=True,
+    metavar="KEY=a,b,c",
+    help="A job per value, filling {KEY}. May be repeated.",
+)
+@click.option("--dry-run", is_flag=True, help="Show the jobs, and queue nothing.")
+@_resume_option
+@click.option("--down", is_flag=True, help="Give the job's nodes back as soon as it ends.")
+@common.json_option
+@job_options
+def submit(
+    priority: int,
+    sweep: tuple[str, ...],
+    dry_run: bool,
+    resume: str | None,
+    down: bool,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Queue a job, and print its id. For a sweep, print the id of its group."""
+    job = job_from(options)
+    values = {
+        key: text.split(",") if text else []
+        for key, text in common.assignments("--sweep", sweep).items()
+    }
+    if len(values) < len(sweep):
+        raise BadInput("--sweep names one key twice.", "Give all its values at once: KEY=a,b,c.")
+    with common.open_cluster(**options) as cluster:
+        if dry_run:
+            records = cluster.dry_submit(job, values, priority=priority)
+            rows = [(record.queue, record.nodes, shlex.join(record.command)) for record in records]
+            if as_json:
+                common.print_json(records)
+            else:
+                common.print_table(("QUEUE", "NODES", "COMMAND"), rows)
+            return
+        handles = cluster.submit_sweep(job, values, priority=priority, resume=resume, down=down)
+        named = handles[0].group or handles[0].id
+        common.print_result(as_json, {"id": named, "jobs": [each.id for each in handles]}, named)
+
+
+@common.cluster_command(has_json=False)
+@click.option(
+    "--until-idle", is_flag=True, help="End when no job is left, removing idle nodes first."
+)
+@click.option("--install", is_flag=True, help="Run it on the gateway or the head, as a service.")
+@click.option("--retry", is_flag=True, help="Try again the pools whose nodes kept failing to boot.")
+def controller(cluster: "runner.Cluster", until_idle: bool, install: bool, retry: bool) -> None:
+    """Start queued jobs, restart those that lost a node, and size the pools to the work."""
+    if install and until_idle:
+        raise BadInput(
+            "A service does not stop when it is idle.", "Give --install or --until-idle."
+        )
+    if retry:
+        cluster.retry_pools()
+    if install:
+        click.echo(f"The controller runs on {cluster.install_controller()}.", err=True)
+    else:
+        click.echo("The controller is running. Stopping it leaves every job running.", err=True)
+        cluster.control(until_idle=until_idle)

@@ -1,5 +1,6 @@
 """The files that `init` adds. All are decided before one is written, and none is replaced."""
 
+import json
 import os
 import re
 import shlex
@@ -8,12 +9,13 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib import resources
+from importlib import metadata, resources
 from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
 
 from infra.model.errors import BadInput
 from infra.model.files import read_yaml
-from runner.project.origin import installed_from
 
 PROGRAM = "muster-stack"
 BOOTSTRAP = "muster-bootstrap"
@@ -51,14 +53,13 @@ def init(
             "Use at most 80 letters, digits, hyphens, underscores and dots.",
         )
     has_environment = Path(sys.prefix).resolve() == (root / _ENVIRONMENT).resolve()
-    files: dict[Path, str] = {}
     if existing := _existing_project(root):
         name, own_program = existing
         files = _stacks(root) | (_program(root) if own_program else {})
     else:
         name = name or project_name(root.name)
         runtime = _runtime(_ENVIRONMENT if has_environment else None)
-        files[root / "Pulumi.yaml"] = render("Pulumi.yaml", name=name, runtime=runtime)
+        files = {root / "Pulumi.yaml": render("Pulumi.yaml", name=name, runtime=runtime)}
         files |= _stacks(root) | _program(root)
         if not has_environment and not _is_first_on_path():
             notes.append(
@@ -105,6 +106,27 @@ def workflows(repository: Path, root: Path) -> dict[Path, str]:
         )
     where = repository / ".github" / "workflows"
     return {where / name: render(name, folder=folder) for name in WORKFLOWS}
+
+
+def requirement_of(direct_url: Mapping[str, Any]) -> str | None:
+    """From pip's `direct_url.json`. Never the bare name, which on PyPI is not this project."""
+    parts = urlsplit(direct_url.get("url", ""))
+    if not parts.scheme:
+        return None
+    if parts.scheme != "ssh":  # there the user is `git`, and anywhere else it may be a token
+        parts = parts._replace(netloc=parts.netloc.rpartition("@")[2])
+    url = parts.geturl()
+    if vcs := direct_url.get("vcs_info"):
+        url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
+    if inside := direct_url.get("subdirectory"):
+        url += f"#subdirectory={inside}"
+    return f"muster @ {url}"
+
+
+def installed_from() -> str | None:
+    # In a checkout the first is the egg-info of the build, which has no such record.
+    records = (each.read_text("direct_url.json") for each in metadata.distributions(name="muster"))
+    return requirement_of(json.loads(next(filter(None, records), "{}")))
 
 
 def _stacks(root: Path) -> dict[Path, str]:

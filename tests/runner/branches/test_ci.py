@@ -1,10 +1,8 @@
 import pytest
 
 from infra.model.errors import BadInput
-from runner.branches.ci import CiRun
-from runner.branches.record import RunRecord
-from runner.branches.settings import CiSettings
-from runner.branches.summary import summary
+from runner.branches.ci import CiRun, CiSettings
+from runner.branches.record import RunRecord, summary
 from runner.domain.outcome import Failure, Outcome
 
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from infra.model.errors import BadInput
-from runner.branches.names import looks_like_a_branchs, stack_name
+from runner.branches.names import is_branch_stack_name, stack_name
 from runner.pulumi_cli.project import check_name
 
 
@@ -31,7 +31,7 @@ def test_branches_that_look_alike_get_names_that_differ_in_more_than_case():
 def test_every_name_is_valid(branch):
     name = stack_name(branch)
     assert check_name(name) == name.lower()
-    assert looks_like_a_branchs(name)
+    assert is_branch_stack_name(name)
 
 
 def test_an_empty_branch_is_refused():

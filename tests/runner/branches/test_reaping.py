@@ -5,9 +5,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from infra.model.errors import ClusterError
-from runner.branches.git import live_branches
 from runner.branches.names import stack_name
-from runner.branches.reaping import reason_to_reap
+from runner.branches.reaping import live_branches, reason_to_reap
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 

@@ -3,7 +3,7 @@ import yaml
 
 from infra.bootstrap import mark
 from infra.model.errors import BadInput
-from runner.branches.files import secrets_settings
+from runner.branches.stacks import secrets_settings
 from runner.branches.templates import Recipe, derive
 from runner.project.scaffold import init
 from runner.pulumi_cli.operations import StackState

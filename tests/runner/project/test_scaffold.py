@@ -5,8 +5,7 @@ import yaml
 
 from infra.model.errors import BadInput
 from runner import Job
-from runner.project.origin import requirement_of
-from runner.project.scaffold import init
+from runner.project.scaffold import init, requirement_of
 from runner.pulumi_cli.config import StackSettings
 
 
