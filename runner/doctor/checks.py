@@ -1,7 +1,7 @@
 """Judges readings. Each check gives its faults, or one line that says what it found sound."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from statistics import median
 
@@ -21,8 +21,8 @@ def judge(readings: Readings, absent: Iterable[Finding] = ()) -> list[Finding]:
     findings = _merged(absent)
     if not readings:
         return findings
-    findings.append(_sound("ssh", readings, f"{plural(len(readings), 'node')} answered."))
-    for check in _CHECKS:
+    findings.append(_passed("ssh", readings, f"{plural(len(readings), 'node')} answered."))
+    for check in (network, clocks, disk, gpus, efa, memlock, versions):
         found = _merged(check(readings))
         findings += [each for each in found if each.status != "ok"] or found
     return findings
@@ -42,7 +42,7 @@ def network(readings: Readings) -> Iterator[Finding]:
             message = f"Cannot connect to {join_names(sorted(each.unreachable))} ({reasons})."
             yield _fault("network", each, message, fix)
     if tried := sum(each.peers for each in readings):
-        yield _sound("network", readings, f"{plural(tried, 'connection')} made between nodes.")
+        yield _passed("network", readings, f"{plural(tried, 'connection')} made between nodes.")
 
 
 def clocks(readings: Readings) -> Iterator[Finding]:
@@ -62,7 +62,7 @@ def clocks(readings: Readings) -> Iterator[Finding]:
         message = f"The nodes' clocks are {_ahead(usual.offset)} this machine's."
         fix = "Set whichever is wrong. AWS refuses requests from a clock that is minutes out."
         yield Finding("clocks", "warning", _names(readings), message, fix)
-    yield _sound("clocks", readings, f"None is more than {CLOCKS_AGREE_WITHIN:g} s out.")
+    yield _passed("clocks", readings, f"None is more than {CLOCKS_AGREE_WITHIN:g} s out.")
 
 
 def disk(readings: Readings) -> Iterator[Finding]:
@@ -73,7 +73,7 @@ def disk(readings: Readings) -> Iterator[Finding]:
             fix = "Free some space (`rm JOB` removes an old job), or raise the pool's `disk.gb`."
             status: Severity = "problem" if each.disk_free < DISK_FULL_BELOW else "warning"
             yield _fault("disk", each, message, fix, status)
-    yield _sound(
+    yield _passed(
         "disk", readings, f"At least {format_bytes(min(r.disk_free for r in readings))} is free."
     )
 
@@ -95,7 +95,7 @@ def gpus(readings: Readings) -> Iterator[Finding]:
         if node.accelerator == "neuron" and not each.neuron_devices:
             yield _fault("gpus", each, "Found no Neuron device.", "Use `image: dlami-neuron`.")
     total = sum(each.gpus for each in readings)
-    yield _sound("gpus", readings, f"Found {plural(total, 'GPU')}, and none is missing.")
+    yield _passed("gpus", readings, f"Found {plural(total, 'GPU')}, and none is missing.")
 
 
 def efa(readings: Readings) -> Iterator[Finding]:
@@ -109,7 +109,7 @@ def efa(readings: Readings) -> Iterator[Finding]:
             message = "`fi_info -p efa` finds no provider, so NCCL would use sockets."
             yield _fault("efa", each, message, fix)
     done = "Every interface has its device, and libfabric finds EFA."
-    yield _sound("efa", readings, done if with_efa else "No node is meant to have EFA.")
+    yield _passed("efa", readings, done if with_efa else "No node is meant to have EFA.")
 
 
 def memlock(readings: Readings) -> Iterator[Finding]:
@@ -122,7 +122,7 @@ def memlock(readings: Readings) -> Iterator[Finding]:
             )
             status: Severity = "problem" if each.node.efa_interfaces else "warning"
             yield _fault("memlock", each, message, fix, status)
-    yield _sound("memlock", readings, "No node with EFA or RDMA limits locked memory.")
+    yield _passed("memlock", readings, "No node with EFA or RDMA limits locked memory.")
 
 
 def versions(readings: Readings) -> Iterator[Finding]:
@@ -137,7 +137,7 @@ def versions(readings: Readings) -> Iterator[Finding]:
     for members in pools.values():
         for name in sorted({name for each in members for name in each.versions}):
             yield from _odd_versions(name, members)
-    yield _sound("versions", readings, "None differs within a pool.")
+    yield _passed("versions", readings, "None differs within a pool.")
 
 
 def _odd_versions(name: str, members: Readings) -> Iterator[Finding]:
@@ -151,24 +151,13 @@ def _odd_versions(name: str, members: Readings) -> Iterator[Finding]:
             yield _fault("versions", each, message, fix, status)
 
 
-_CHECKS: tuple[Callable[[Readings], Iterator[Finding]], ...] = (
-    network,
-    clocks,
-    disk,
-    gpus,
-    efa,
-    memlock,
-    versions,
-)
-
-
 def _fault(
     check: str, reading: Reading, message: str, fix: str, status: Severity = "problem"
 ) -> Finding:
     return Finding(check, status, (reading.node.name,), message, fix)
 
 
-def _sound(check: str, readings: Readings, message: str) -> Finding:
+def _passed(check: str, readings: Readings, message: str) -> Finding:
     return Finding(check, "ok", _names(readings), message)
 
 

@@ -21,13 +21,13 @@ T = TypeVar("T")
 
 MOST_PEERS = 64
 """Beyond this a node tries only those that follow it, so that the work grows with the nodes."""
-_ANSWERS_WITHIN = 90
+_ANSWER_TIMEOUT = 90
 _EXAMINED_AT_ONCE = 256  # so that no time to answer runs out in the queue to be dialled
 _CLOCK_SAMPLES = 5
 
 
 @dataclass(frozen=True)
-class _Contact:
+class _ConnectedNode:
     node: Node
     agent: AgentClient
     facts: NodeFacts
@@ -36,14 +36,14 @@ class _Contact:
 
 async def examine(client: ClusterClient, nodes: Sequence[Node]) -> Report:
     faults: dict[str, Finding] = {}
-    turns = asyncio.Semaphore(_EXAMINED_AT_ONCE)
+    limit = asyncio.Semaphore(_EXAMINED_AT_ONCE)
 
-    async def tried(node: Node, work: Awaitable[T]) -> T | None:
+    async def or_fault(node: Node, work: Awaitable[T]) -> T | None:
         try:
-            async with turns, asyncio.timeout(_ANSWERS_WITHIN):
+            async with limit, asyncio.timeout(_ANSWER_TIMEOUT):
                 return await work
         except TimeoutError:
-            message = f"It logs in, but has not answered in {_ANSWERS_WITHIN} s."
+            message = f"It logs in, but has not answered in {_ANSWER_TIMEOUT} s."
             fix = "Look there for a stuck login script, disk or network mount."
         except NodeNotReady as error:
             message = f"Cannot reach it: {error.message}."
@@ -54,19 +54,20 @@ async def examine(client: ClusterClient, nodes: Sequence[Node]) -> Report:
         faults[node.name] = Finding("ssh", "problem", (node.name,), message, fix)
         return None
 
-    async def meet(node: Node) -> _Contact:
+    async def connect(node: Node) -> _ConnectedNode:
         agent = await client.agent(node)
         if client.backend.boots and (boot := await agent.boot())["state"] != "ready":
             faults[node.name] = _not_booted(node, boot)
         facts = await agent.facts(accelerators=False)
-        return _Contact(node, agent, facts, await agent.listen())
+        return _ConnectedNode(node, agent, facts, await agent.listen())
 
-    met = [each for each in await gather_or_cancel(tried(n, meet(n)) for n in nodes) if each]
-    one_machine = len({each.facts["hostname"] for each in met}) == 1
-    places = [(m.node.name, (peer_address(m.node, m.facts, one_machine), m.port)) for m in met]
+    connected = await gather_or_cancel(or_fault(node, connect(node)) for node in nodes)
+    reached = [each for each in connected if each]
+    one_machine = len({each.facts["hostname"] for each in reached}) == 1
+    peers = [(r.node.name, (peer_address(r.node, r.facts, one_machine), r.port)) for r in reached]
     taken = await gather_or_cancel(
-        tried(each.node, _read(each, dict(peers_of(index, places))))
-        for index, each in enumerate(met)
+        or_fault(each.node, _read(each, dict(peers_of(index, peers))))
+        for index, each in enumerate(reached)
     )
     readings = [reading for reading in taken if reading]
     in_order = [faults[node.name] for node in nodes if node.name in faults]
@@ -78,10 +79,11 @@ def peers_of(index: int, everyone: Sequence[T]) -> list[T]:
     return [everyone[(index + step) % len(everyone)] for step in steps]
 
 
-async def _read(met: _Contact, peers: dict[str, tuple[str, int]]) -> Reading:
-    measured = await met.agent.examine(peers, met.node.activate or "")
-    samples = [(time.time(), await met.agent.clock(), time.time()) for _ in range(_CLOCK_SAMPLES)]
-    return Reading(met.node, clock_from(samples), peers=len(peers), **measured)
+async def _read(target: _ConnectedNode, peers: dict[str, tuple[str, int]]) -> Reading:
+    node, agent = target.node, target.agent
+    measured = await agent.examine(peers, node.activate or "")
+    samples = [(time.time(), await agent.clock(), time.time()) for _ in range(_CLOCK_SAMPLES)]
+    return Reading(node, clock_from(samples), peers=len(peers), **measured)
 
 
 def _not_booted(node: Node, boot: BootState) -> Finding:

@@ -2,14 +2,12 @@
 
 import json
 import secrets
-from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from typing import Any
 
 from infra.model.errors import BadInput, ClusterError
 from runner.concurrency import gather_or_cancel
 from runner.doctor.probe import probe
-from runner.domain.node import Node
 from runner.node.bin.measure import MARK
 from runner.remote.agent import package
 from runner.remote.client import ClusterClient
@@ -19,27 +17,22 @@ from runner.spec.measurements import Measurement, rounds
 from runner.spec.resource_spec import ResourceSpec
 
 
-async def measure(client: ClusterClient, seconds: float, rounds: int) -> ResourceSpec:
-    if not 0 < seconds <= 600 or rounds < 1:
+async def measure(client: ClusterClient, seconds: float, most_rounds: int) -> ResourceSpec:
+    """Returns the probed spec, with TCP measured both ways between pairs of nodes."""
+    if not 0 < seconds <= 600 or most_rounds < 1:
         raise BadInput("Measuring needs 1 or more rounds, of above 0 and up to 600 seconds.")
     specs, ready = await probe(client, await client.select(None))
     nodes = {spec.host: node for spec, node in zip(specs, ready, strict=True)}
-    return ResourceSpec.of(specs, await _measure(client, nodes, seconds, rounds))
-
-
-async def _measure(
-    client: ClusterClient, nodes: Mapping[str, Node], seconds: float, most_rounds: int
-) -> list[Measurement]:
-    """`nodes` are ready, so they have our code, and are keyed by the name to report."""
+    # The nodes are ready, so they have our code.
     command = f"exec python3 -I -S ~/.muster/code/{package()[0]}/muster_node/bin/measure.py"
     token = secrets.token_hex(16)
     sessions: dict[str, Session] = {}
     ports: dict[str, int] = {}
 
-    async def ask(host: str, about: str, **request: Any) -> dict[str, Any]:
-        request |= {"address": nodes[about].address, "token": token}
+    async def request(host: str, about: str, **fields: Any) -> dict[str, Any]:
+        fields |= {"address": nodes[about].address, "token": token}
         try:
-            sessions[host].stdin.write(json.dumps(request).encode() + b"\n")
+            sessions[host].stdin.write(json.dumps(fields).encode() + b"\n")
             while line := await sessions[host].stdout.readline():
                 if line.startswith(MARK.encode()):
                     return dict(json.loads(line[len(MARK) :]))
@@ -55,13 +48,13 @@ async def _measure(
         sessions[host] = await client.reach(
             node, lambda: stack.enter_async_context(opening(node, command))
         )
-        if "error" in (reply := await ask(host, host)):
+        if "error" in (reply := await request(host, host)):
             raise ClusterError(f"{node.name} cannot listen on {node.address}: {reply['error']}.")
         ports[host] = reply["port"]
 
     async def both_ways(a: str, b: str) -> list[Measurement]:
         return [
-            Measurement(sender, to, **await ask(sender, to, port=ports[to], seconds=seconds))
+            Measurement(sender, to, **await request(sender, to, port=ports[to], seconds=seconds))
             for sender, to in ((a, b), (b, a))
         ]
 
@@ -74,4 +67,4 @@ async def _measure(
             client.progress.waiting(f"Measuring: round {number} of {len(schedule)}")
             for found in await gather_or_cancel(both_ways(a, b) for a, b in pairs):
                 results += found
-    return results
+    return ResourceSpec.of(specs, results)

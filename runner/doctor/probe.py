@@ -8,7 +8,7 @@ from runner.domain.hardware import NodeSpec
 from runner.domain.node import Node
 from runner.remote import command as remote
 from runner.remote.client import ClusterClient
-from runner.spec.gpu_links import QUESTIONS, parse_nvidia_smi
+from runner.spec.gpu_links import NVIDIA_SMI_QUERIES, parse_nvidia_smi
 from runner.spec.nodes import with_devices
 
 _NVIDIA_SMI_TIMEOUT = 60
@@ -25,7 +25,7 @@ async def _probe(client: ClusterClient, spec: NodeSpec, node: Node) -> NodeSpec:
     spec = with_devices(spec, node)
     if not spec.gpus:
         return spec
-    script = remote.script_for("; ".join(QUESTIONS), {}, node.activate)
+    script = remote.script_for("; ".join(NVIDIA_SMI_QUERIES), {}, node.activate)
     result = await client.reach(
         node, lambda: remote.run_script(client.connections, node, script, None, _NVIDIA_SMI_TIMEOUT)
     )

@@ -23,14 +23,10 @@ def process(*argv: str, **env: str) -> ProcessSpec:
     return ProcessSpec(argv=list(argv), env=env)
 
 
-def hostfile(shares: Sequence[Share], format: str) -> str:
-    return FORMATS[format]([share.node.with_slots(share.processes) for share in shares])
-
-
 def blank_launches(shares: Sequence[Share]) -> list[LaunchPlan]:
     """One per node, with its ranks in node order, and nothing yet that starts them."""
     world = sum(share.processes for share in shares)
-    hosts = hostfile(shares, "openmpi")
+    hosts = FORMATS["openmpi"]([share.node.with_slots(share.processes) for share in shares])
     launches, first_rank = [], 0
     for node_rank, share in enumerate(shares):
         rendezvous = {
@@ -39,19 +35,13 @@ def blank_launches(shares: Sequence[Share]) -> list[LaunchPlan]:
             "MASTER_ADDR": shares[0].node.address,
             "MASTER_PORT": "{master_port}",
         }
+        ranks = [
+            Rank(rank=rank, env={"RANK": str(rank), "LOCAL_RANK": str(local), **rendezvous})
+            for local, rank in enumerate(range(first_rank, first_rank + share.processes))
+        ]
         launches.append(
             LaunchPlan(
-                ranks=[
-                    Rank(
-                        rank=first_rank + local,
-                        env={
-                            "RANK": str(first_rank + local),
-                            "LOCAL_RANK": str(local),
-                            **rendezvous,
-                        },
-                    )
-                    for local in range(share.processes)
-                ],
+                ranks=ranks,
                 launchers=[],
                 services=[],
                 env={

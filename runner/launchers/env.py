@@ -19,18 +19,15 @@ def plan(shares: Sequence[Share]) -> list[LaunchPlan]:
     ]
     for share, launch in zip(shares, launches, strict=True):
         for local, rank in enumerate(launch["ranks"]):
-            number = rank["rank"]
+            number, env = rank["rank"], rank["env"]
             launch["launchers"].append(process(*SHIM, RANK=str(number)))
-            rank["env"]["JAX_COORDINATOR_ADDRESS"] = shares[0].node.address + ":{master_port}"
-            rank["env"]["JAX_NUM_PROCESSES"] = str(len(workers))
-            rank["env"]["JAX_PROCESS_ID"] = str(number)
+            env["JAX_COORDINATOR_ADDRESS"] = shares[0].node.address + ":{master_port}"
+            env["JAX_NUM_PROCESSES"] = str(len(workers))
+            env["JAX_PROCESS_ID"] = str(number)
             if share.node.accelerator == "nvidia" and share.processes == share.slots > 1:
-                rank["env"]["JAX_LOCAL_DEVICE_IDS"] = str(local)
+                env["JAX_LOCAL_DEVICE_IDS"] = str(local)
             if len(workers) <= TF_CONFIG_RANKS:
                 launch["ports"].append(f"tf_port_{number}")
-                config = {
-                    "cluster": {"worker": workers},
-                    "task": {"type": "worker", "index": number},
-                }
-                rank["env"]["TF_CONFIG"] = json.dumps(config)
+                task = {"type": "worker", "index": number}
+                env["TF_CONFIG"] = json.dumps({"cluster": {"worker": workers}, "task": task})
     return launches

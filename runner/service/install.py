@@ -11,7 +11,7 @@ from runner.progress import waiting
 from runner.remote.client import ClusterClient
 from runner.remote.errors import broken
 
-_INSTALLED_WITHIN = 1800
+_INSTALL_TIMEOUT = 1800
 _NO_ACCESS = 77  # from `python -m runner.service --check`, through install.sh
 _UNPACK = (
     'set -e; d=$(mktemp -d); trap \'rm -rf "$d"\' EXIT; tar -xzmf - -C "$d"; '
@@ -67,12 +67,12 @@ async def _run(
     command = shlex.join(["exec", "bash", "--norc", "-c", _UNPACK, "muster", *words])
     try:
         async with (
-            asyncio.timeout(_INSTALLED_WITHIN),
+            asyncio.timeout(_INSTALL_TIMEOUT),
             client.connections.session(node, command) as session,
         ):
             out, errors = await session.communicate(archive)
     except TimeoutError:
-        return 124, f"It had not finished after {_INSTALLED_WITHIN // 60} minutes."
+        return 124, f"It had not finished after {_INSTALL_TIMEOUT // 60} minutes."
     except broken():
         return 125, "The connection was lost."
     if session.returncode is None:

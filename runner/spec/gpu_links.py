@@ -4,7 +4,7 @@ import re
 
 from runner.domain.hardware import Bandwidth, GpuLinks, pcie
 
-QUESTIONS = (
+NVIDIA_SMI_QUERIES = (
     "nvidia-smi topo -m",
     "nvidia-smi nvlink --status",
     "nvidia-smi --query-gpu=index,pcie.link.gen.max,pcie.link.width.max --format=csv,noheader",
@@ -36,7 +36,7 @@ def links_of_model(model: str) -> GpuLinks:
 
 
 def parse_nvidia_smi(text: str, known: GpuLinks) -> GpuLinks:
-    """`known`, refined by the answers to `QUESTIONS`. Any of them may be missing."""
+    """`known`, refined by the answers to `NVIDIA_SMI_QUERIES`. Any of them may be missing."""
     paths: dict[tuple[int, int], str] = {}
     buses: dict[int, Bandwidth] = {}
     speeds: dict[int, float] = {}

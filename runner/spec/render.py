@@ -10,6 +10,7 @@ import yaml
 from runner.domain.hardware import UNKNOWN_NETWORK, GpuLinks, NodeSpec, SSHConfig
 from runner.spec.measurements import Measurement
 
+JSON_VERSION = 1
 NODE_HEADINGS = ("NODE", "ADDRESS", "SLOTS", "GPUS", "SSH", "NETWORK", "GPU TO GPU", "SWITCH")
 MOST_COLUMNS = 16
 _SHADES = "░▒▓█"
@@ -86,14 +87,11 @@ def _ranges(indices: Sequence[int]) -> str:
     return ",".join(f"{run[0][1]}-{run[-1][1]}" if run[1:] else str(run[0][1]) for run in runs)
 
 
-VERSION = 1
-
-
 def as_json(
     nodes: Sequence[NodeSpec], measurements: Sequence[Measurement], slow: Mapping[str, str]
 ) -> dict[str, Any]:
     return {
-        "version": VERSION,
+        "version": JSON_VERSION,
         "chief": nodes[0].address if nodes else None,
         "num_gpus": sum(len(node.gpus) for node in nodes),
         "num_cpus": sum(len(node.cpus) for node in nodes),
