@@ -1,4 +1,4 @@
-"""The steps of a pull request's run. `down` and `report` cope with any step having died."""
+"""The steps of a pull request's CI run, and the settings that the workflow gives them."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -22,6 +22,8 @@ _SWITCH = {"": False, "false": False, "true": True}
 
 @dataclass(frozen=True)
 class CiSettings:
+    """The settings of a CI run, which the workflow passes in environment variables."""
+
     branch: str
     recipe: Recipe
     folder: Path
@@ -35,7 +37,7 @@ class CiSettings:
 
     @classmethod
     def from_env(cls, env: Mapping[str, str]) -> Self:
-        """GitHub gives a variable that is not set as an empty one."""
+        """Reads the settings. An empty variable counts as unset, since GitHub passes it so."""
         for name in ("MUSTER_BRANCH", "MUSTER_TEMPLATE", "RUNNER_TEMP"):
             if not env.get(name):
                 raise BadInput(
@@ -70,6 +72,8 @@ def _labels(env: Mapping[str, str]) -> list[str]:
 
 
 class CiRun:
+    """One CI run, with a method per step. `down` and `report` cope with any step having died."""
+
     def __init__(self, settings: CiSettings, progress: Progress | None = None) -> None:
         self._settings, self._progress = settings, progress or Progress()
         self._stack, self._file = settings.recipe.name, settings.folder / "run.json"
@@ -101,7 +105,7 @@ class CiRun:
                 self._save(stack="up", store=cluster.status().store)
 
     def launch(self, output: Output | None = None) -> Outcome | None:
-        """None if the run waits for its label."""
+        """Runs the job to its end. Returns None if the run waits for its label."""
         if self._is_gated():
             return None
         with self._step("launch"), self._cluster() as cluster:
@@ -115,7 +119,7 @@ class CiRun:
         return self.record.outcome
 
     def down(self) -> None:
-        """A stack that never came up is destroyed even if it was to be kept."""
+        """Destroys the stack, unless it came up and is to be kept."""
         if self.record.stack in ("untouched", "destroyed"):
             return
         with self._step("down"):

@@ -1,4 +1,4 @@
-"""From a branch to the name of its stack."""
+"""The rule that names a git branch's stack."""
 
 import hashlib
 import re
@@ -10,7 +10,7 @@ _SHAPE = re.compile(r"br-(?:[a-z0-9-]+-)?[0-9a-f]{16}")
 
 
 def stack_name(branch: str) -> str:
-    """Readable, and unique by a digest. It is lower case, as some file systems fold names.
+    """The name of a branch's stack: a slug and a digest, lower case as file systems may fold.
 
     Stacks are found again by this name, so the rule can never change.
     """

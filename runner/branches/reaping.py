@@ -1,4 +1,4 @@
-"""`reap`: branch stacks that have expired, or whose branch is gone."""
+"""Finds and destroys branch stacks that have expired or whose branch is gone."""
 
 import json
 import os
@@ -28,6 +28,8 @@ _HEADS = "refs/heads/"
 
 @dataclass
 class BranchStack:
+    """One branch's stack, and what `reap` decided and did about it."""
+
     stack: str
     branch: str
     deadline: datetime | None = None
@@ -39,6 +41,8 @@ class BranchStack:
 
 @dataclass
 class ReapResult:
+    """All that `reap` found: branch stacks, and AWS resources whose stack is gone."""
+
     stacks: list[BranchStack] = field(default_factory=list)
     orphans: list[Orphan] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -48,7 +52,7 @@ class ReapResult:
 def reason_to_reap(
     branch: str, deadline: datetime, live: Collection[str] | None, now: datetime
 ) -> Reason | None:
-    """`live` is None where the branches are not known."""
+    """Why a branch's stack is due, if it is. `live` is None if the branches are not known."""
     if deadline <= now:
         return "expired"
     return "branch gone" if live is not None and branch not in live else None
@@ -131,7 +135,7 @@ def _find_orphans(project: PulumiProject, places: set[Place], result: ReapResult
 
 
 def live_branches(folder: Path) -> set[str]:
-    """Those here and on every remote. Each remote is asked, as a CI checkout has only one branch.
+    """The branches here and on every remote, which is asked since a CI checkout has only one.
 
     An answer that may be incomplete is an error: stacks get destroyed on the strength of it.
     """

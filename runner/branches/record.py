@@ -1,4 +1,4 @@
-"""What one run of CI has done so far. Each step is a process, and reads it from the last."""
+"""The record of a CI run, and its rendering as GitHub's job summary."""
 
 import re
 from pathlib import Path
@@ -13,7 +13,7 @@ from runner.domain.store import read_versioned
 from runner.node.disk import write_bytes
 
 _LONGEST_BLOCK = 20_000  # GitHub drops a summary of over 1 MiB
-_FATES = {
+_STACK_STATES = {
     "untouched": "not touched",
     "begun": "**may still be running**",
     "up": "**still running**",
@@ -23,6 +23,8 @@ _FATES = {
 
 
 class PlannedPool(Record):
+    """A pool's size and price, as the `plan` step found them."""
+
     name: str
     nodes: int
     machine: str
@@ -30,6 +32,8 @@ class PlannedPool(Record):
 
 
 class RunRecord(Record):
+    """What a CI run has done so far. It is saved to a file, since each step is a new process."""
+
     version: int = 1
     pools: list[PlannedPool] = Field(default_factory=list)
     hourly_usd: float | None = None
@@ -62,8 +66,9 @@ def result(run: RunRecord) -> str:
 
 
 def summary(run: RunRecord, stack: str, branch: str, title: str = "") -> str:
+    """Renders the run in GitHub's Markdown. Text from users and from jobs stays plain text."""
     facts = [("Pull request", _code(title))] if title else []
-    facts += [("Branch", _code(branch)), ("Stack", f"`{stack}`, {_FATES[run.stack]}")]
+    facts += [("Branch", _code(branch)), ("Stack", f"`{stack}`, {_STACK_STATES[run.stack]}")]
     if run.job_id:
         status = f", exit status {run.outcome.exit_code}" if run.outcome else ""
         facts.append(("Job", f"`{run.job_id}`{status}"))

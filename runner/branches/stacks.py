@@ -115,7 +115,7 @@ def _has_expired(state: StackState | None) -> bool:
 
 
 def _write(project: PulumiProject, recipe: Recipe, derived: DerivedStack) -> None:
-    """`Cluster.up` writes the rest. What the template has lost since the last time goes here."""
+    """Resets the stack's file, dropping keys the template has lost. `Cluster.up` adds the rest."""
     origin = {key: each for key, each in derived.values.items() if not key.startswith("muster:")}
     document = read_document(project, recipe.name)
     write_document(project, recipe.name, document | {"config": origin})
@@ -150,7 +150,10 @@ def secrets_settings(deployment: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _restore_secrets_settings(project: PulumiProject, stack: str, state: StackState | None) -> None:
-    """Without them Pulumi would ask for a passphrase, even of a stack that uses KMS."""
+    """Copies the secrets settings from the stack's state to its file, which a checkout may lack.
+
+    Without them Pulumi would ask for a passphrase, even of a stack that uses KMS.
+    """
     document = read_document(project, stack)
     wanted = secrets_settings(state.deployment) if state else {}
     if wanted and wanted != {key: document[key] for key in SECRETS_KEYS if key in document}:

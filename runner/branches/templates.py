@@ -1,4 +1,4 @@
-"""A stack's config, derived from a template stack's. It writes nothing."""
+"""Derives a stack's config from a template stack's, without writing anything."""
 
 import time
 from dataclasses import dataclass
@@ -45,6 +45,8 @@ class Recipe:
 
 @dataclass(frozen=True)
 class DerivedStack:
+    """The config that a recipe gives, ready to be written to the new stack's file."""
+
     values: dict[str, Any]
     """With their namespaces."""
     config: StackConfig
@@ -54,7 +56,7 @@ class DerivedStack:
 
 
 def derive(project: PulumiProject, recipe: Recipe, state: StackState | None) -> DerivedStack:
-    """`state` is that of the stack to be made, if it exists."""
+    """Applies the recipe to its template. `state` is the target stack's, if that exists."""
     file = project.stack_file(check_name(recipe.template))
     if not file.exists():
         raise BadInput(

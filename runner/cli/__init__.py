@@ -1,1 +1,5 @@
-"""The command line: parse, call the library, print. Commands import the library when they run."""
+"""The command line, which parses arguments, calls the library and prints the results.
+
+Commands reach the library through the lazy `runner.X`, or import it when they run, so that
+`--help` stays fast.
+"""

@@ -1,4 +1,4 @@
-"""`stack-name`, `reap` and `ci`, and what `up` and `down` take for templates and branches."""
+"""The commands for branch stacks, and the steps that the CI workflows run."""
 
 import functools
 import os

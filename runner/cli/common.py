@@ -1,4 +1,4 @@
-"""What the commands share: naming a cluster, and printing results."""
+"""The options, decorators and printing that the commands share."""
 
 import dataclasses
 import functools
@@ -48,10 +48,12 @@ TAKES_A_COMMAND = {"allow_interspersed_args": False}
 
 
 class Terminated(KeyboardInterrupt):
-    """SIGTERM, which is an interrupt that never asks."""
+    """The interrupt raised on SIGTERM, after which `launch` cancels without asking."""
 
 
 class DurationType(click.ParamType[float]):
+    """A duration such as `90s` or `4h`, converted to seconds."""
+
     name = "duration"
 
     def convert(self, value: Any, param: Any, ctx: Any) -> float:
@@ -154,7 +156,7 @@ def print_result(as_json: bool, value: object, text: str) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Never wraps or cuts a cell, so that ids can be copied and lines can be searched."""
+    """Prints aligned columns. No cell is wrapped or cut, so ids can be copied and searched."""
     cells = [list(headings), *([_cell(cell) for cell in row] for row in rows)]
     widths = [max(len(row[column]) for row in cells) for column in range(len(headings))]
     for number, row in enumerate(cells):
@@ -168,7 +170,7 @@ def _cell(value: object) -> str:
 
 
 def print_outcome(outcome: "runner.Outcome", as_json: bool) -> int:
-    """Returns the job's exit status."""
+    """Prints how a job ended, and returns its exit status."""
     if as_json:
         print_json(outcome)
     headline, _, rest = outcome.report().partition("\n")

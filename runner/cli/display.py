@@ -24,7 +24,7 @@ _READER_TIMEOUT = 1.0
 
 
 class TerminalProgress(Progress):
-    """One thread does all the writing, so that a stalled reader holds up nothing else."""
+    """Progress on standard error, written by one thread so that a stalled reader blocks nothing."""
 
     def __init__(self) -> None:
         self._terminal = sys.stderr.isatty()
@@ -38,7 +38,7 @@ class TerminalProgress(Progress):
         atexit.register(self._hide_spinner)
 
     def waiting(self, text: str | None) -> None:
-        """A wait that is over at once is never shown."""
+        """Shows `text` after a delay, so that a short wait is never shown."""
         with self._lock:
             was, self._waiting = self._waiting, text
             if text and self._timer is None:

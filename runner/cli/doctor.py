@@ -1,4 +1,4 @@
-"""The command `doctor`."""
+"""The `doctor` command, which runs the health checks and prints their findings."""
 
 import textwrap
 

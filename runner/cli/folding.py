@@ -1,4 +1,4 @@
-"""Shows identical output from several nodes once, unless that would mean keeping it waiting."""
+"""The output of `exec`, in which identical text from several nodes is shown once."""
 
 import threading
 from collections.abc import Iterable, Sequence
@@ -11,11 +11,11 @@ _MOST_SECONDS = 5.0
 
 
 class ReaderGone(Exception):
-    """As under `| head`. The command should end, as it would on this machine."""
+    """Our output was closed, as by `| head`, so the command should end as a local one would."""
 
 
 class FoldedOutput:
-    """Holds each node's output until the command ends. Past either limit it streams instead."""
+    """Output that is held until the command ends, or streamed once it passes either limit."""
 
     def __init__(self, fold: bool, colour: bool) -> None:
         self._lines = LabelledOutput(colour=colour)

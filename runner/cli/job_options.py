@@ -1,4 +1,4 @@
-"""A flag for every job key, and the job that flags, file and command make together."""
+"""The flags for job keys, and the `Job` built from flags, job file and command."""
 
 from pathlib import Path
 from typing import Any
@@ -52,7 +52,7 @@ def job_options(command: common.Command) -> common.Command:
 
 
 def job_from(options: dict[str, Any]) -> "runner.Job":
-    """Takes the job's own options out of `options`."""
+    """Builds the job, and removes its options from `options`."""
     from infra.model.job import JobSettings
 
     file, words = options.pop("file"), options.pop("words")

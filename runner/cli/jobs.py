@@ -1,4 +1,4 @@
-"""The commands for jobs that have been handed in."""
+"""The commands that list, follow, stop and remove existing jobs."""
 
 import shlex
 import time

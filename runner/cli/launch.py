@@ -1,4 +1,4 @@
-"""`launch`."""
+"""The commands that start jobs, either at once or through the queue and its controller."""
 
 import shlex
 import sys
@@ -52,7 +52,7 @@ def launch(
 
 
 def _follow(handle: "runner.JobHandle", output: "runner.LabelledOutput") -> "runner.Outcome | None":
-    """None if the user chose to detach."""
+    """Waits for the job, and handles Ctrl-C. Returns None if the user chose to detach."""
     try:
         return handle.wait(output)
     except KeyboardInterrupt as interrupt:

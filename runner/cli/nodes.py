@@ -1,4 +1,4 @@
-"""`hostfile` and `exec`."""
+"""The commands that work directly on nodes, such as `exec`, `put` and `ssh`."""
 
 import os
 import re
@@ -121,7 +121,7 @@ def _print_copies(copies: "list[runner.Copied]", as_json: bool) -> int:
 
 
 class _CommandAfterDashes(click.Command):
-    """click drops `--`, which here tells a command from a node's name."""
+    """A command that takes the words after `--` apart from a node's name, as click cannot."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         at = args.index("--") if "--" in args else len(args)

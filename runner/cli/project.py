@@ -1,4 +1,4 @@
-"""`init` and `completion`."""
+"""The commands that set up a user's project and shell."""
 
 import os
 import shlex

@@ -1,4 +1,4 @@
-"""`spec` and `import`."""
+"""The `spec` command, which describes the cluster's hardware."""
 
 import click
 

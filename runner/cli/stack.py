@@ -1,4 +1,4 @@
-"""`up`, `scale`, `extend`, `allow` and `down`, with `plan` and `status`."""
+"""The commands that plan, create, show, change and destroy a stack."""
 
 import re
 import time
@@ -254,7 +254,7 @@ def _show_status(found: "runner.Status", as_json: bool) -> None:
 
 
 def _table(headings: tuple[str, ...], rows: Sequence[Sequence[object]]) -> None:
-    """Without the columns that no row fills."""
+    """Prints a table without the columns that no row fills."""
     used = [i for i in range(len(headings)) if any(row[i] is not None for row in rows)]
     common.print_table([headings[i] for i in used], [[row[i] for i in used] for row in rows])
 

@@ -1,1 +1,1 @@
-"""Nodes, where they come from, and the `Cluster` that holds them."""
+"""The library's entry points: `AsyncCluster`, and its blocking form `Cluster`."""

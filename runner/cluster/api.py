@@ -66,20 +66,20 @@ class AsyncCluster:
         results_only: bool = False,
         progress: Progress | None = None,
     ) -> Self:
-        """Pulumi's selected stack by default. `results_only` also opens one that was destroyed."""
+        """Opens a stack, by default the selected one. `results_only` also opens a destroyed one."""
         return cls(open_stack(stack, project_dir, results_only), progress)
 
     @classmethod
     def from_hosts(
         cls, path: PathLike, *, ssh_config: PathLike | None = None, progress: Progress | None = None
     ) -> Self:
-        """The machines that a hostfile or a resource spec lists."""
+        """Opens the machines that a hostfile or a resource spec lists."""
         config = Path(ssh_config) if ssh_config else None
         return cls(HostsBackend(Path(path), config, progress or Progress()), progress)
 
     @classmethod
     def from_store(cls, url: PathLike, *, progress: Progress | None = None) -> Self:
-        """The jobs in a store, with no stack and no SSH."""
+        """Opens the jobs in a store, with no stack and no SSH."""
         return cls(StoreOnlyBackend.of_store(os.fspath(url)), progress)
 
     @staticmethod
@@ -171,7 +171,7 @@ class AsyncCluster:
         return await self._client.ready(await self._client.select(on))
 
     async def hostfile(self, format: str = "openmpi", on: On = None) -> str:
-        """`openmpi`, `mpich`, `deepspeed`, `plain` or `json`. Connects only to count slots."""
+        """A hostfile (openmpi, mpich, deepspeed, plain or json). Connects only to count slots."""
         render, nodes = renderer(format), ring_order(await self._client.select(on))
         return render(nodes if format.lower() == "plain" else await self._client.with_slots(nodes))
 

@@ -1,1 +1,1 @@
-"""`doctor`: measure every node, and judge the measurements."""
+"""Health checks, hardware probes and network measurements, taken on live nodes."""

@@ -1,4 +1,7 @@
-"""Judges readings. Each check gives its faults, or one line that says what it found sound."""
+"""The health checks, as pure functions from readings to findings.
+
+Each check yields its faults, and an `ok` finding that is shown only if there are none.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,7 +20,7 @@ Readings = Sequence[Reading]
 
 
 def judge(readings: Readings, absent: Iterable[Finding] = ()) -> list[Finding]:
-    """`absent` says why the other nodes gave no reading."""
+    """Runs every check. `absent` says why the other nodes gave no reading."""
     findings = _merged(absent)
     if not readings:
         return findings
@@ -29,7 +32,7 @@ def judge(readings: Readings, absent: Iterable[Finding] = ()) -> list[Finding]:
 
 
 def clock_from(samples: Iterable[tuple[float, float, float]]) -> Clock:
-    """From (sent, the node's time, received). The quickest round trip leaves the least doubt."""
+    """Estimates a clock from the quickest, so the surest, of (sent, node's time, received)."""
     sent, theirs, received = min(samples, key=lambda sample: sample[2] - sample[0])
     return Clock(theirs - (sent + received) / 2, (received - sent) / 2)
 
@@ -46,7 +49,7 @@ def network(readings: Readings) -> Iterator[Finding]:
 
 
 def clocks(readings: Readings) -> Iterator[Finding]:
-    """Against the middle node, since this machine's own clock may be the wrong one."""
+    """Compares each clock with the median node's, since this machine's may be the wrong one."""
     middle = median(each.clock.offset for each in readings)
     # Between two nodes there is no majority, and our clock settles it.
     usual = min(
@@ -113,7 +116,7 @@ def efa(readings: Readings) -> Iterator[Finding]:
 
 
 def memlock(readings: Readings) -> Iterator[Finding]:
-    """EFA cannot work under a limit. Another RDMA device may be one that jobs do not use."""
+    """Checks for a limit on locked memory, which breaks EFA. Other RDMA devices may be unused."""
     fix = "Add `* - memlock unlimited` to /etc/security/limits.conf, with `UsePAM yes` for sshd."
     for each in readings:
         if each.memlock is not None and (each.node.efa_interfaces or each.efa_devices):
@@ -126,7 +129,7 @@ def memlock(readings: Readings) -> Iterator[Finding]:
 
 
 def versions(readings: Readings) -> Iterator[Finding]:
-    """Within a pool, since pools may have different images on purpose."""
+    """Compares versions within each pool, since pools may have different images on purpose."""
     pools = defaultdict(list)
     for each in readings:
         if each.activates:

@@ -1,4 +1,4 @@
-"""Takes a reading from every node. It waits for none, and one that fails hides no other."""
+"""Takes a reading from every node, without waiting for boots or stopping at a failed node."""
 
 import asyncio
 import time

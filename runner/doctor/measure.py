@@ -1,4 +1,4 @@
-"""Runs `runner/node/bin/measure.py` on every node, and pairs them off round by round."""
+"""Measures the network between pairs of nodes, by running `node/bin/measure.py` on each."""
 
 import json
 import secrets

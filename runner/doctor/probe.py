@@ -15,7 +15,7 @@ _NVIDIA_SMI_TIMEOUT = 60
 
 
 async def probe(client: ClusterClient, nodes: Sequence[Node]) -> tuple[list[NodeSpec], list[Node]]:
-    """Also returns the nodes, now with the addresses at which they reach one another."""
+    """Returns each node's probed spec, and the nodes with the addresses that their peers use."""
     specs, ready = await client.backend.hardware(nodes, client.progress), await client.ready(nodes)
     pairs = zip(specs, ready, strict=True)
     return await gather_or_cancel(_probe(client, spec, node) for spec, node in pairs), ready

@@ -1,4 +1,4 @@
-"""What `doctor` measures on a node, and what it makes of that."""
+"""The results of `doctor`: a reading from each node, and the findings made from them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,6 +11,8 @@ Severity = Literal["ok", "warning", "problem"]
 
 @dataclass(frozen=True)
 class Clock:
+    """A node's clock, compared with this machine's."""
+
     offset: float
     """Seconds ahead of this machine's clock."""
     within: float
@@ -19,6 +21,8 @@ class Clock:
 
 @dataclass(frozen=True)
 class Reading:
+    """What `doctor` measured on one node."""
+
     node: Node
     clock: Clock
     disk_free: int
@@ -38,6 +42,8 @@ class Reading:
 
 @dataclass(frozen=True)
 class Finding:
+    """One check's result for some nodes, with the fix if it is a fault."""
+
     check: str
     status: Severity
     nodes: tuple[str, ...]
@@ -47,10 +53,12 @@ class Finding:
 
 @dataclass(frozen=True)
 class Report:
+    """The result of `doctor`: its findings, and the readings behind them."""
+
     findings: list[Finding]
     readings: list[Reading]
 
     @property
     def ok(self) -> bool:
-        """Warnings do not count."""
+        """Whether no check found a problem. Warnings do not count."""
         return all(finding.status != "problem" for finding in self.findings)

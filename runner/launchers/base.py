@@ -1,4 +1,4 @@
-"""What every launcher starts from: who runs which ranks, and the variables that all ranks get."""
+"""The part of a launch plan that all launchers share: the ranks and their variables."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ SHIM = ["{python}", "-I", "-S", "{code}/bin/rank.py", "{run_dir}"]
 
 @dataclass(frozen=True)
 class Share:
-    """A node's part in a job."""
+    """A node's part in a job: how many processes it runs, on how many slots."""
 
     node: Node
     processes: int
@@ -24,7 +24,7 @@ def process(*argv: str, **env: str) -> ProcessSpec:
 
 
 def blank_launches(shares: Sequence[Share]) -> list[LaunchPlan]:
-    """One per node, with its ranks in node order, and nothing yet that starts them."""
+    """A plan for each node, with its ranks in node order and nothing yet that starts them."""
     world = sum(share.processes for share in shares)
     hosts = FORMATS["openmpi"]([share.node.with_slots(share.processes) for share in shares])
     launches, first_rank = [], 0

@@ -1,4 +1,4 @@
-"""DeepSpeed's own launcher in its `--no_ssh` form (0.14.5 and later), once on every node."""
+"""The `deepspeed` launcher: DeepSpeed's `--no_ssh` form (0.14.5 and later), on every node."""
 
 from collections.abc import Sequence
 

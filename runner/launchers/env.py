@@ -1,4 +1,4 @@
-"""Starts each process directly, with the variables that PyTorch, JAX and TensorFlow read."""
+"""The `env` launcher: starts each rank directly, with PyTorch, JAX and TensorFlow variables."""
 
 import json
 from collections.abc import Sequence

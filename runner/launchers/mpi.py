@@ -1,4 +1,4 @@
-"""`mpirun` on the first node: Open MPI 4 or 5, or MPICH, whichever the node has.
+"""The `mpi` launcher: `mpirun` on the first node, from its Open MPI 4 or 5, or its MPICH.
 
 All settings are variables, and each MPI ignores the others', so one command line serves them all.
 The daemons start through our supervisors (`runner/node/bin/rsh.sh`), not through SSH.

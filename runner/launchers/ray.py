@@ -1,4 +1,4 @@
-"""A Ray cluster that lives as long as the job: one raylet per node, and the driver on the head.
+"""The `ray` launcher: a raylet per node for as long as the job, and the driver on the head.
 
 Each raylet runs in the foreground under the node's supervisor, so none can outlive its job and be
 counted again by the next.
@@ -36,7 +36,7 @@ def plan(shares: Sequence[Share]) -> list[LaunchPlan]:
 
 
 def _resources(share: Share) -> list[str]:
-    """With accelerators, Ray sees only the job's devices and counts the CPUs by itself."""
+    """Ray's CPU limit. With accelerators it sees only the job's devices, and counts CPUs itself."""
     node = share.node
     if node.accelerator:
         return []

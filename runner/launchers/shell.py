@@ -1,4 +1,4 @@
-"""Runs the command once per node, for `accelerate launch` and its like."""
+"""The `shell` launcher: runs the command once per node, as `accelerate launch` needs."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""torchrun with static rendezvous, the only kind that keeps our order of nodes."""
+"""The `torchrun` launcher, with static rendezvous, the only kind that keeps our node order."""
 
 from collections.abc import Sequence
 

@@ -1,1 +1,1 @@
-"""`init`: what a repository needs in order to use an installed Muster."""
+"""Writes files into a user's repository: a new Pulumi project, or an imported stack config."""

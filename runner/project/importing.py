@@ -1,4 +1,4 @@
-"""From another tool's cluster file to a stack's config. It needs no AWS, and runs nothing."""
+"""Converts another tool's cluster file to a stack's config, without AWS or running anything."""
 
 import os
 import re
@@ -24,7 +24,7 @@ _TEMPLATE = re.compile(r"\{\{-?\s*(?!json |range |end\b|index |if )[A-Za-z_][^{}
 
 
 def import_file(path: str | os.PathLike[str], *, stack: str | None = None) -> Imported:
-    """Recognises the format by its content. Nothing is written until `Imported.write`."""
+    """Converts a file, whose format it recognises by content. Only `Imported.write` writes."""
     file = Path(path)
     reading = DocumentReader(_document(file))
     for tool, recognises, convert in _TOOLS:

@@ -26,6 +26,8 @@ _ENVIRONMENT = ".venv"
 
 @dataclass(frozen=True)
 class Initialised:
+    """The result of `init`: the files that it wrote, and those that it left alone."""
+
     root: Path
     written: list[Path]
     kept: list[Path]
@@ -109,7 +111,7 @@ def workflows(repository: Path, root: Path) -> dict[Path, str]:
 
 
 def requirement_of(direct_url: Mapping[str, Any]) -> str | None:
-    """From pip's `direct_url.json`. Never the bare name, which on PyPI is not this project."""
+    """The requirement for pip's `direct_url.json`. The bare name is another project on PyPI."""
     parts = urlsplit(direct_url.get("url", ""))
     if not parts.scheme:
         return None
@@ -124,6 +126,7 @@ def requirement_of(direct_url: Mapping[str, Any]) -> str | None:
 
 
 def installed_from() -> str | None:
+    """Where this Muster was installed from, as a requirement that CI can install too."""
     # In a checkout the first is the egg-info of the build, which has no such record.
     records = (each.read_text("direct_url.json") for each in metadata.distributions(name="muster"))
     return requirement_of(json.loads(next(filter(None, records), "{}")))
@@ -155,7 +158,7 @@ def _is_first_on_path() -> bool:
 
 
 def _existing_project(root: Path) -> tuple[str, bool] | None:
-    """Its name, and whether `init` wrote its program. Another's project gets no stack of ours."""
+    """The project's name, and whether `init` wrote its program. Refuses an unrelated project."""
     file = next((root / n for n in ("Pulumi.yaml", "Pulumi.yml") if (root / n).exists()), None)
     if file is None:
         return None
@@ -176,7 +179,7 @@ def _repository_of(root: Path) -> Path:
 
 
 def _write(files: Mapping[Path, str]) -> list[Path]:
-    """All of the missing files, or none."""
+    """Writes all of the missing files or none, and returns those that it wrote."""
     made: list[Path] = []
     try:
         for path, text in files.items():

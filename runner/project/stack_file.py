@@ -33,6 +33,8 @@ _PROFILE = re.compile(r"^ +(aws:profile: .*)", re.MULTILINE)
 
 @dataclass(frozen=True)
 class Imported:
+    """A stack's config, converted from another tool's file and not yet written."""
+
     tool: str
     source: str
     stack: str
@@ -59,7 +61,7 @@ class Imported:
         return "\n".join([*lines, *(f"  {line}" for line in body)]) + "\n"
 
     def write(self, project_dir: str | os.PathLike[str] | None = None, force: bool = False) -> Path:
-        """Beside the project's Pulumi.yaml, or in `project_dir` if that is in no project."""
+        """Writes the file beside Pulumi.yaml, or in `project_dir` if that is in no project."""
         try:
             path = PulumiProject(project_dir).stack_file(self.stack)
         except BadInput:

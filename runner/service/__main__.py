@@ -1,4 +1,4 @@
-"""`python -m runner.service REGION CREATION_ID`. systemd starts it again whenever it ends."""
+"""The service's entry point, which systemd starts again whenever it ends."""
 
 import argparse
 import asyncio

@@ -1,4 +1,4 @@
-"""This very code, and the versions of the libraries that it runs with, as one archive."""
+"""The archive sent to the controller's host: Muster's code, and its libraries' versions."""
 
 import hashlib
 import io
@@ -27,13 +27,15 @@ _SUFFIXES = (".py", ".pyi", ".sh", ".json", ".tmpl")
 
 @dataclass(frozen=True)
 class Bundle:
+    """A gzipped tar of the controller's code, with its version."""
+
     version: str
     """Changes only when the content does."""
     archive: bytes
 
 
 def files(root: Path = _ROOT) -> dict[str, bytes]:
-    """Only from folders of Python code, which a cache or a virtual environment's top is not."""
+    """The files to send. Only folders with Python code count, which skips caches and venvs."""
     pins = "".join(f"{name}=={metadata.version(name)}\n" for name in LIBRARIES)
     found = {"requirements.txt": pins.encode()}
     folders = [root / "infra", root / "runner"]

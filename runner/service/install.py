@@ -1,4 +1,4 @@
-"""Putting the controller on a stack's gateway or head."""
+"""Installs the controller on a stack's gateway or head."""
 
 import asyncio
 import shlex

@@ -1,4 +1,4 @@
-"""The controller on a machine of its own stack, which it knows from SSM alone."""
+"""Runs the controller inside its own stack, whose description it reads from SSM."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -29,6 +29,8 @@ def from_inside(output: ClusterOutput) -> ClusterOutput:
 
 
 class Service:
+    """The installed controller's access to its stack, under the machine's own role."""
+
     def __init__(self, region: str, creation_id: str, progress: Progress) -> None:
         self._account, self._names = Account.signed_in(region, None), Names(creation_id)
         self._progress = progress

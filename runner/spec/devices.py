@@ -1,4 +1,4 @@
-"""The vocabulary of a resource spec. Names and values are AutoDist's, where it has them."""
+"""Devices and the kinds of link between them, under AutoDist's names where it has them."""
 
 import re
 from enum import Enum
@@ -8,6 +8,8 @@ from infra.model.errors import BadInput
 
 
 class DeviceType(Enum):
+    """Whether a device is a CPU or a GPU."""
+
     CPU = 0
     GPU = 1
 

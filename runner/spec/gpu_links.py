@@ -1,4 +1,4 @@
-"""Nominal speeds inside a node, from what `nvidia-smi` says or from the GPU's model."""
+"""Nominal speeds of the GPU links inside a node, from `nvidia-smi` or from the GPU's model."""
 
 import re
 

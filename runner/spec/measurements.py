@@ -1,4 +1,4 @@
-"""Which pairs to measure together, and what the results say. Pure."""
+"""The schedule of network measurements, and the slow nodes that their results show."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ _LATENCY_NOISE_MS = 0.5
 
 @dataclass(frozen=True)
 class Measurement:
-    """Of TCP from one node to another, each given by its `host`."""
+    """TCP bandwidth and latency from one node to another, each given by its `host`."""
 
     sender: str
     receiver: str

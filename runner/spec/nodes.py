@@ -1,4 +1,4 @@
-"""One node's hardware, put together from whatever is known of it. Pure."""
+"""Builds a `NodeSpec` from a host list's entry, or from a node and its EC2 instance type."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -44,7 +44,7 @@ def from_node(node: Node, instance_type: Mapping[str, Any] | None) -> NodeSpec:
 
 
 def with_devices(spec: NodeSpec, node: Node) -> NodeSpec:
-    """Without an accelerator each slot is a CPU device, since AutoDist runs a replica on each."""
+    """Adds the node's devices. With no accelerator, each slot is a CPU for an AutoDist replica."""
     if node.gpus is not None:
         return spec  # the user listed them
     gpus = tuple(range(node.accelerators)) if node.accelerator == "nvidia" else ()

@@ -1,4 +1,4 @@
-"""A resource spec as rows of text, for a terminal. Pure."""
+"""Renders a resource spec as terminal tables, as JSON or as AutoDist's YAML."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict

@@ -1,4 +1,4 @@
-"""A cluster as a graph: devices, and a link between any two."""
+"""`ResourceSpec`, the graph of a cluster's devices and links."""
 
 import math
 import os
@@ -20,7 +20,7 @@ Device = DeviceSpec | str
 
 
 class ResourceSpec:
-    """Has AutoDist's properties, in AutoDist's shapes, and the links that it lacks."""
+    """A cluster's devices and links. It has AutoDist's properties, in AutoDist's shapes."""
 
     def __init__(self, resource_file: str | os.PathLike[str] | None = None) -> None:
         """Reads whatever `--hosts` takes, and connects to nothing."""
@@ -29,7 +29,7 @@ class ResourceSpec:
 
     @classmethod
     def of(cls, nodes: Sequence[NodeSpec], measurements: Sequence[Measurement] = ()) -> Self:
-        """The first node is chief."""
+        """Builds a spec from its nodes, the first of which is chief."""
         spec = cls()
         spec._fill(nodes, measurements)
         return spec
@@ -56,7 +56,7 @@ class ResourceSpec:
 
     @property
     def node_specs(self) -> list[NodeSpec]:
-        """In the cluster's order, with the chief first."""
+        """The nodes in the cluster's order, with the chief first."""
         return list(self._nodes.values())
 
     @property
@@ -115,7 +115,7 @@ class ResourceSpec:
         return slow_nodes(self.measurements, nominal)
 
     def connectivity(self, a: Device, b: Device) -> Connectivity:
-        """Two CPUs of one node share its memory, so they count as the same."""
+        """The kind of link. Two CPUs of one node share its memory, so they count as the same."""
         a, b = self._device(a), self._device(b)
         gpus = [a.device_type, b.device_type].count(DeviceType.GPU)
         if a.host_address != b.host_address:
@@ -125,7 +125,7 @@ class ResourceSpec:
         return Connectivity.GPU_TO_GPU_LOCAL if gpus == 2 else Connectivity.CPU_TO_GPU
 
     def bandwidth(self, a: Device, b: Device) -> Bandwidth:
-        """From `a` to `b`. Between nodes it is all that the two nodes have, for one pair to use."""
+        """The speed from `a` to `b`. Between nodes, one pair gets all that the two nodes have."""
         a, b = self._device(a), self._device(b)
         kind = self.connectivity(a, b)
         here, there = self._nodes[a.host_address], self._nodes[b.host_address]
@@ -151,7 +151,7 @@ class ResourceSpec:
         return measured.latency_ms if measured else None
 
     def switches_between(self, a: Device, b: Device) -> int | None:
-        """0 within a node, 1 under one switch, and None where EC2 does not say."""
+        """Counts the switches on the way: 0 within a node, and None where EC2 does not say."""
         here, there = (self._nodes[self._device(each).host_address] for each in (a, b))
         if here is there:
             return 0
