@@ -1,0 +1,1 @@
+"""Where nodes come from: a hostfile, this machine or AWS."""

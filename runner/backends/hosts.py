@@ -1,4 +1,4 @@
-"""Machines that the user already has, reached as `ssh` would reach them."""
+"""The backend of `--hosts`: machines that the user already has, reached as `ssh` would."""
 
 import hashlib
 import os
@@ -26,6 +26,8 @@ POOL = "hosts"
 
 
 class HostsBackend(Backend):
+    """The machines that a hostfile lists, as one pool of fixed size."""
+
     nodes_reach_store = knows_hardware = False
     shares_store = True
     identity = "hosts"
@@ -52,7 +54,7 @@ class HostsBackend(Backend):
 
     @property
     def queue_id(self) -> str:
-        """Each hostfile has its own queue in the one store."""
+        """An id made from the hostfile's path, so that each has its own queue in the one store."""
         place = os.path.realpath(self.name) if os.path.exists(self.name) else self.name
         return "hosts-" + hashlib.sha256(os.fsencode(place)).hexdigest()[:12]
 
@@ -78,7 +80,7 @@ class HostsBackend(Backend):
         return Login(node.ssh_host, node.ssh_port, node.ssh_user, key_file=key, config=self._config)
 
     def _find_key(self, given: str) -> str | None:
-        """AutoDist's path is on the chief. Where it is not here, the user's own keys may do."""
+        """The key file's path here, if any. AutoDist's is on the chief, and other keys may do."""
         if given not in self._key_files:
             path = os.path.expanduser(given)
             places = [os.path.abspath(path), os.path.abspath(self._folder / path)]
@@ -91,7 +93,7 @@ class HostsBackend(Backend):
         return self._key_files[given]
 
     async def gone(self, names: Collection[str], identity: str) -> dict[str, tuple[Cause, str]]:
-        return {}  # nobody can tell us
+        return {}  # nothing tells a dead machine from one out of reach
 
     def owns(self, identity: str, node_names: Collection[str]) -> bool:
         return any(node.name in node_names for node in self._nodes)

@@ -1,4 +1,4 @@
-"""A `local` stack's nodes: OpenSSH servers on this machine."""
+"""The backend of a `local` stack."""
 
 import asyncio
 from collections.abc import Collection, Sequence
@@ -23,6 +23,8 @@ _ADDRESS = "127.0.0.1"
 
 
 class LocalBackend(StackBackend):
+    """A stack whose nodes are OpenSSH servers on this machine."""
+
     def __init__(self, output: ClusterOutput, private_key: str) -> None:
         super().__init__(output, private_key)
         assert output.local

@@ -1,4 +1,4 @@
-"""From a stack's name to the source of its nodes."""
+"""Opening a stack's backend by the stack's name."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor

@@ -18,11 +18,11 @@ class Provisioner(ABC):
 
     @abstractmethod
     async def plan(self) -> Plan | LocalPlan:
-        """What `provision` would make. It changes nothing, and refuses all that can be refused."""
+        """Plans what `provision` would make, and refuses all that can be. It changes nothing."""
 
     @abstractmethod
     async def open(self, project: PulumiProject) -> Backend:
-        """The stack as it is now, which must be up."""
+        """Opens the stack as it is now, which must be up."""
 
     def keeps(self, node: Node) -> bool:
         """Whether the plan keeps the group that a running node belongs to."""

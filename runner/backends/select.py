@@ -25,7 +25,7 @@ def provisioner_for(
 def cleanup_for(
     project: PulumiProject, stack: str, state: StackState, progress: Progress
 ) -> Cleanup:
-    """Goes by the state, so that a config that no longer parses does not stand in the way."""
+    """Chooses the cleanup by Pulumi's state, so that a broken config does not stand in the way."""
     values = {}
     with suppress(BadInput):
         values = values_in(project.stack_file(stack))

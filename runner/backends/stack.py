@@ -1,4 +1,4 @@
-"""What the backends of Pulumi stacks share."""
+"""The base class of the backends that Pulumi makes."""
 
 import asyncio
 from abc import abstractmethod
@@ -14,7 +14,7 @@ from runner.pulumi_cli.project import PulumiProject
 
 
 class StackBackend(Backend):
-    """What an AWS stack and a local one share."""
+    """A backend that a stack's outputs describe, on AWS or on this machine."""
 
     def __init__(self, output: ClusterOutput, private_key: str) -> None:
         self.output = output
@@ -51,7 +51,7 @@ class StackBackend(Backend):
         """What a node of the pool looks like."""
 
     def check_resizable(self) -> None:
-        """A stack's pools are, within the limits of each."""
+        """Refuses nothing: a stack's pools may be resized, each within its limits."""
 
     def status_of(self, nodes: list[Node], sizes: Mapping[str, int]) -> Status:
         status, pools = super().status_of(nodes, sizes), {}

@@ -1,4 +1,4 @@
-"""A store with no machines behind it: a stack that was destroyed, or `--store` alone."""
+"""The backend of a destroyed stack, or of `--store` alone."""
 
 import shlex
 from collections.abc import Collection, Sequence
@@ -19,6 +19,8 @@ from runner.store.open import open_aws_store, open_store
 
 
 class StoreOnlyBackend(Backend):
+    """A store with no machines behind it. Asking for its nodes raises the error that says why."""
+
     def __init__(
         self, places: tuple[Store, Vault], flags: str, why: MusterError, identity: str
     ) -> None:

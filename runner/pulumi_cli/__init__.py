@@ -1,0 +1,1 @@
+"""Pulumi stacks, reached only through the Pulumi CLI and their own files."""

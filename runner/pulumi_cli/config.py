@@ -1,4 +1,4 @@
-"""A stack's config: as Pulumi sees it, as a file has it, and as a caller gives it."""
+"""Reading and writing a stack's config: from Pulumi, from a file or from a caller."""
 
 import json
 from collections.abc import Mapping
@@ -22,6 +22,8 @@ _OURS = f"{NAMESPACE}:"
 
 @dataclass(frozen=True)
 class StackSettings:
+    """A stack's config: all its raw values, and Muster's own keys parsed."""
+
     values: Mapping[str, Any]
     """Every key, with its namespace."""
     config: StackConfig
@@ -36,7 +38,7 @@ class StackSettings:
 
     @classmethod
     def of_stack(cls, project: PulumiProject, stack: str, given: Config | None = None) -> Self:
-        """With `given`, what the stack would have after `write`. It need not exist yet."""
+        """Reads a stack's config, or what `write_config` would make it. It need not exist yet."""
         file, secret = project.stack_file(stack), []
         try:
             shown = json.loads(project.run("config", "--json", "--show-secrets", stack=stack))
@@ -64,7 +66,7 @@ def namespaced(given: Config) -> dict[str, Any]:
 
 
 def values_in(path: Path) -> dict[str, Any]:
-    """A Pulumi stack file, what `import --json` prints, or the keys alone."""
+    """Reads the keys of a Pulumi stack file, of what `import --json` prints, or of a plain map."""
     document = read_yaml(path) or {}
     if isinstance(document, dict) and "config" in document:
         region = {"region": document["region"]} if document.get("region") else {}

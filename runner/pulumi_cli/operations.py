@@ -1,4 +1,4 @@
-"""Pulumi's long operations, and what its state says even after one was killed."""
+"""Running Pulumi's long operations, and reading its state, even after one was killed."""
 
 import asyncio
 import json
@@ -27,7 +27,7 @@ _HOLDER_TIMEOUT = 60
 
 @dataclass(frozen=True)
 class StackState:
-    """From `pulumi stack export`."""
+    """A stack's state, as `pulumi stack export` prints it."""
 
     deployment: Mapping[str, Any]
 
@@ -37,7 +37,7 @@ class StackState:
 
     @classmethod
     def find(cls, project: PulumiProject, stack: str) -> Self | None:
-        """None if Pulumi has no such stack."""
+        """Reads the state, or returns None if Pulumi has no such stack."""
         try:
             return cls.read(project, stack)
         except StackIsNotUp:
@@ -102,7 +102,7 @@ async def _follow(
     words: Sequence[str],
     env: Mapping[str, str] | None,
 ) -> tuple[int, list[str]]:
-    """Pulumi's exit status and its lines."""
+    """Runs Pulumi once, showing its steps, and returns its exit status and its lines."""
     argv, inherited = project.command(*words, "--yes", "--skip-preview", f"--stack={stack}")
     progress.waiting(f"pulumi {words[0]}")
     process = await asyncio.create_subprocess_exec(
@@ -156,7 +156,7 @@ def complaint(lines: list[str]) -> str:
 async def break_lock(
     project: PulumiProject, stack: str, locked: StackIsLocked, force: bool, progress: Progress
 ) -> None:
-    """Raises `locked` unless its holder is known to be dead, or with `force` might be."""
+    """Removes a lock whose holder is dead, or with `force` might be. Else it raises `locked`."""
     ours = [pid for host, pid in locked.holders if host == socket.gethostname()]
     if not force and (not ours or len(ours) < len(locked.holders)):
         raise locked

@@ -42,6 +42,8 @@ class StackIsLocked(ClusterError):
 
 
 class ConnectionDropped(ClusterError):
+    """Pulumi failed because a reply broke off, so another try may work."""
+
     def __init__(self, said: str) -> None:
         super().__init__(
             f"Pulumi failed: {said}",
@@ -91,7 +93,7 @@ class PulumiProject:
         return [program, "--non-interactive", "--color=never", *words], env
 
     def run(self, *words: str, stack: str | None = None) -> str:
-        """Pulumi's standard output. The command must be one that is safe to repeat."""
+        """Runs a command, which must be safe to repeat, and returns its standard output."""
         return _despite_drops(lambda: self._output(self._call(*words, stack=stack), stack))
 
     def _call(self, *words: str, stack: str | None) -> subprocess.CompletedProcess[str]:
@@ -122,7 +124,7 @@ class PulumiProject:
         _despite_drops(create)
 
     def remove_stack(self, stack: str, force: bool = False) -> None:
-        """Leaves its file, and the user's selected stack, which Pulumi would forget."""
+        """Removes a stack, but keeps its file and the selected stack, which Pulumi would forget."""
         try:
             selected = self.selected_stack()
         except MusterError:
@@ -203,12 +205,12 @@ _KNOWN = (
 
 
 def check_name(stack: str) -> str:
-    """Before the name becomes part of a file's."""
+    """Refuses an invalid stack name, before it becomes part of a file's."""
     if not re.fullmatch(r"(\w[\w.-]*/){0,2}[\w.-]{1,100}", stack, re.ASCII):
         raise BadInput(f"{stack[:120]!r} is not a valid name for a stack.", _NAME_RULE)
     return stack
 
 
 def short_name(stack: str) -> str:
-    """Without the `organization/project/` that may stand before it."""
+    """A stack's name without the `organization/project/` that may stand before it."""
     return stack.rpartition("/")[2]

@@ -1,4 +1,4 @@
-"""Everything that speaks SSH."""
+"""Reaching nodes over SSH: connections, commands, copies and the agent's channel."""
 
 import warnings
 

@@ -1,4 +1,4 @@
-"""A source's nodes together with our connections to them: reaching them, and waiting for them."""
+"""The client through which operations reach a backend's nodes."""
 
 import asyncio
 from collections import Counter, defaultdict
@@ -29,12 +29,16 @@ _TIMEOUTS_TOLERATED = 6
 
 
 class BootFailed(ClusterError):
+    """A node's boot script failed, or did not finish in time."""
+
     def __init__(self, node: Node, message: str, fix: str) -> None:
         super().__init__(message, fix)
         self.node = node
 
 
 class ClusterClient:
+    """A backend with our connections to its nodes. It selects, reaches and waits for them."""
+
     def __init__(self, backend: Backend, progress: Progress) -> None:
         self.backend = backend
         self.progress = progress
@@ -100,7 +104,7 @@ class ClusterClient:
             await self.reach(node, lambda: self.connections.get(node))
 
     async def agent(self, node: Node) -> AgentClient:
-        """One try. `reach` is for callers who would rather wait for a node that is booting."""
+        """Returns the node's agent, with one try to start it. `reach` waits for a booting node."""
         async with self._starting[node.name]:
             if node.name not in self._agents or not self._agents[node.name].alive:
                 self._agents[node.name] = await AgentClient.connect(self.connections, node)

@@ -1,4 +1,4 @@
-"""A short command on every node, over plain SSH channels. It ends if we stop listening."""
+"""`exec`: a short command on every node, over plain SSH channels. It ends if we stop listening."""
 
 import asyncio
 import os
@@ -89,7 +89,7 @@ def _check(command: str | Sequence[str], env: Mapping[str, str], timeout: float 
 
 
 def script_for(command: str | Sequence[str], env: Mapping[str, str], activate: str | None) -> bytes:
-    """A string is bash; a list is passed word for word."""
+    """The bash script that runs `command`: a string as bash, and a list word for word."""
     lines = [f"eval {_quoted(activate)} || exit"] if activate else []
     lines += [f"export {_quoted(f'{name}={value}')} || exit" for name, value in env.items()]
     if isinstance(command, str):
@@ -100,14 +100,14 @@ def script_for(command: str | Sequence[str], env: Mapping[str, str], activate: s
 
 
 def _quoted(text: str) -> str:
-    """In ASCII, so that the node's locale cannot change a byte."""
+    """Quotes for bash in ASCII, so that the node's locale cannot change a byte."""
     escaped = re.sub(rb"[^ -~]|['\\]", lambda m: b"\\%03o" % m[0][0], os.fsencode(text))
     return f"$'{escaped.decode()}'"
 
 
 @cache
 def _wrapper() -> bytes:
-    """Without comments, since bash reads it a byte at a time."""
+    """`watched.sh` without its comments, since bash reads it a byte at a time."""
     lines = Path(__file__).with_name("watched.sh").read_bytes().splitlines()
     return b"\n".join(line.strip() for line in lines if not line.strip().startswith(b"#"))
 
@@ -133,7 +133,7 @@ async def run_script(
     output: Output | None,
     timeout: float | None,
 ) -> Result:
-    """With `output`, the command's output goes there as it comes, and is not kept."""
+    """Runs a script on one node. With `output`, what it prints goes there, and is not kept."""
     token = os.urandom(12).hex()
     kept = {STDOUT: bytearray(), STDERR: bytearray()}
     instead: dict[int, bytes] = {}

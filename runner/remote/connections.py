@@ -1,4 +1,4 @@
-"""One SSH connection per node, made on demand, checked against a host key, and reused."""
+"""The SSH connections to a backend's nodes."""
 
 import asyncio
 import itertools
@@ -26,7 +26,7 @@ Session: TypeAlias = "asyncssh.SSHClientProcess[bytes]"
 
 _HANDSHAKES_AT_ONCE = 32
 _HANDSHAKE_TRIES = 12
-_CHANNELS_AT_ONCE = 8  # OpenSSH allows ten, and the agent and SFTP need one each
+_CHANNELS_AT_ONCE = 8  # OpenSSH allows ten, and the agent needs one of them
 _CHANNEL_TIMEOUT = 30.0
 
 _Key = str | Route
@@ -34,6 +34,8 @@ _Key = str | Route
 
 
 class Connections:
+    """One SSH connection per node, made on demand, checked against a host key, and reused."""
+
     def __init__(self, backend: Backend) -> None:
         self.routes = Routes()
         self._backend = backend
@@ -48,13 +50,13 @@ class Connections:
         self._loading: asyncio.Future[object] | None = None
 
     async def get(self, node: Node) -> Connection:
-        """Raises `NodeNotReady` for what may pass, and another `MusterError` for what will not."""
+        """Returns the node's connection. Of its errors, only `NodeNotReady` may pass."""
         return await self._shared(node.name, lambda: self._to_node(node))
 
     async def start(self, node: Node, command: str) -> Session:
         """Starts `command` in the login shell, waiting if the server has no channel to spare."""
         clock = asyncio.get_running_loop().time
-        hopeful = clock()
+        waiting_since = clock()
         for tries in itertools.count(1):
             connection = await self.get(node)
             from asyncssh import ChannelOpenError
@@ -63,8 +65,8 @@ class Connections:
                 return await _open_session(connection, command)
             except ChannelOpenError:
                 if self._sessions[node.name]:  # one of ours will end, and free its channel
-                    hopeful = clock()
-                if clock() - hopeful > _CHANNEL_TIMEOUT:
+                    waiting_since = clock()
+                if clock() - waiting_since > _CHANNEL_TIMEOUT:
                     break
                 await asyncio.sleep(min(0.02 * tries, 0.5))
             except broken():
@@ -105,7 +107,7 @@ class Connections:
             return self._open[key]
 
     def _load(self) -> Awaitable[object]:
-        """asyncssh takes a fifth of a second to import, in which host keys and routes are found."""
+        """Imports asyncssh on a thread, for the fifth of a second that finding keys takes too."""
         self._loading = self._loading or asyncio.ensure_future(
             asyncio.to_thread(import_module, "runner.remote.handshake")
         )
@@ -140,7 +142,7 @@ class Connections:
 
 
 def _allow_open_files(count: int) -> None:
-    """A shell's own limit is often far below what it may have: 256 on macOS."""
+    """Raises the limit on open files, which a shell often sets far too low: 256 on macOS."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < count:
         with suppress(ValueError, OSError):
@@ -156,7 +158,7 @@ async def _through(hop: str, connecting: Awaitable[Connection]) -> Connection:
 
 
 async def _open_session(connection: Connection, command: str) -> Session:
-    """A caller that is cancelled halfway must not leave a channel open."""
+    """Opens a channel, and closes it again if the caller is cancelled halfway."""
 
     def close(opened: "asyncio.Future[Session]") -> None:
         if not opened.cancelled() and not opened.exception():

@@ -88,7 +88,7 @@ async def _copy(
 
 
 async def _receive(agent: AgentClient, copy_id: str, here: Transfer) -> bool:
-    """Whether this end took all that the node packed."""
+    """Takes in the node's stream, and returns whether this end took all of it."""
     asked = deque(asyncio.create_task(agent.read_copy(copy_id, n)) for n in range(IN_FLIGHT))
     number = 0
     try:
@@ -137,7 +137,7 @@ async def _on_each(
 
 
 def _path_on_nodes(path: PathLike) -> str:
-    """An unset shell variable must not mean the node's whole home."""
+    """Refuses an empty path: an unset shell variable must not mean the node's whole home."""
     if not (text := os.fspath(path)) or "\0" in text:
         raise BadInput("The path on the nodes is empty or not a path.", "Write `~` for the home.")
     return text

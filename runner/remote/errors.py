@@ -1,4 +1,4 @@
-"""How an SSH connection fails."""
+"""The errors of an SSH connection."""
 
 from infra.model.errors import MusterError
 from runner.domain.errors import NodeNotReady
@@ -6,13 +6,15 @@ from runner.domain.node import Node
 
 
 class Unreachable(NodeNotReady):
+    """A node could not be reached over SSH, which may pass."""
+
     def __init__(self, reason: str, timed_out: bool = False) -> None:
         super().__init__(reason)
         self.timed_out = timed_out
 
 
 class HandshakeDropped(Unreachable):
-    """A busy server drops handshakes at random, so this is worth another try."""
+    """The server dropped the handshake. A busy one does so at random, so it is worth a retry."""
 
 
 def broken() -> tuple[type[Exception], ...]:

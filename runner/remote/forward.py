@@ -1,4 +1,4 @@
-"""A port on this machine's loopback address that leads to a port on a node."""
+"""`forward`: a port on this machine's loopback address that leads to a port on a node."""
 
 import asyncio
 import os
@@ -25,7 +25,7 @@ def _check_port(port: int, lowest: int = 1) -> None:
 
 
 class AsyncForward:
-    """Each client finds the SSH connection anew, so the port outlasts a lost connection."""
+    """A local port forwarded to a node. Each client reconnects, so it outlasts a lost link."""
 
     def __init__(
         self, connections: Connections, node: Node, remote_port: int, progress: Progress
@@ -39,7 +39,7 @@ class AsyncForward:
         self._clients: set[asyncio.Task[None]] = set()
 
     async def open(self, local_port: int | None) -> None:
-        """By default it takes the node's port number if that is free, and else any."""
+        """Starts listening: by default on the node's port number if that is free, else on any."""
         served = await self._is_served()
         try:
             await self._listen(self.remote_port if local_port is None else local_port)
@@ -122,7 +122,7 @@ async def _relay(reader: Any, writer: Any) -> None:
 
 
 class Forward(Blocking[AsyncForward]):
-    """Open until it, or its `Cluster`, is closed."""
+    """A local port forwarded to a node, open until it or its `Cluster` is closed."""
 
     def __init__(self, inner: AsyncForward, loop: LoopThread) -> None:
         super().__init__(inner, loop)

@@ -1,4 +1,4 @@
-"""Code from git. It is fetched here and sent like a working directory.
+"""Fetching a job's code from git, on this machine, to be sent like a working directory.
 
 So every node runs one commit, nodes need neither git nor a route to the server, and the token
 never leaves this machine.
@@ -80,7 +80,7 @@ def check_out(git: Git) -> tuple[Path, str]:
 
 
 def _credentials(git: Git) -> dict[str, str]:
-    """As configuration in the environment, so on no command line, and for this server only."""
+    """Gives git the token in its environment, so on no command line, and for this server only."""
     if not git.token_secret:
         return {}
     if not (token := os.environ.get(git.token_secret)):

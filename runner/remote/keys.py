@@ -17,7 +17,7 @@ _UNUSABLE = (OSError, ValueError)
 
 
 def trusted(route: Route) -> dict[str, Any]:
-    """Always lists of keys: given None or a file name, asyncssh may check nothing."""
+    """The host keys to trust, as lists: given None or a file name, asyncssh may check nothing."""
     if route.host_keys is None:
         lists = _known(route)
     else:
@@ -93,7 +93,7 @@ def _private_key(text: str) -> SSHKey:
 
 @lru_cache(maxsize=64)
 def _pairs(file: str, certificates: tuple[str, ...], _stamp: object) -> Sequence[SSHKeyPair]:
-    """None from a file that is missing or has a passphrase: the agent may hold its key."""
+    """A file's key pairs, or none if it is missing or locked: the agent may hold its key."""
     with suppress(*_UNUSABLE):
         return asyncssh.load_keypairs([file], certlist=[c for c in certificates if _version(c)])
     return []

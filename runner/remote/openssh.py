@@ -43,7 +43,7 @@ async def routes_to(client: ClusterClient, nodes: Sequence[Node]) -> list[Route]
 
 
 def options_for(route: Route) -> Options:
-    """Also saves the files that they name. Those are named by content, so they never change."""
+    """A route's options. It saves the files that they name, by content, so those never change."""
     options = {"HostName": [route.host.replace("%", "%%")], "Port": [str(route.port)]}
     options["User"] = [_quoted(route.user)]
     if route.private_key and route.host_keys is not None:
@@ -90,7 +90,7 @@ def command_line(route: Route, command: str | Sequence[str] | None, terminal: bo
 
 
 def _proxy(route: Route) -> str:
-    """Not ProxyJump: ssh would pass on the config's path without quotes."""
+    """The route's ProxyCommand. With ProxyJump, ssh would pass on the config's path unquoted."""
     if route.jump is None:
         return (route.proxy_command or "none").replace("%", "%%")
     ssh = [ssh_program(), "-F", str(_config_file(route.jump))]
@@ -98,7 +98,7 @@ def _proxy(route: Route) -> str:
 
 
 def _config_file(route: Route) -> Path:
-    """The user's config comes after ours, and so adds only what ours leaves unsaid."""
+    """Saves a route's config. The user's comes after it, and so adds only what it leaves unsaid."""
     text = render({route.name: options_for(route)})
     if route.host_keys is None:
         system = [] if config_flags(route.config) else [Path("/etc/ssh/ssh_config")]

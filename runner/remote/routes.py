@@ -1,4 +1,4 @@
-"""The way to an SSH server. OpenSSH itself reads the user's config, so that we agree with it."""
+"""Working out the route to an SSH server. OpenSSH reads the user's config, so we agree with it."""
 
 import asyncio
 import getpass
@@ -26,6 +26,8 @@ Settings = Mapping[str, Sequence[str]]
 
 @dataclass(frozen=True)
 class Route:
+    """All that it takes to connect to one SSH server: address, keys, and any proxy or jump host."""
+
     name: str
     host: str
     port: int
@@ -49,12 +51,14 @@ class Route:
 
 
 class Routes:
+    """Turns logins into routes, asking `ssh -G` once for each."""
+
     def __init__(self) -> None:
         self._settings: dict[tuple[str, ...], asyncio.Task[Settings]] = {}
         self._lookups = asyncio.Semaphore(_LOOKUPS_AT_ONCE)
 
     async def of(self, login: Login) -> Route:
-        """Leaves out `login.gateway`, which is a node with a login of its own."""
+        """Resolves a login, leaving out its gateway, which is a node with a login of its own."""
         if login.private_key and login.host_keys is not None:
             user, port = login.user or getpass.getuser(), login.port or 22
             tokens = {"h": login.host, "p": str(port), "r": login.user or ""}
@@ -123,7 +127,7 @@ def ssh_program() -> str:
 
 
 def config_flags(config: Sequence[Path]) -> list[str]:
-    """None for the file that ssh reads anyway, since -F would drop the system's config."""
+    """ssh's -F, except for the file that it reads anyway: -F would drop the system's config."""
     if not config or config[0] == _account_home() / ".ssh" / "config":
         return []
     return ["-F", str(config[0])]
@@ -132,7 +136,7 @@ def config_flags(config: Sequence[Path]) -> list[str]:
 def route_from(
     name: str, settings: Settings, jump: Route | None, config: tuple[Path, ...]
 ) -> Route:
-    """From what `ssh -G` printed. Settings that loosen host-key checking are never read."""
+    """Builds a route from what `ssh -G` printed, ignoring all that loosens host-key checking."""
     tokens = _tokens(name, settings)
 
     def paths(key: str) -> tuple[str, ...]:
@@ -165,7 +169,7 @@ def route_from(
 
 
 def _strict(proxy_command: str) -> str:
-    """`ProxyCommand ssh -W ...` names a jump host too. The first value of an option wins."""
+    """Makes a proxy command that runs `ssh` check host keys too. An option's first value wins."""
     return re.sub(r"^\s*(?:exec\s+)?((?:\S*/)?ssh)(?=\s)", rf"\1 {_STRICT}", proxy_command)
 
 
@@ -180,7 +184,7 @@ def _known_hosts(settings: Settings) -> tuple[str, ...]:
 
 
 def _files(text: str) -> list[str]:
-    """ssh prints a list of paths without quotes, so a space may also be part of one."""
+    """Splits ssh's list of paths, which has no quotes, so a space may also be part of one."""
     found = []
     for piece in filter(None, re.split(r" (?=[/~])", text)):
         whole = os.path.expanduser(piece)

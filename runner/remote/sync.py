@@ -26,7 +26,7 @@ def pack(snapshot: Snapshot, wanted: Iterable[str], out: IO[bytes]) -> None:
 
 
 async def send_snapshot(agent: AgentClient, snapshot: Snapshot, progress: Progress) -> None:
-    """Only what the node lacks. The job's other nodes get it from this one."""
+    """Sends the files that the node lacks. The job's other nodes get them from this one."""
     missing = await agent.missing_blobs(snapshot.id)
     if missing is None:
         missing = await agent.missing_blobs(snapshot.id, payload=zlib.compress(snapshot.listing, 1))
@@ -45,7 +45,7 @@ async def send_archive(agent: AgentClient, file: IO[bytes], progress: Progress) 
 
 
 async def send_file(agent: AgentClient, file: IO[bytes], path: str) -> None:
-    """`path` is within the node's own folder."""
+    """Writes `file` to `path`, which is within the node's own folder."""
     file.seek(0)
     await agent.write(path, 0, payload=file.read(_CHUNK))  # alone, as it makes the file
     await send_chunks(

@@ -29,6 +29,8 @@ _Rules = list[tuple[str, GitIgnoreSpec]]
 
 @dataclass(frozen=True)
 class Snapshot:
+    """A job's files at one moment, listed by the hashes of their contents."""
+
     id: str
     listing: bytes
     """As `runner/node/workspace/snapshot.py` reads it."""
@@ -146,7 +148,7 @@ def _is_ignored(path: str, rules: _Rules) -> bool:
 
 
 def _walk(folder: str, name: str, git: _Rules, ours: _Rules) -> Iterator[_Entry]:
-    """`.musterignore` has the last word, so it can bring back what git ignores."""
+    """Lists what is not ignored. `.musterignore` comes last, so it can undo `.gitignore`."""
     git, ours = git + _rules_in(folder, ".gitignore"), ours + _rules_in(folder, ".musterignore")
     entries = list(os.scandir(folder))
     if not entries and name != ".":
@@ -172,7 +174,7 @@ def _link(path: str, workdir: Path) -> str:
 
 
 def _hash_all(workdir: Path, files: Mapping[str, tuple[str, os.stat_result]]) -> dict[str, str]:
-    """Reads only the files that have changed since the last launch from here."""
+    """Hashes the files, reading only those that have changed since the last launch from here."""
     place = hashlib.sha256(os.fsencode(workdir)).hexdigest()[:16]
     cache_file = muster_home() / "cache" / "hashes-1" / f"{place}.json"
     known: dict[str, str] = {}

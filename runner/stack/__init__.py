@@ -1,1 +1,1 @@
-"""Pulumi stacks, reached only through the Pulumi CLI and their own files."""
+"""The operations on a stack: `plan`, `up`, `scale`, `extend`, `allow` and `down`."""

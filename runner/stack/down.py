@@ -1,4 +1,4 @@
-"""`down`: stop at jobs, destroy, and then ask AWS whether that is all."""
+"""`down`: draining a stack's nodes, destroying it, and removing what Pulumi leaves in AWS."""
 
 import asyncio
 import json
@@ -36,6 +36,8 @@ _UNFORCED: tuple[Obstacle, ...] = ("controller", "unreachable")
 
 
 class LeftBehind(ClusterError):
+    """`down` could not remove everything. `teardown` lists what is left."""
+
     def __init__(self, teardown: Teardown, reasons: list[str]) -> None:
         super().__init__(
             "\n".join([f"Stack '{teardown.stack}' still has these in AWS:", *reasons]),
@@ -107,7 +109,7 @@ async def tear_down(
 async def _without_jobs(
     backend: Backend | None, cleanup: Cleanup, force: bool, progress: Progress, result: Teardown
 ) -> AsyncIterator[None]:
-    """No job runs or starts inside. If the block fails, nodes take jobs again."""
+    """Keeps jobs off the nodes during the block. If it fails, they take jobs again."""
     if backend is None:
         yield
         return
@@ -170,7 +172,7 @@ async def _stop_jobs(client: ClusterClient, nodes: Sequence[Node]) -> None:
 
 
 def _jobs_that_report(store: Store) -> list[str]:
-    """Those with a node that has lately told the store that it is not done."""
+    """The jobs with a node that has lately told the store that it is not done."""
     lately = time.time() - 4 * STATUS_EVERY
     return [
         job_id

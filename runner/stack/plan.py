@@ -1,4 +1,4 @@
-"""What `up` would make, and at what price. It writes nothing."""
+"""`plan`: what `up` would make, and at what price. It writes nothing."""
 
 import asyncio
 import os
@@ -20,7 +20,7 @@ from runner.pulumi_cli.project import PulumiProject
 async def plan(
     stack: str | None, config: Config | PathLike | None, project_dir: PathLike | None
 ) -> Plan | LocalPlan:
-    """A `config` with no `stack` is planned as a new stack, and needs no Pulumi."""
+    """Plans a stack. A `config` with no `stack` is planned as a new one, and needs no Pulumi."""
     settings, state, name = None, None, "new"
     if isinstance(config, str | os.PathLike):
         settings = StackSettings.of_file(Path(config))

@@ -1,4 +1,4 @@
-"""Resizing a pool, without ever taking a node from a job."""
+"""`scale`: resizing a pool, without ever taking a node from a job."""
 
 from collections.abc import Sequence
 
@@ -43,7 +43,7 @@ def checked_pool(backend: Backend, name: str | None, count: int) -> str:
 
 
 def leaving_order(nodes: Sequence[Node]) -> list[Node]:
-    """From a pool in node order: the outdated first, then the dearer, then the newest."""
+    """Sorts a pool, given in node order: the outdated first, then the dearer, then the newest."""
     return sorted(nodes, key=lambda node: (node.outdated, not node.spot))[::-1]
 
 
@@ -67,7 +67,7 @@ async def scale(
 
 
 async def shrink(client: ClusterClient, pool: str, count: int, force: bool = False) -> list[Node]:
-    """Down to `count`, or not at all. `force` takes any node that is not known to run a job."""
+    """Shrinks a pool to `count`, or not at all. `force` takes any node not known to run a job."""
     backend = client.backend
     nodes = leaving_order([node for node in await backend.nodes() if node.pool == pool])
     wanted, despite = len(nodes) - count, _FORCED if force else BY_REQUEST

@@ -1,4 +1,4 @@
-"""`up`: Pulumi's, and then nodes that have booted."""
+"""`up`: making or changing a stack with Pulumi, and waiting for its nodes to boot."""
 
 import asyncio
 from contextlib import AsyncExitStack
@@ -23,6 +23,8 @@ from runner.stack.scale import shrink
 
 @dataclass
 class StackUp:
+    """One run of `up`, with what it takes to undo that for an ephemeral stack."""
+
     project: PulumiProject
     stack: str
     progress: Progress
@@ -40,7 +42,7 @@ class StackUp:
             raise
 
     async def _run(self, config: Config | None, wait: float | None) -> Backend:
-        """All that can be refused is refused before the stack or its file is touched."""
+        """Checks all that can be refused before it touches the stack or its file."""
         project, stack = self.project, self.stack
         chosen = await asyncio.to_thread(StackSettings.of_stack, project, stack, config)
         state = await asyncio.to_thread(StackState.find, project, stack)
@@ -69,13 +71,13 @@ class StackUp:
             if state and state.cluster:
                 before = ClusterClient(await provisioner.open(project), self.progress)
                 client = await removal.enter_async_context(before)
-                doomed = await _removed_by(chosen.config, provisioner, client.backend)
-                drain = await removal.enter_async_context(draining(client, doomed, BY_REQUEST))
+                leaving = await _removed_by(chosen.config, provisioner, client.backend)
+                drain = await removal.enter_async_context(draining(client, leaving, BY_REQUEST))
                 if drain.kept:
                     raise drain.refusal(
                         "The new config removes nodes that are in use:", "scale --force"
                     )
-                await _shrink_pools(client, chosen.config, {node.pool for node in doomed})
+                await _shrink_pools(client, chosen.config, {node.pool for node in leaving})
             backend = await provisioner.provision(project, wait, self.progress, self.ephemeral)
             if drain:
                 drain.mark_removed()
@@ -100,7 +102,7 @@ class StackUp:
 async def _removed_by(
     config: StackConfig, provisioner: Provisioner, backend: Backend
 ) -> list[Node]:
-    """The nodes that an edit costs. Pulumi and AWS know nothing of jobs, so we must ask them."""
+    """The nodes that a new config removes. Pulumi and AWS know nothing of their jobs."""
     return [
         node
         for node in await backend.nodes()

@@ -1,1 +1,1 @@
-"""Where job records, logs and outputs live, beyond the life of any stack."""
+"""The stores of job records, logs and outputs, which outlive stacks, and vaults for secrets."""

@@ -109,6 +109,8 @@ class FolderStore(FolderObjects):
 
 
 class FileVault:
+    """A vault that keeps each job's secrets in a private file on this machine."""
+
     def __init__(self) -> None:
         self._folder = muster_home() / "secrets"
 

@@ -46,6 +46,8 @@ _CLEANUP: Any = {
 
 
 class S3Store:
+    """A store that is a prefix in an S3 bucket."""
+
     def __init__(self, url: str, client: "S3Client", owner: str | None = None) -> None:
         """With `owner`, the bucket is Muster's own: made on first use, and in that account only."""
         self.url = url.rstrip("/")

@@ -1,4 +1,4 @@
-"""The vault of an AWS stack: one SSM SecureString per secret, which nodes cannot read."""
+"""The vault of an AWS stack, in SSM Parameter Store."""
 
 import json
 from collections.abc import Iterator
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class SsmVault:
+    """A vault that keeps each secret in a SecureString, which nodes cannot read."""
+
     def __init__(self, client: "SSMClient", creation_id: str) -> None:
         self._client = client
         self._creation_id = creation_id

@@ -1,1 +1,1 @@
-"""A cluster on EC2."""
+"""The AWS backend: a stack's nodes on EC2, and their making and removal."""

@@ -1,4 +1,4 @@
-"""Auto Scaling's calls. They block, and raise boto3's errors."""
+"""Calls to EC2 Auto Scaling. They block, and raise boto3's errors."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -48,7 +48,7 @@ def _group(described: Mapping[str, Any]) -> ScalingGroup:
 
 
 def activities(account: Account, group: str, most: int = 100) -> list[Activity]:
-    """Newest first. AWS keeps six weeks of them, also for a group that is gone."""
+    """A group's history, newest first. AWS keeps six weeks of it, also for a deleted group."""
     paginator = account.client("autoscaling").get_paginator("describe_scaling_activities")
     pages = paginator.paginate(
         AutoScalingGroupName=group,
@@ -82,7 +82,7 @@ def _call(account: Account, operation: str, **request: Any) -> None:
 
 
 def _accepted(account: Account, operation: str, **request: Any) -> bool:
-    """False if the group's state does not allow it."""
+    """Makes the call, and returns False if the group's state does not allow it."""
     try:
         _call(account, operation, **request)
     except ClientError as error:
@@ -101,7 +101,7 @@ def set_minimum(account: Account, group: str, minimum: int) -> None:
 
 
 def terminate(account: Account, instance_id: str, shrink: bool) -> bool:
-    """False if AWS refuses: it has left its group, or the group is at its minimum."""
+    """Ends an instance. False if AWS refuses: it has left its group, or that is at its minimum."""
     request = {"InstanceId": instance_id, "ShouldDecrementDesiredCapacity": shrink}
     return _accepted(account, "terminate_instance_in_auto_scaling_group", **request)
 

@@ -1,4 +1,4 @@
-"""An AWS stack's nodes: whichever instances carry its tag right now."""
+"""The backend of an AWS stack."""
 
 import asyncio
 import time
@@ -34,6 +34,8 @@ _KEYS_AT_ONCE = 24  # or thousands of waits on a throttled EC2 would take every 
 
 
 class AwsBackend(ScalingBackend):
+    """A stack whose nodes are whichever EC2 instances carry its tag right now."""
+
     boots = True
 
     def __init__(self, output: ClusterOutput, private_key: str) -> None:
@@ -51,9 +53,10 @@ class AwsBackend(ScalingBackend):
         self._describing = asyncio.Lock()
 
     async def listing(self, no_older_than: float = 0) -> InstanceListing:
-        """With those that ended in the last hour. Callers that arrive together share one.
+        """Lists the instances, with those that ended in the last hour.
 
-        Its age counts from the last page, or that of a large cluster would never be young enough.
+        Callers that arrive together share one listing. Its age counts from the last page, or that
+        of a large cluster would never be young enough.
         """
         now, ours = time.monotonic(), {f"tag:{TAG_CLUSTER}": self.identity}
         async with self._describing:

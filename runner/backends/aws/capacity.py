@@ -1,4 +1,4 @@
-"""A pool's size on AWS: growing it, shrinking it, and giving back what a failed growth got."""
+"""Growing and shrinking a pool on AWS, and giving back the nodes of a growth that failed."""
 
 import asyncio
 import time
@@ -60,7 +60,7 @@ class ScalingBackend(StackBackend):
         }
 
     async def _groups(self, pool: str) -> list[ScalingGroup]:
-        """In the order in which to fill them."""
+        """The pool's groups, in the order in which to fill them."""
         live = await self.live_groups(pool)
         names = [group.name for group in self._pools[pool].groups]
         if not live.keys() >= set(names):
@@ -173,7 +173,7 @@ class ScalingBackend(StackBackend):
     async def refusal(
         self, pool: str, size: int, old: Collection[str], progress: Progress
     ) -> str | None:
-        """Waits for what was asked for already. None once it is there, or else why it is not."""
+        """Waits for the nodes already asked for, and returns why they did not come, or None."""
         started, is_fleet = time.monotonic(), self._pools[pool].fleet_id
         while (have := sum(node.pool == pool for node in await self.nodes())) < size:
             if is_fleet and (reason := await self.fleet_reason(pool)):
@@ -202,7 +202,7 @@ class ScalingBackend(StackBackend):
             return None
 
     async def activity_ids(self, pool: str) -> set[str]:
-        """What has happened so far, by id, since our clock need not agree with AWS's."""
+        """The ids of the groups' activities so far. Times would not do: AWS's clock may differ."""
         return {
             activity.id
             for group in self._pools[pool].groups
@@ -224,7 +224,7 @@ class ScalingBackend(StackBackend):
         )
 
     async def _set(self, found: Sequence[ScalingGroup], sizes: dict[str, int]) -> None:
-        """Lowers before it raises, so that the pool never asks for more than its maximum."""
+        """Resizes groups, lowering first, so that the pool never asks for more than its maximum."""
         for group in sorted(found, key=lambda each: sizes.get(each.name, 0) > each.desired):
             if (size := sizes.get(group.name)) is None:
                 continue

@@ -1,4 +1,4 @@
-"""Deleting a cluster's resources without Pulumi. Calls block."""
+"""Deleting a stack's AWS resources without Pulumi. The plain functions block."""
 
 import asyncio
 import time
@@ -101,7 +101,7 @@ KINDS = tuple(_DELETIONS)
 
 
 def delete(account: Account, resources: Sequence[Resource]) -> dict[Resource, ClientError]:
-    """One try for each. Returns AWS's refusals."""
+    """Tries once to delete each resource, and returns AWS's refusals."""
     refusals = {}
     for kind in KINDS:
         names = [each.id for each in resources if each.kind == kind]
@@ -145,7 +145,7 @@ def empty_pool(account: Account, creation_id: str, pool: str) -> int:
 
 
 def is_empty(account: Account, creation_id: str, pool: str) -> bool:
-    """An instance that is shutting down still ties its placement group to its zone."""
+    """Whether the pool has no instance. One shutting down still ties its placement to a zone."""
     live = autoscaling.describe(account, creation_id, pool).values()
     return not (any(group.members for group in live) or _states(account, creation_id, pool))
 
@@ -164,6 +164,8 @@ _PULUMI_TYPES = {"auto-scaling-group": "group", "elastic-ip": "eip"}
 
 
 class AwsCleanup(Cleanup):
+    """Removes what an AWS stack has that Pulumi did not record, or could not delete."""
+
     def __init__(
         self,
         project: str,
@@ -195,14 +197,14 @@ class AwsCleanup(Cleanup):
         ]
 
     async def sweep(self, state: StackState) -> bool:
-        """Leaves the identity, by which a later `down` would find the rest."""
+        """Removes all but the identity parameter, by which a later `down` would find the rest."""
         if self._creation_id:
             self.swept += await self.unrecorded(state)
             self.left = await self._remove_cluster(self._creation_id)
         return True
 
     async def finish(self, backend: Backend | None) -> None:
-        """Also takes what an earlier stack of this name left after a plain `pulumi destroy`."""
+        """Removes the rest, and what a plain `pulumi destroy` left of an earlier namesake."""
         if self.left:
             return
         orphans = await call_aws(inventory.orphaned_clusters, self._account, *self._names)
@@ -218,7 +220,7 @@ class AwsCleanup(Cleanup):
         self.swept = [each for each in dict.fromkeys(self.swept) if each not in self.left]
 
     async def _remove_cluster(self, creation_id: str) -> dict[Resource, str]:
-        """The deadline stays armed for as long as a machine is left."""
+        """Removes the machines first, so that the deadline stays armed while one is left."""
         if left := await self._remove(creation_id, MACHINES):
             rest = await call_aws(inventory.find, self._account, creation_id)
             return dict.fromkeys(rest, "kept while machines remain") | left

@@ -17,7 +17,7 @@ _TRANSITION = re.compile(r"\((\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)")
 
 @dataclass(frozen=True)
 class PriceKey:
-    """What sets a machine's price."""
+    """The type, market and zone that set an instance's price."""
 
     instance_type: str
     market: str
@@ -33,6 +33,8 @@ class PriceKey:
 
 @dataclass(frozen=True)
 class InstanceRun:
+    """The time for which one instance ran, and what sets its price."""
+
     kind: PriceKey
     start: datetime
     end: datetime | None
@@ -44,9 +46,10 @@ def runs(
     histories: Iterable[tuple[PriceKey, Iterable[Activity]]],
     latest_end: datetime,
 ) -> dict[str, InstanceRun]:
-    """By instance id. EC2 forgets an instance an hour after its end, and its group does not.
+    """Each instance's run, by its id.
 
-    One whose end is recorded nowhere counts until `latest_end`.
+    EC2 forgets an instance an hour after its end, and its group does not. One whose end is recorded
+    nowhere counts until `latest_end`.
     """
     launched: dict[str, tuple[PriceKey, datetime]] = {}
     ended: dict[str, datetime] = {}

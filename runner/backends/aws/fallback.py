@@ -1,4 +1,4 @@
-"""Which zone, type and market to try next. Pure."""
+"""Choosing the zone, type and market to try after AWS refuses a pool. Pure."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,12 +8,14 @@ from infra.model.pinned import Choice
 
 @dataclass
 class FallbackSearch:
+    """The choices that each movable pool has, and those that AWS has refused."""
+
     choices: Mapping[str, Sequence[Choice]]
     """For each pool that may move, best first."""
     refused: set[tuple[str, Choice]] = field(default_factory=set)
 
     def refuse(self, pool: str, choice: Choice, in_every_zone: bool = False) -> None:
-        """A quota, unlike a shortage, is the same in every zone."""
+        """Rules out a choice. A quota, unlike a shortage, rules it out in every zone."""
         self.refused.add((pool, choice))
         if in_every_zone:
             kind = (choice.instance_type, choice.market)

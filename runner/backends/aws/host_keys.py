@@ -1,4 +1,4 @@
-"""A node's host key: learnt from EC2's console output, then pinned to its instance id."""
+"""Learning a node's host key from EC2's console output, and pinning it to the instance id."""
 
 import json
 import re
@@ -15,7 +15,7 @@ _KEY = re.compile(r"((?:ssh-ed25519|ecdsa-sha2-nistp\d+|ssh-rsa) [A-Za-z0-9+/]{4
 
 
 def keys_in(console: str) -> tuple[str, ...]:
-    """From every block, since a kernel message can land in the middle of any one line."""
+    """The whole keys in every block, since a kernel message can land in the middle of a line."""
     found = (key for block in _BLOCK.findall(console) for key in _KEY.findall(block))
     return tuple(dict.fromkeys(key for key in found if _is_whole(key)))
 
@@ -45,7 +45,7 @@ def console_of(ec2: Any, instance_id: str) -> str:
 
 
 def host_keys(ec2: Any, store: Store, instance_id: str) -> tuple[str, ...]:
-    """Empty until the node has printed one. Nodes cannot write under `trust/`."""
+    """The instance's pinned keys, if it has printed any. Nodes cannot write under `trust/`."""
     pin = f"trust/{instance_id}.json"
     if (pinned := store.get(pin)) is None:
         if not (keys := keys_in(console_of(ec2, instance_id))):

@@ -1,4 +1,4 @@
-"""From EC2's description of instances to nodes. Pure."""
+"""Turning EC2's descriptions of instances into nodes. Pure."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ _STATES: dict[str, NodeState] = {"pending": "pending", "running": "running"}
 
 @dataclass
 class InstanceListing:
-    """What EC2 said at one moment. It is indexed once, since every node's login looks in it."""
+    """A stack's instances at one moment, indexed once, since every node's login looks in it."""
 
     output: ClusterOutput
     instances: Sequence[Instance]
@@ -31,7 +31,7 @@ class InstanceListing:
 
 
 def node_name(pool: str, instance_id: str) -> str:
-    """From the instance alone, so that it stays the same while others come and go."""
+    """Names a node by its instance alone, so that the name lasts while others come and go."""
     return f"{pool}-{instance_id[-10:]}"
 
 
@@ -62,7 +62,7 @@ def sample_node(output: ClusterOutput, pool: str, instance_type: str | None = No
 
 
 def nodes_of(output: ClusterOutput, instances: Iterable[Instance]) -> list[Node]:
-    """One per instance id: the head pool first, then by pool, then oldest first."""
+    """One node per instance id: the head pool first, then by pool, then oldest first."""
     nodes, sample = [], cache(partial(sample_node, output))
     for instance in {each["InstanceId"]: each for each in instances}.values():
         tags = tags_of(instance)

@@ -1,4 +1,4 @@
-"""What a cluster has in AWS, asked of AWS itself and not of Pulumi's state. It only reads."""
+"""Listing a stack's resources by asking AWS, and not Pulumi's state. It only reads."""
 
 from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -37,7 +37,7 @@ _ENDED = ("terminated", "deleted", "failed")
 
 
 def tagged(account: Account, kind: str, tags: Mapping[str, str]) -> dict[str, dict[str, Any]]:
-    """By id, as AWS describes them, without those that have ended."""
+    """The resources of a kind that have these tags and have not ended, by id."""
     operation, key, id_field = _TAGGED[kind]
     service = "autoscaling" if kind == "auto-scaling-group" else "ec2"
     wanted = {f"tag:{name}": value for name, value in tags.items()}
@@ -66,7 +66,7 @@ def _state(described: Mapping[str, Any]) -> str:
 
 
 def fleets(account: Account, creation_id: str) -> list[str]:
-    """AWS describes an instant fleet only by its id, which its tags give away."""
+    """The ids of a stack's fleets. AWS describes an instant one only by id, so tags find them."""
     wanted = filters({"key": TAG_CLUSTER, "value": creation_id})
     tags = account.pages("ec2", "describe_tags", "Tags", Filters=wanted)
     found = []
@@ -93,7 +93,7 @@ def parameters(account: Account, path: str) -> list[str]:
 def find(
     account: Account, creation_id: str, kinds: Collection[str] | None = None
 ) -> list[Resource]:
-    """Everything but the store, and the parameter that holds the creation id."""
+    """Lists a stack's resources, except the store and the parameter that holds the creation id."""
     names, ours = Names(creation_id), {TAG_CLUSTER: creation_id}
     profiles = (names.node_role, names.controller_role)
     named = partial(_named, account)

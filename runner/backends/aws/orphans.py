@@ -1,4 +1,4 @@
-"""What AWS has under this project's tags, with no stack behind it. It only reads."""
+"""Finding AWS resources that have this project's tags and no stack behind them. It only reads."""
 
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +23,8 @@ _TELLING_KINDS = (
 
 @dataclass(frozen=True)
 class Orphan:
+    """The resources that AWS has of a stack that Pulumi does not know."""
+
     stack: str
     region: str
     resources: list[str]
@@ -31,7 +33,7 @@ class Orphan:
 
 
 def find(project: str, region: str, profile: str | None, live: Collection[str]) -> list[Orphan]:
-    """`live` names the stacks that Pulumi holds resources for."""
+    """Finds a region's orphans. `live` names the stacks that Pulumi holds resources for."""
     from infra.aws.account import Account, explained
     from infra.aws.state import read_parameter, tags_of
     from runner.backends.aws import inventory

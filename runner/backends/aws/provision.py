@@ -1,4 +1,4 @@
-"""Working through zones, types and markets until every pool of an AWS stack is whole.
+"""`up` on AWS: trying zones, types and markets until every pool has all its nodes.
 
 A pool that had its nodes before is anchored: it keeps them, and can only grow where it is. Any
 other may move, and is left with all its nodes or none.
@@ -38,6 +38,8 @@ from runner.text import join_names, plural
 
 
 class AwsProvisioner(Provisioner):
+    """Plans and makes an AWS stack, which need not have outputs yet."""
+
     def __init__(
         self, settings: StackSettings, project: str, stack: str, state: StackState | None
     ) -> None:
@@ -86,7 +88,7 @@ class AwsProvisioner(Provisioner):
         return plan.model_copy(update={"warnings": [*plan.warnings, *self._regrowth(plan)]})
 
     def _regrowth(self, plan: Plan) -> Iterator[str]:
-        """The one thing that `up` pays for beyond the plan."""
+        """Warns of pools that `up` grows back, which is all that it pays for beyond the plan."""
         for name, pool in plan.pools.items():
             wanted = self.config.pools[name]
             if pool.nodes < wanted.nodes and not (wanted.scale_on_cpu and pool.nodes):
@@ -102,6 +104,8 @@ _EMPTIED_WITHIN = 1800.0
 
 
 class _CapacitySearch:
+    """One run of `up`, which repeats `pulumi up` with other choices for the pools refused."""
+
     def __init__(
         self,
         aws: AwsProvisioner,
@@ -239,7 +243,7 @@ class _CapacitySearch:
             return move
 
     async def _release(self, pools: Iterable[str]) -> None:
-        """Raises, after releasing the others, if a job has started in one of them."""
+        """Gives back the pools' nodes. Raises, after the others, if a job has started in one."""
         if self._aws.creation_id is None:
             return
         in_use: list[str] = []
@@ -277,7 +281,7 @@ class _CapacitySearch:
         self._progress.waiting(None)
 
     async def _restore_minimums(self, backend: AwsBackend) -> AwsBackend:
-        """Emptying a pool lowers its minimum behind Pulumi's back, and its state may have seen."""
+        """Raises the minimums that emptying a pool lowered, which Pulumi's state may have seen."""
         live = await backend.live_groups()
         lowered = {
             name: group.min_size

@@ -1,4 +1,4 @@
-"""Who is waiting for a pool to grow, so that one who gives up leaves the others their nodes.
+"""Records of who waits for a pool to grow, so that one who gives up leaves others their nodes.
 
 Each caller keeps one small object in the store. Only the store's clock is compared with itself.
 """
@@ -21,6 +21,8 @@ _FORGOTTEN_AFTER = 86400
 
 @dataclass(frozen=True)
 class ScaleRequest:
+    """One caller's request that a pool grow to `size`."""
+
     size: int
     base: int
     """The size to go back to."""
@@ -30,7 +32,7 @@ class ScaleRequest:
 
 
 def joined(mine: ScaleRequest, others: Iterable[ScaleRequest]) -> ScaleRequest:
-    """A size that another waiter has raised is not the one to go back to."""
+    """`mine`, going back to the lowest base of all who wait, as another may have raised it."""
     first = min([mine, *(w for w in others if w.state == "waiting")], key=lambda w: w.base)
     return replace(mine, base=first.base, kept=first.kept)
 
@@ -40,7 +42,7 @@ def floor(mine: ScaleRequest, others: Iterable[ScaleRequest]) -> int:
 
 
 class ScaleRequests:
-    """One caller's view of a pool's wishes. Calls block."""
+    """One caller's view of a pool's scale requests. Calls block."""
 
     def __init__(self, store: Store, creation_id: str, pool: str, request: ScaleRequest) -> None:
         self.request = request
@@ -68,7 +70,7 @@ class ScaleRequests:
         self._post(replace(self.request, state="granted"))
 
     def withdraw(self) -> int:
-        """The size that must stay. Of two who withdraw at once, one sees that both have."""
+        """Gives up, and returns the size that must stay. Of two at once, one sees both go."""
         self._post(replace(self.request, state="withdrawn"))
         others = self._others()
         return floor(self.request, (others[key] for key in others.keys() - self._over_before_ours))

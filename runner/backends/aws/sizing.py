@@ -18,6 +18,8 @@ _SHORTAGE = re.compile(
 
 @dataclass(frozen=True)
 class ScalingGroup:
+    """An Auto Scaling group's size and members. A pool has one group for each market."""
+
     name: str
     desired: int
     minimum: int = 0
@@ -33,6 +35,8 @@ class ScalingGroup:
 
 @dataclass(frozen=True)
 class Activity:
+    """An entry in a scaling group's history, such as a launch."""
+
     id: str
     at: datetime
     description: str

@@ -109,7 +109,7 @@ async def _prices(account: Account, kinds: Collection[PriceKey], progress: Progr
 async def _outlasting(
     backend: ScalingBackend, instances: Sequence[Instance], expired: bool
 ) -> list[Resource]:
-    """Once expired, whatever still bills. Until then, whatever no schedule would remove."""
+    """What bills past the deadline: what is left after it, or what no schedule would remove."""
     account, store = backend.account, Resource("store", backend.store.url)
     if expired:
         return [*await call_aws(inventory.find, account, backend.identity, _BILLED), store]

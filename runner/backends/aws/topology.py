@@ -1,4 +1,4 @@
-"""Where EC2 says that instances sit in its network."""
+"""Asking EC2 which network switches are above each instance."""
 
 from collections.abc import Sequence
 from contextlib import suppress
