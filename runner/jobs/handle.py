@@ -168,7 +168,9 @@ class JobHandle(Blocking[AsyncJobHandle]):
 
     def __init__(self, inner: AsyncJobHandle, loop: LoopThread) -> None:
         super().__init__(inner, loop)
-        self.id, self.restarts, self.group = inner.id, inner.restarts, inner.group
+        self.id = inner.id
+        self.restarts = inner.restarts
+        self.group = inner.group
 
     wait = blocking(AsyncJobHandle.wait)
     logs = blocking(AsyncJobHandle.logs)

@@ -120,7 +120,8 @@ def _rules_in(folder: str, name: str) -> _Rules:
     path = Path(folder, name)
     if not path.is_file():
         return []
-    text = path.read_text("utf-8-sig", "surrogateescape")  # as git reads it: any bytes, but a BOM
+    data = path.read_bytes()
+    text = data.decode(json.detect_encoding(data), "replace")  # PowerShell's `>` writes UTF-16
     patterns: list[Any] = []
     for line in text.splitlines():
         with suppress(ValueError):  # git passes over a pattern that it cannot read

@@ -94,7 +94,7 @@ def test_the_service_starts_anew_when_the_output_changes_and_outlasts_a_bad_one(
             publish(published.encode(stack.output.model_copy(update={"queues": {"r": ["work"]}})))
 
     async def work(machines):
-        seen.append(machines.source.output.queues)
+        seen.append(machines.backend.output.queues)
         if len(seen) == 1:
             publish("edited")
             await asyncio.sleep(60)

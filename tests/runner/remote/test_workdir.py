@@ -37,6 +37,12 @@ def test_ignore_files_are_honoured_from_the_repository_root_down(tmp_path):
     }
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32-be", "latin-1"])
+def test_an_ignore_file_is_honoured_in_any_encoding(tmp_path, encoding):
+    make(tmp_path, {".gitignore": "# café\r\n.env\r\n".encode(encoding), ".env": b"", "a": b""})
+    assert set(take_snapshot(tmp_path, {}).hashes) == {".gitignore", "a"}
+
+
 def test_a_working_directory_that_is_itself_ignored_is_still_sent(tmp_path):
     make(tmp_path, {".git/HEAD": b"", ".gitignore": b"scratch/\n", "scratch/w/t.py": b""})
     assert set(take_snapshot(tmp_path / "scratch" / "w", {}).hashes) == {"t.py"}
