@@ -9,8 +9,14 @@ from pathlib import Path
 from infra.local import openssh
 from infra.local.processes import kill_under, stop_nodes
 from infra.local.record import RECORD, PoolSizes, StackLost, initialize, locked, node_folder
-from infra.local.servers import changing, delete_folder, node_folders
-from infra.local.starting import AUTHORIZED_KEYS, stopped, write_session_script
+from infra.local.servers import (
+    AUTHORIZED_KEYS,
+    changing,
+    delete_folder,
+    node_folders,
+    stopped,
+    write_session_script,
+)
 from infra.model.errors import BadInput
 from infra.model.paths import folder_name
 

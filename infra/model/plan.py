@@ -5,7 +5,7 @@ included, and leave out disks, NAT, addresses and traffic. A price that is unkno
 """
 
 from datetime import datetime
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
@@ -131,3 +131,27 @@ class Plan(Record):
     quotas: list[QuotaNeed]
     warnings: list[str]
     pinned: PinnedStack = Field(exclude=True)
+
+
+class LocalPoolPlan(Record):
+    """One pool of a `local` stack's plan."""
+
+    nodes: int
+    min_nodes: int
+    max_nodes: int
+    accelerators: int = 0
+    interfaces: tuple[Interface, ...] = ()
+    choice: ClassVar[str] = "local"
+    hourly_usd: ClassVar[float] = 0.0
+
+
+class LocalPlan(Record):
+    """The plan of a `local` stack, with those fields of a `Plan` that mean something there."""
+
+    version: int = 1
+    stack: str
+    access: Literal["local"] = "local"
+    pools: dict[str, LocalPoolPlan]
+    hourly_usd: float = 0.0
+    full_hourly_usd: float = 0.0
+    warnings: tuple[str, ...] = ()

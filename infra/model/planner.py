@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from datetime import datetime, timedelta
 
 from infra.model import costs, images, quotas, subnets
-from infra.model.choices import PoolOptions, options_of
 from infra.model.config import Disk, StackConfig
 from infra.model.errors import BadInput
 from infra.model.facts import Facts
@@ -17,7 +16,7 @@ from infra.model.names import Names
 from infra.model.paths import aws_store
 from infra.model.pinned import Choice, PinnedStack, format_deadline
 from infra.model.plan import GatewayPlan, NetworkPlan, Plan, PoolPlan, SubnetPlan
-from infra.model.pools import PoolPlanner
+from infra.model.pools import PoolOptions, PoolPlanner, options_of
 
 GATEWAY_IMAGE = images.source_of("ubuntu", "x86_64")
 GATEWAY_DISK_GB = 20

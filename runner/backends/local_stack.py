@@ -4,10 +4,10 @@ from contextlib import suppress
 
 from infra.model.config import StackConfig
 from infra.model.errors import MusterError
+from infra.model.plan import LocalPlan, LocalPoolPlan
 from runner.backends.local import LocalBackend
 from runner.backends.provision import Cleanup, Provisioner, wait_booted
 from runner.domain.backend import Backend
-from runner.domain.local_plan import LocalPlan, LocalPoolPlan
 from runner.domain.node import Node
 from runner.progress import Progress
 from runner.pulumi_cli.operations import operate

@@ -2,9 +2,8 @@
 
 from abc import ABC, abstractmethod
 
-from infra.model.plan import Plan
+from infra.model.plan import LocalPlan, Plan
 from runner.domain.backend import Backend
-from runner.domain.local_plan import LocalPlan
 from runner.domain.node import Node
 from runner.domain.results import Resource
 from runner.progress import Progress

@@ -10,12 +10,11 @@ from infra.bootstrap import mark
 from infra.bootstrap.mark import Mark
 from infra.model.errors import BadInput, MusterError
 from infra.model.paths import PathLike
-from infra.model.plan import Plan
+from infra.model.plan import LocalPlan, Plan
 from runner.backends.select import live_deadline
 from runner.branches.names import is_branch_stack_name, stack_name
 from runner.branches.templates import DerivedStack, Recipe, derive
 from runner.cluster.blocking import Cluster
-from runner.domain.local_plan import LocalPlan
 from runner.domain.results import Teardown
 from runner.progress import Progress
 from runner.pulumi_cli.config import SECRETS_KEYS, read_document, write_document

@@ -34,10 +34,9 @@ from runner.stack.scale import scale
 from runner.text import plural
 
 if TYPE_CHECKING:
-    from infra.model.plan import Plan
+    from infra.model.plan import LocalPlan, Plan
     from runner.doctor.report import Report
     from runner.domain.job import Job
-    from runner.domain.local_plan import LocalPlan
     from runner.domain.outcome import Outcome
     from runner.domain.records import JobInfo, JobRecord
     from runner.jobs.handle import AsyncJobHandle

@@ -9,9 +9,8 @@ from pathlib import Path
 from infra.model.config import NAMESPACE
 from infra.model.errors import BadInput
 from infra.model.paths import PathLike
-from infra.model.plan import Plan
+from infra.model.plan import LocalPlan, Plan
 from runner.backends.select import provisioner_for
-from runner.domain.local_plan import LocalPlan
 from runner.pulumi_cli.config import Config, StackSettings, namespaced
 from runner.pulumi_cli.operations import StackState
 from runner.pulumi_cli.project import PulumiProject

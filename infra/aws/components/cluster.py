@@ -16,9 +16,8 @@ from infra.aws import published
 from infra.aws.account import Account, explained
 from infra.aws.components.base import Component, StackContext
 from infra.aws.components.deadline import Deadline
-from infra.aws.components.firewall import Firewall
-from infra.aws.components.machines import Gateway, SharedResources
-from infra.aws.components.network import Network
+from infra.aws.components.machines import Gateway, NodePool, NodeRole, SharedResources
+from infra.aws.components.network import Firewall, Network
 from infra.aws.components.parameters import (
     Identity,
     IdleSettings,
@@ -26,10 +25,8 @@ from infra.aws.components.parameters import (
     PublishedOutput,
     SshKey,
 )
-from infra.aws.components.pool import NodePool
-from infra.aws.components.role import NodeRole
-from infra.aws.describe import ResourceIds, describe
 from infra.aws.prepare import prepare
+from infra.aws.published import ResourceIds, describe
 from infra.aws.state import creation_ids
 from infra.engine import pulumi_config, refusals
 from infra.model.config import StackConfig

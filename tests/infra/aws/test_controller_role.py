@@ -5,7 +5,7 @@ import random
 import pytest
 
 from infra.aws import policies, published
-from infra.aws.describe import ResourceIds, describe
+from infra.aws.published import ResourceIds, describe
 from infra.model.errors import BadInput
 from tests.infra.model.planning import config, plan
 from tests.rig.policy import Need, allows

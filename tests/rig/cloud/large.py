@@ -23,8 +23,8 @@ from botocore.awsrequest import AWSResponse
 from moto.ec2.models.instance_types import INSTANCE_TYPES
 
 from infra.aws.account import Account
-from infra.aws.describe import ResourceIds, describe
 from infra.aws.prepare import prepare
+from infra.aws.published import ResourceIds, describe
 from infra.model.config import StackConfig
 from infra.model.names import TAG_APPLIED_NODES, Names
 from infra.model.outputs import TAG_CLUSTER, TAG_POOL, TAG_PROJECT, TAG_ROLE, TAG_STACK

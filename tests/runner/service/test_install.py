@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 from infra.aws.account import Account
-from infra.aws.describe import ResourceIds, describe
+from infra.aws.published import ResourceIds, describe
 from infra.model.errors import BadInput
 from infra.model.outputs import LocalOutput
 from runner.backends.aws.backend import AwsBackend
