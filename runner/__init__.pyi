@@ -1,8 +1,8 @@
 # The library's public names. `__init__.py` reads this list, and loads each on first use.
 from .cluster.api import AsyncCluster as AsyncCluster
 from .cluster.blocking import Cluster as Cluster
-from .doctor.report import Finding as Finding
-from .doctor.report import Report as Report
+from .doctor.checks import Finding as Finding
+from .doctor.checks import Report as Report
 from .domain.errors import BadInput as BadInput
 from .domain.errors import ClusterError as ClusterError
 from .domain.errors import MusterError as MusterError
@@ -25,10 +25,10 @@ from .jobs.handle import AsyncJobHandle as AsyncJobHandle
 from .jobs.handle import JobHandle as JobHandle
 from .output import LabelledOutput as LabelledOutput
 from .progress import Progress as Progress
+from .project.importing import Imported as Imported
 from .project.importing import import_file as import_file
-from .project.stack_file import Imported as Imported
 from .remote.forward import Forward as Forward
-from .spec.devices import Connectivity as Connectivity
-from .spec.devices import DeviceSpec as DeviceSpec
-from .spec.devices import DeviceType as DeviceType
+from .spec.resource_spec import Connectivity as Connectivity
+from .spec.resource_spec import DeviceSpec as DeviceSpec
+from .spec.resource_spec import DeviceType as DeviceType
 from .spec.resource_spec import ResourceSpec as ResourceSpec

@@ -15,7 +15,7 @@ from runner.domain.backend import Backend, Login, Pool
 from runner.domain.hardware import NodeSpec, SSHConfig
 from runner.domain.node import Node
 from runner.formats.host import Host
-from runner.formats.host_lists import read_hosts
+from runner.formats.hostfile import read_hosts
 from runner.node.protocol import Cause
 from runner.progress import Progress
 from runner.remote.routes import Routes

@@ -9,7 +9,7 @@ import sys
 import click
 
 from infra.model.errors import MusterError
-from runner.cli import branches, doctor, jobs, launch, nodes, project, spec, stack
+from runner.cli import branches, examine, jobs, launch, nodes, project, stack
 from runner.cli.common import Terminated
 
 
@@ -19,7 +19,7 @@ def muster() -> None:
     """Run commands and jobs across a short-lived cluster."""
 
 
-for module in (launch, jobs, nodes, stack, doctor, spec, project, branches):
+for module in (launch, jobs, nodes, stack, examine, project, branches):
     for command in vars(module).values():
         if isinstance(command, click.Command):
             muster.add_command(command)

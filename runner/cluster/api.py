@@ -35,7 +35,7 @@ from runner.text import plural
 
 if TYPE_CHECKING:
     from infra.model.plan import LocalPlan, Plan
-    from runner.doctor.report import Report
+    from runner.doctor.checks import Report
     from runner.domain.job import Job
     from runner.domain.outcome import Outcome
     from runner.domain.records import JobInfo, JobRecord
@@ -89,7 +89,7 @@ class AsyncCluster:
         project_dir: PathLike | None = None,
     ) -> Plan | LocalPlan:
         """What `up` would make and cost. `config` is a mapping or a file. It writes nothing."""
-        from runner.stack.plan import plan
+        from runner.stack.up import plan
 
         return await plan(stack, config, project_dir)
 
@@ -205,7 +205,7 @@ class AsyncCluster:
 
     async def probe(self) -> ResourceSpec:
         """The spec, after asking each node for its devices and their links."""
-        from runner.doctor.probe import probe
+        from runner.doctor.measure import probe
         from runner.spec.resource_spec import ResourceSpec
 
         return ResourceSpec.of((await probe(self._client, await self._client.select(None)))[0])

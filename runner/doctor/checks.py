@@ -1,20 +1,78 @@
-"""The health checks, as pure functions from readings to findings.
+"""The health checks, as pure functions from each node's reading to findings.
 
 Each check yields its faults, and an `ok` finding that is shown only if there are none.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from statistics import median
+from typing import Literal
 
-from runner.doctor.report import Clock, Finding, Reading, Severity
+from runner.domain.node import Node
 from runner.text import format_bytes, join_names, plural
 
+Severity = Literal["ok", "warning", "problem"]
 CLOCKS_AGREE_WITHIN = 1.0
 OUR_CLOCK_WITHIN = 60.0
 DISK_FULL_BELOW = 1 << 30
 DISK_LOW_BELOW = 10 << 30
+
+
+@dataclass(frozen=True)
+class Clock:
+    """A node's clock, compared with this machine's."""
+
+    offset: float
+    """Seconds ahead of this machine's clock."""
+    within: float
+    """How far off that may be: half the round trip."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What `doctor` measured on one node."""
+
+    node: Node
+    clock: Clock
+    disk_free: int
+    disk_total: int
+    peers: int = 0
+    """How many other nodes it tried to reach."""
+    unreachable: Mapping[str, str] = field(default_factory=dict)
+    activates: bool = True
+    gpus: int = 0
+    neuron_devices: int = 0
+    efa_devices: int = 0
+    efa_provider: bool = False
+    memlock: int | None = None
+    """In bytes, or None for no limit."""
+    versions: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One check's result for some nodes, with the fix if it is a fault."""
+
+    check: str
+    status: Severity
+    nodes: tuple[str, ...]
+    message: str
+    fix: str = ""
+
+
+@dataclass(frozen=True)
+class Report:
+    """The result of `doctor`: its findings, and the readings behind them."""
+
+    findings: list[Finding]
+    readings: list[Reading]
+
+    @property
+    def ok(self) -> bool:
+        """Whether no check found a problem. Warnings do not count."""
+        return all(finding.status != "problem" for finding in self.findings)
+
 
 Readings = Sequence[Reading]
 

@@ -8,8 +8,7 @@ from typing import TypeVar
 
 from infra.model.errors import ClusterError
 from runner.concurrency import gather_or_cancel
-from runner.doctor.checks import clock_from, judge
-from runner.doctor.report import Finding, Reading, Report
+from runner.doctor.checks import Finding, Reading, Report, clock_from, judge
 from runner.domain.errors import NodeNotReady
 from runner.domain.node import Node
 from runner.node.protocol import BootState, NodeFacts

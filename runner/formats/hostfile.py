@@ -1,15 +1,26 @@
-"""Hostfiles of Open MPI, MPICH and DeepSpeed, and inline lists such as `gpu[01-16]:8`."""
+"""Reads the value of `--hosts`: a resource spec, a hostfile, or a list such as `gpu[01-16]:8`.
 
+A hostfile may be Open MPI's, MPICH's or DeepSpeed's.
+"""
+
+import os
 import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from difflib import get_close_matches
+from pathlib import Path
 
 from infra.model.errors import BadInput
+from infra.model.files import parse_yaml, read_text
 from runner.formats.host import MAX_HOSTS, Host, checked_address, checked_port, checked_user, expand
 
+_RESOURCE_SPEC = re.compile(
+    r"""^[ \t]*(?:\{|["']?nodes["']?[ \t]*:(?![ \t]*\d))""", re.IGNORECASE | re.MULTILINE
+)
+# A lone name is not among these: it is more often a mistyped file than a host.
+_INLINE = re.compile(r"[\[,@:=]|^localhost$|^[\d.]+$")
 Note = Callable[[str], None]
-
 _FIX = "Write `host`, `host slots=N` or `host:N`. For another tool's cluster file, run `import`."
 _LONGEST_LINE = 100_000
 _OPTIONS = {
@@ -21,6 +32,35 @@ _OPTIONS = {
 _OUTSIDE_BRACKETS = re.compile(r"(?:\[[^\[\]]*\]|[^,])+")
 # Editors and web pages leave these behind, and they cannot be seen.
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\x1a"))
+
+
+def read_hosts(source: str | os.PathLike[str], note: Callable[[str], None]) -> list[Host]:
+    """The chief first. A file of that name wins over reading `source` as a list."""
+    name = os.fspath(source)
+    if os.path.lexists(name) or "/" in name:
+        text = read_text(Path(name))
+        if _RESOURCE_SPEC.search(text):
+            from runner.formats.autodist import parse_resource_spec
+
+            hosts = parse_resource_spec(parse_yaml(text, name), note)
+        else:
+            hosts = parse_hostfile(text, name, note)
+    elif _INLINE.search(name):
+        hosts = parse_hostfile(name, "--hosts", note)
+    else:
+        raise BadInput(
+            f"There is no file {name}.",
+            f"Check the path. For one host of that name, add a comma: --hosts {name},",
+        )
+    addresses = Counter(host.identity[0] for host in hosts)
+    hosts = [replace(host, shares_address=addresses[host.identity[0]] > 1) for host in hosts]
+    for taken, count in Counter(host.name.lower() for host in hosts).items():
+        if count > 1:
+            raise BadInput(
+                f"{name}: two hosts would both be called {taken}.",
+                "Give one of them another name in your SSH config.",
+            )
+    return hosts
 
 
 def parse_hostfile(text: str, name: str, note: Note) -> list[Host]:

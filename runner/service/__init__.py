@@ -1,4 +1,4 @@
 """The controller as a systemd service on a stack's gateway or head.
 
-`install` sends the `bundle` there and runs `install.sh`, whose unit starts the `server`.
+`install` sends Muster's code there and runs `install.sh`, whose unit starts the `server`.
 """

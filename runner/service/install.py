@@ -1,7 +1,13 @@
-"""Installs the controller on a stack's gateway or head."""
+"""Installs the controller on a stack's gateway or head, from an archive of Muster's code."""
 
 import asyncio
+import hashlib
+import io
 import shlex
+import tarfile
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
 
 from infra.model.errors import ClusterError, MusterError
 from infra.model.names import Names
@@ -17,6 +23,21 @@ _UNPACK = (
     'set -e; d=$(mktemp -d); trap \'rm -rf "$d"\' EXIT; tar -xzmf - -C "$d"; '
     'bash "$d/runner/service/install.sh" "$d" "$@" 2>&1'
 )
+LIBRARIES = (
+    "asyncssh",
+    "boto3",
+    "charset-normalizer",
+    "click",
+    "cryptography",
+    "lazy-loader",
+    "pathspec",
+    "pydantic",
+    "PyYAML",
+    "rich",
+)
+"""Muster's dependencies, without those that only make stacks."""
+_ROOT = Path(__file__).parents[2]
+_SUFFIXES = (".py", ".pyi", ".sh", ".json", ".tmpl")
 
 
 async def ensure_controller(client: ClusterClient) -> bool:
@@ -37,14 +58,13 @@ async def install(client: ClusterClient) -> str:
 
     A controller that is running is left as it is until its successor is known to work.
     """
-    from runner.service import bundle
 
     backend = client.backend
     elsewhere = f"run `controller {backend.flags}` on a machine that stays on."
     node = await backend.controller_host()
     await client.ready([node])
     with waiting(client.progress, f"Installing the controller on {node.name}"):
-        sent = await asyncio.to_thread(lambda: bundle.pack(bundle.files()))
+        sent = await asyncio.to_thread(lambda: pack(bundled_files()))
         words = [sent.version, backend.region or "", backend.identity]
         status, said = await _run(client, node, words, sent.archive)
     if status:
@@ -78,3 +98,39 @@ async def _run(
     if session.returncode is None:
         return 125, "The connection was lost."
     return session.returncode, (out + errors).decode(errors="replace")
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """A gzipped tar of the controller's code, with its version."""
+
+    version: str
+    """Changes only when the content does."""
+    archive: bytes
+
+
+def bundled_files(root: Path = _ROOT) -> dict[str, bytes]:
+    """The files to send. Only folders with Python code count, which skips caches and venvs."""
+    pins = "".join(f"{name}=={metadata.version(name)}\n" for name in LIBRARIES)
+    found = {"requirements.txt": pins.encode()}
+    folders = [root / "infra", root / "runner"]
+    while folders:
+        for path in folders.pop().iterdir():
+            if path.name.startswith("."):
+                continue
+            if path.is_dir() and any(path.glob("*.py")):
+                folders.append(path)
+            elif path.is_file() and path.suffix in _SUFFIXES:
+                found[path.relative_to(root).as_posix()] = path.read_bytes()
+    return found
+
+
+def pack(contents: dict[str, bytes]) -> Bundle:
+    digest, packed = hashlib.sha256(), io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz") as archive:
+        for name, data in sorted(contents.items()):
+            digest.update(f"{name}\0{len(data)}\0".encode() + data)
+            entry = tarfile.TarInfo(name)
+            entry.size = len(data)
+            archive.addfile(entry, io.BytesIO(data))
+    return Bundle(digest.hexdigest()[:16], packed.getvalue())

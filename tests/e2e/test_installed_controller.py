@@ -10,7 +10,7 @@ from infra.model.errors import ClusterError
 from infra.model.names import Names
 from infra.model.outputs import TAG_ROLE, read_cluster_output
 from runner.progress import Progress
-from runner.service import bundle, server
+from runner.service import install, server
 from tests.infra.aws.accounts import account_of
 from tests.rig import policy, wait_for
 from tests.runner.backends.aws.stacks import simulated_stack
@@ -64,8 +64,8 @@ def test_it_is_enabled_for_the_next_boot_and_restarts_for_ever(stack):
 
 def test_only_a_new_version_that_works_replaces_the_running_one(stack, monkeypatch):
     folder, pid = stack.gateway.boot_dir / "service", systemd(stack.gateway, "pid")
-    files = {name: (folder / "current" / name).read_bytes() for name in bundle.files()}
-    monkeypatch.setattr(bundle, "files", lambda: files)
+    files = {name: (folder / "current" / name).read_bytes() for name in install.bundled_files()}
+    monkeypatch.setattr(install, "bundled_files", lambda: files)
     assert installed(stack) == "gateway"
     assert systemd(stack.gateway, "pid") == pid
 

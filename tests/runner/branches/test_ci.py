@@ -1,8 +1,7 @@
 import pytest
 
 from infra.model.errors import BadInput
-from runner.branches.ci import CiRun, CiSettings
-from runner.branches.record import RunRecord, summary
+from runner.branches.ci import CiRun, CiSettings, RunRecord, summary
 from runner.domain.outcome import Failure, Outcome
 
 

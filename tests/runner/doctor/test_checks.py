@@ -1,8 +1,7 @@
 import pytest
 
-from runner.doctor.checks import clock_from, judge
+from runner.doctor.checks import Clock, Finding, Reading, Report, clock_from, judge
 from runner.doctor.examine import MOST_PEERS, peers_of
-from runner.doctor.report import Clock, Finding, Reading, Report
 from runner.domain.node import Node
 
 GIB = 1 << 30

@@ -18,7 +18,7 @@ from runner.backends.aws.backend import AwsBackend
 from runner.backends.local import LocalBackend
 from runner.progress import Progress
 from runner.remote.client import ClusterClient
-from runner.service import bundle, install
+from runner.service import install
 from runner.service.server import from_inside
 from tests.infra.model.planning import config, plan
 from tests.rig.paths import ROOT
@@ -66,7 +66,7 @@ def test_the_service_drops_the_laptops_way_in():
 def test_it_gets_every_dependency_but_those_that_make_stacks():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     names = {re.match(r"[\w-]+", each)[0] for each in project["dependencies"]}
-    assert set(bundle.LIBRARIES) == names - {"pip", "psutil", "pulumi", "pulumi-aws"}
+    assert set(install.LIBRARIES) == names - {"pip", "psutil", "pulumi", "pulumi-aws"}
 
 
 def test_only_code_is_sent_and_any_change_makes_a_new_version(tmp_path):
@@ -74,10 +74,10 @@ def test_only_code_is_sent_and_any_change_makes_a_new_version(tmp_path):
     for name in [*code, "infra/venv/lib/a.py", "infra/.venv/a.py", "infra/key.pem"]:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(name)
-    files = bundle.files(tmp_path)
+    files = install.bundled_files(tmp_path)
     assert sorted(files) == sorted([*code, "requirements.txt"])
-    assert bundle.pack(files).version == bundle.pack(dict(reversed(files.items()))).version
-    assert bundle.pack(files).version != bundle.pack(files | {"infra/a.py": b""}).version
+    assert install.pack(files).version == install.pack(dict(reversed(files.items()))).version
+    assert install.pack(files).version != install.pack(files | {"infra/a.py": b""}).version
 
 
 def test_the_script_passes_shellcheck():

@@ -7,9 +7,8 @@ from moto.ec2.models.instance_types import INSTANCE_TYPES
 
 from runner import BadInput, Connectivity, DeviceSpec, DeviceType, Node, ResourceSpec, SSHConfig
 from runner.domain.hardware import GpuLinks
-from runner.spec.gpu_links import links_of_model, parse_nvidia_smi
 from runner.spec.measurements import Measurement
-from runner.spec.nodes import from_node
+from runner.spec.nodes import from_node, links_of_model, parse_nvidia_smi
 from runner.spec.render import node_rows
 
 FILE = """\

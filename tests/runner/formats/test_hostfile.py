@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 from runner import BadInput, Cluster, SSHConfig
 from runner.formats.autodist import activation
-from runner.formats.host_lists import read_hosts
-from runner.formats.hostfile import parse_hostfile
+from runner.formats.hostfile import parse_hostfile, read_hosts
 from tests.runner.formats.files import samples
 
 SPEC = """\
