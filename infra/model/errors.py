@@ -1,6 +1,7 @@
 """The errors that users see. Each prints as one message, with its fix and no traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -47,3 +48,16 @@ class PoolRefused(BadInput):
         super().__init__(message, fix)
         self.pool = pool
         self.over_quota = over_quota
+
+
+class KeyRefused(BadInput):
+    """One of a pool's keys cannot be planned. The message begins with that key."""
+
+
+@contextmanager
+def in_pool(name: str) -> Iterator[None]:
+    """Turns a `KeyRefused` inside into the `PoolRefused` that names its pool."""
+    try:
+        yield
+    except KeyRefused as error:
+        raise PoolRefused(name, f"pools.{name}.{error.message}", error.fix) from None

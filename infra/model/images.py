@@ -1,7 +1,7 @@
 """Chooses the image that a pool boots, and the root disk that goes with it."""
 
 from infra.model.config import Disk, PoolConfig
-from infra.model.errors import BadInput, PoolRefused
+from infra.model.errors import BadInput, KeyRefused
 from infra.model.facts import Facts
 from infra.model.hardware import InstanceType
 from infra.model.pinned import Image, PinnedPool
@@ -69,50 +69,44 @@ def default_user(image_title: str, root_device: str) -> str:
     return "ec2-user" if amazon or root_device == "/dev/xvda" else "ubuntu"
 
 
-def find_image(source: str, facts: Facts, pool: str | None) -> Image:
-    """`pool` is None for the gateway."""
+def find_image(source: str, facts: Facts, for_gateway: bool = False) -> Image:
     if source in facts.images:
         return facts.images[source]
     problem = f"{source} names no image that this account can use in {facts.region}."
     fix = "Check the id or SSM path. An AMI id is good for one region only."
-    if pool:
-        raise PoolRefused(pool, f"pools.{pool}.image: {problem}", fix)
-    raise BadInput(f"the gateway: {problem}", fix)
+    if for_gateway:
+        raise BadInput(f"the gateway: {problem}", fix)
+    raise KeyRefused(f"image: {problem}", fix)
 
 
 def pool_image(name: str, pool: PoolConfig, machines: list[InstanceType], facts: Facts) -> Image:
-    pinned, where = facts.pinned.pools.get(name), f"pools.{name}.image"
+    pinned = facts.pinned.pools.get(name)
     source = source_to_look_up(pool, machines, pinned)
-    image = pinned.image if pinned and not source else find_image(source or "", facts, name)
+    image = pinned.image if pinned and not source else find_image(source or "", facts)
     if image.architecture != machines[0].architecture:
-        raise PoolRefused(
-            name,
-            f"{where}: {image.id} is for {image.architecture}, "
+        raise KeyRefused(
+            f"image: {image.id} is for {image.architecture}, "
             f"but {machines[0].name} is {machines[0].architecture}.",
             f"Use an image for {machines[0].architecture}, or leave `image` out.",
         )
     return image
 
 
-def root_disk(name: str, disk: Disk, image: Image) -> Disk:
+def root_disk(disk: Disk, image: Image) -> Disk:
     gb = disk.gb or max(DEFAULT_DISK_GB, image.gb)
-    where = f"pools.{name}.disk"
     if gb < image.gb:
-        raise PoolRefused(
-            name,
-            f"{where}.gb: {gb} GB is smaller than the {image.gb} GB snapshot of {image.id}.",
+        raise KeyRefused(
+            f"disk.gb: {gb} GB is smaller than the {image.gb} GB snapshot of {image.id}.",
             f"Set it to {image.gb} or more.",
         )
     if gb > _LARGEST_DISK_GB.get(disk.type, gb):
-        raise PoolRefused(
-            name,
-            f"{where}.gb: a {disk.type} disk holds at most {_LARGEST_DISK_GB[disk.type]} GB.",
+        raise KeyRefused(
+            f"disk.gb: a {disk.type} disk holds at most {_LARGEST_DISK_GB[disk.type]} GB.",
             "Use `type: gp3`.",
         )
     if disk.iops and disk.iops > gb * _IOPS_PER_GB[disk.type]:
-        raise PoolRefused(
-            name,
-            f"{where}.iops: {disk.type} gives at most {_IOPS_PER_GB[disk.type]} IOPS per GB.",
+        raise KeyRefused(
+            f"disk.iops: {disk.type} gives at most {_IOPS_PER_GB[disk.type]} IOPS per GB.",
             "Lower `iops`, or raise `gb`.",
         )
     return disk.model_copy(update={"gb": gb})

@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 
 from infra.model import costs, images, quotas, subnets
 from infra.model.config import Disk, StackConfig
-from infra.model.errors import BadInput
+from infra.model.errors import BadInput, in_pool
 from infra.model.facts import Facts
 from infra.model.hardware import interfaces
 from infra.model.names import Names
@@ -33,12 +33,16 @@ def make_plan(
     deadline, ttl_from = _deadline(config, facts, stack)
     _check_instance_profile(config, facts)
     access, tally = subnets.access_of(config, facts), quotas.QuotaTally(facts)
-    options = {name: options_of(name, config, facts) for name in sorted(config.pools)}
+    options: dict[str, PoolOptions] = {}
+    for name in sorted(config.pools):
+        with in_pool(name):
+            options[name] = options_of(name, config, facts)
     pools: dict[str, PoolPlan] = {}
     for name in options:
         override = (overrides or {}).get(name)
         planner = PoolPlanner(name, config, facts, Names(creation_id), options[name], override)
-        pools[name] = planner.plan(_shared_zones(options, pools, facts, name), tally)
+        with in_pool(name):
+            pools[name] = planner.plan(_shared_zones(options, pools, facts, name), tally)
 
     way_out = None
     if access == "gateway" or (access == "private" and not config.uses_existing_vpc):
@@ -159,7 +163,7 @@ def _gateway(
     config: StackConfig, facts: Facts, subnet: SubnetPlan, tally: quotas.QuotaTally
 ) -> GatewayPlan:
     machine = facts.types[subnets.GATEWAY_TYPE]
-    image = facts.pinned.stack.gateway_image or images.find_image(GATEWAY_IMAGE, facts, None)
+    image = facts.pinned.stack.gateway_image or images.find_image(GATEWAY_IMAGE, facts, True)
     if not facts.live.nodes_of(None):
         quota = quotas.vcpu_quota(machine.name, "on-demand")
         tally.take(quota, machine.vcpus, "the gateway", "Stop another instance")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from infra.model import costs, images
 from infra.model.config import PoolConfig, StackConfig
-from infra.model.errors import BadInput, PoolRefused, suggest
+from infra.model.errors import BadInput, KeyRefused, PoolRefused, suggest
 from infra.model.facts import Facts, Reservation
 from infra.model.hardware import InstanceType, efa_count, interfaces
 from infra.model.images import uses_efa
@@ -34,59 +34,49 @@ class PoolOptions:
         return list(dict.fromkeys(s.zone for subnets in self.subnets.values() for s in subnets))
 
 
-def machines_of(name: str, pool: PoolConfig, facts: Facts) -> list[InstanceType]:
-    where = f"pools.{name}.instance_type"
+def machines_of(pool: PoolConfig, facts: Facts) -> list[InstanceType]:
     for wanted in pool.instance_type:
         if wanted.startswith("ml."):
             plain = wanted.removeprefix("ml.")
             absent = "" if plain in facts.types else f", but {facts.region} does not offer it"
-            raise PoolRefused(
-                name,
-                f"{where}: '{wanted}' is SageMaker's name, not EC2's.",
+            raise KeyRefused(
+                f"instance_type: '{wanted}' is SageMaker's name, not EC2's.",
                 f"EC2 calls it '{plain}'{absent}.",
             )
         if wanted not in facts.types:
-            raise PoolRefused(
-                name,
-                f"{where}: there is no instance type '{wanted}' in {facts.region}.",
+            raise KeyRefused(
+                f"instance_type: there is no instance type '{wanted}' in {facts.region}.",
                 suggest(wanted, facts.similar_types) or "Check the name, or try another region.",
             )
     machines = [facts.types[wanted] for wanted in pool.instance_type]
     kinds = {machine.accelerator for machine in machines}
     if len({machine.architecture for machine in machines}) > 1 or {"nvidia", "neuron"} <= kinds:
-        raise PoolRefused(
-            name,
-            f"{where}: no one image suits all of {', '.join(pool.instance_type)}.",
+        raise KeyRefused(
+            f"instance_type: no one image suits all of {', '.join(pool.instance_type)}.",
             "Put x86 and Arm types, or NVIDIA and Neuron types, in separate pools.",
         )
     for machine in machines:
         if pool.efa == "true" and not machine.max_efa:
-            raise PoolRefused(
-                name,
-                f"pools.{name}.efa: {machine.name} has no EFA.",
+            raise KeyRefused(
+                f"efa: {machine.name} has no EFA.",
                 "Use a type that has, such as g6.8xlarge, or set `efa: auto`.",
             )
     return machines
 
 
-def _reservation(name: str, pool: PoolConfig, facts: Facts) -> Reservation | None:
+def _reservation(pool: PoolConfig, facts: Facts) -> Reservation | None:
     if not pool.reservation:
         return None
-    where = f"pools.{name}.reservation: {pool.reservation}"
+    where = f"reservation: {pool.reservation}"
     found = facts.reservations.get(pool.reservation)
     if found is None:
-        raise PoolRefused(
-            name, f"{where} does not exist in {facts.region}.", "Check the id and region."
-        )
+        raise KeyRefused(f"{where} does not exist in {facts.region}.", "Check the id and region.")
     if pool.instance_type != [found.instance_type]:
-        raise PoolRefused(
-            name,
-            f"{where} is for {found.instance_type}.",
-            f"Set `instance_type: {found.instance_type}`.",
+        raise KeyRefused(
+            f"{where} is for {found.instance_type}.", f"Set `instance_type: {found.instance_type}`."
         )
     if found.state != "active" and pool.nodes:
-        raise PoolRefused(
-            name,
+        raise KeyRefused(
             f"{where} is {found.state}, not active.",
             "Create the pool with `nodes: 0` and scale it once it is active, or use another.",
         )
@@ -94,15 +84,14 @@ def _reservation(name: str, pool: PoolConfig, facts: Facts) -> Reservation | Non
 
 
 def _placement(
-    name: str, pool: PoolConfig, machines: list[InstanceType], facts: Facts
+    pool: PoolConfig, machines: list[InstanceType], facts: Facts
 ) -> tuple[str | None, bool]:
     """An existing group's name, or whether to make one."""
-    where, reservation = f"pools.{name}.placement", facts.reservations.get(pool.reservation or "")
+    reservation = facts.reservations.get(pool.reservation or "")
     if reservation and reservation.placement_group:
         if pool.placement not in ("auto", reservation.placement_group):
-            raise PoolRefused(
-                name,
-                f"{where}: the reservation is in placement group '{reservation.placement_group}'.",
+            raise KeyRefused(
+                f"placement: the reservation is in placement group '{reservation.placement_group}'.",
                 "Leave `placement` out.",
             )
         return reservation.placement_group, False
@@ -114,21 +103,17 @@ def _placement(
         # Size plays no part: a group that came and went with `nodes` would split a live pool.
         return None, helps and not (unsupported or reservation or pool.is_service)
     if reservation and reservation.is_block:
-        raise PoolRefused(
-            name, f"{where}: a Capacity Block takes no placement group.", "Leave it out."
-        )
+        raise KeyRefused("placement: a Capacity Block takes no placement group.", "Leave it out.")
     if pool.placement != "true":
         if pool.placement not in facts.placement_groups:
-            raise PoolRefused(
-                name,
-                f"{where}: there is no placement group '{pool.placement}' in {facts.region}.",
+            raise KeyRefused(
+                f"placement: there is no placement group '{pool.placement}' in {facts.region}.",
                 "Use `auto`, `true`, `false` or the name of an existing group.",
             )
         return pool.placement, False
     if unsupported:
-        raise PoolRefused(
-            name,
-            f"{where}: {unsupported[0]} cannot be in a cluster placement group.",
+        raise KeyRefused(
+            f"placement: {unsupported[0]} cannot be in a cluster placement group.",
             "Set `placement: auto`, or use another type.",
         )
     return None, True
@@ -141,29 +126,24 @@ def _allowed_subnets(name: str, config: StackConfig, facts: Facts) -> list[Subne
         if zone not in facts.zones and zone not in {subnet.zone for subnet in subnets}:
             problem = f"zones: there is no zone '{zone}' in {facts.region}."
             fix = f"Choose from: {', '.join(facts.zones)}."
-            if pool.zones:
-                raise PoolRefused(name, f"pools.{name}.{problem}", fix)
-            raise BadInput(problem, fix)
+            raise (KeyRefused if pool.zones else BadInput)(problem, fix)
     return [s for zone in zones for s in subnets if s.zone == zone] if zones else subnets
-
-
-def _markets(pool: PoolConfig, reservation: Reservation | None) -> list[Purchase]:
-    if reservation and reservation.is_block:
-        return ["capacity-block"]
-    return ["spot", "on-demand"] if pool.market == "spot-first" else [pool.market]
 
 
 def options_of(name: str, config: StackConfig, facts: Facts) -> PoolOptions:
     pool = config.pools[name]
-    machines = machines_of(name, pool, facts)
-    reservation = _reservation(name, pool, facts)
-    placement_group, makes_group = _placement(name, pool, machines, facts)
-    markets = _markets(pool, reservation)
+    machines = machines_of(pool, facts)
+    reservation = _reservation(pool, facts)
+    placement_group, makes_group = _placement(pool, machines, facts)
+    markets: list[Purchase] = (
+        ["spot", "on-demand"] if pool.market == "spot-first" else [pool.market]
+    )
+    if reservation and reservation.is_block:
+        markets = ["capacity-block"]
     for machine in machines:
         if "spot" in markets and not machine.spot:
-            raise PoolRefused(
-                name,
-                f"pools.{name}.market: {machine.name} is not sold as spot.",
+            raise KeyRefused(
+                f"market: {machine.name} is not sold as spot.",
                 "Use `market: on-demand`, or another type.",
             )
     subnets = _allowed_subnets(name, config, facts)
@@ -256,7 +236,7 @@ class PoolPlanner:
         return PoolPlan(
             instance_type=machine.name,
             image=image,
-            disk=images.root_disk(self.name, pool.disk, image),
+            disk=images.root_disk(pool.disk, image),
             interfaces=layout,
             subnets=subnets,
             public_ip=in_public or access_of(self.config, self.facts) == "public",
@@ -307,41 +287,34 @@ class PoolPlanner:
         return min(candidates, key=lambda new: (new.zone != was.zone, new.market != was.market))
 
     def _check_against_live_nodes(self, choice: Choice) -> None:
-        live, where = self.facts.live.nodes_of(self.name), f"pools.{self.name}"
+        live = self.facts.live.nodes_of(self.name)
         pinned, reservation = self.facts.pinned.pools.get(self.name), self.options.reservation
         if self.pool.provision == "fleet" and live and pinned and pinned.fleet_request:
             if (size := pinned.fleet_size) != self.pool.nodes:
-                raise PoolRefused(
-                    self.name,
-                    f"{where}.nodes: a fleet is fixed in size, and this one has {size}.",
+                raise KeyRefused(
+                    f"nodes: a fleet is fixed in size, and this one has {size}.",
                     "Put `nodes` back, or rename the pool to replace all of its nodes.",
                 )
             if pinned.choice.market != choice.market:
-                raise PoolRefused(
-                    self.name,
-                    f"{where}.market: its fleet is {pinned.choice.market}, and cannot change.",
+                raise KeyRefused(
+                    f"market: its fleet is {pinned.choice.market}, and cannot change.",
                     "Undo the edit, or rename the pool to replace all of its nodes.",
                 )
         if away := sorted({node.zone for node in live if choice.zone not in (None, node.zone)}):
             raise PoolRefused(
                 self.name,
-                f"{where}: it has nodes in {', '.join(away)}, so it cannot move to {choice.zone}.",
+                f"pools.{self.name}: it has nodes in {', '.join(away)}, so it cannot move to {choice.zone}.",
                 "Scale it to 0 first, or keep to a type and zones that include where it is.",
             )
-        if (
-            live
-            and pinned
-            and (group := pinned.placement_group) not in (None, self._placement_group)
-        ):
-            raise PoolRefused(
-                self.name,
-                f"{where}.placement: its nodes are in '{group}', and cannot leave.",
+        group = pinned.placement_group if live and pinned else None
+        if group not in (None, self._placement_group):
+            raise KeyRefused(
+                f"placement: its nodes are in '{group}', and cannot leave.",
                 "Scale it to 0 first, or undo the edit.",
             )
         if reservation and self._size(choice) - len(live) > reservation.available:
-            raise PoolRefused(
-                self.name,
-                f"{where}.reservation: {self.pool.reservation} has {reservation.available} free, "
+            raise KeyRefused(
+                f"reservation: {self.pool.reservation} has {reservation.available} free, "
                 f"and the pool needs {self._size(choice) - len(live)} more.",
                 "Lower `nodes`, or free the reservation.",
             )
