@@ -62,13 +62,9 @@ def _catalogue(account: Account, config: StackConfig, account_id: str) -> Facts:
     types = {machine.name: machine for machine in described}
     families = [f"{name[:2]}*" for name in asked - types.keys()]
     offered: dict[str, list[str]] = {}
-    for offer in account.pages(
-        "ec2",
-        "describe_instance_type_offerings",
-        "InstanceTypeOfferings",
-        LocationType="availability-zone",
-        Filters=filters({"instance-type": wanted}),
-    ):
+    request = {"LocationType": "availability-zone", "Filters": filters({"instance-type": wanted})}
+    offerings = "describe_instance_type_offerings", "InstanceTypeOfferings"
+    for offer in account.pages("ec2", *offerings, **request):
         offered.setdefault(offer["InstanceType"], []).append(offer["Location"])
     zones = account.client("ec2").describe_availability_zones()["AvailabilityZones"]
     return Facts(

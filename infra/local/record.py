@@ -102,7 +102,7 @@ def locked(directory: Path) -> Iterator[StackRecord]:
     try:
         lock = (directory / _LOCK).open("r+")
     except OSError as error:
-        raise _unusable(directory, error.strerror) from None
+        raise StackLost(directory, error.strerror) from None
     with lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield load(directory)
@@ -121,18 +121,17 @@ def load(directory: Path) -> StackRecord:
             next_number=data["next_number"],
         )
     except OSError as error:
-        raise _unusable(directory, error.strerror) from None
+        raise StackLost(directory, error.strerror) from None
     except (ValueError, KeyError, TypeError, AttributeError):
-        raise _unusable(directory, f"{RECORD} is damaged") from None
+        raise StackLost(directory, f"{RECORD} is damaged") from None
 
 
 class StackLost(BadInput):
     """A local stack's folder was deleted or damaged, or is on another machine."""
 
-
-def _unusable(directory: Path, reason: str | None) -> StackLost:
-    return StackLost(
-        f"Cannot use the local stack's folder {directory}: {reason}.",
-        "A local stack works only on the machine and for the user that created it. "
-        "Run `pulumi up` on the stack to create its nodes again here.",
-    )
+    def __init__(self, directory: Path, reason: str | None) -> None:
+        super().__init__(
+            f"Cannot use the local stack's folder {directory}: {reason}.",
+            "A local stack works only on the machine and for the user that created it. "
+            "Run `pulumi up` on the stack to create its nodes again here.",
+        )

@@ -39,10 +39,8 @@ def ensure_running(directory: Path) -> list[Server]:
     with _explained(directory), locked(directory) as record:
         start_stopped(directory, record)
     return [
-        Server(
-            each.name, each.pool, each.port, each.host_key, node_folder(directory, each) / "home"
-        )
-        for each in record.members
+        Server(n.name, n.pool, n.port, n.host_key, node_folder(directory, n) / "home")
+        for n in record.members
     ]
 
 

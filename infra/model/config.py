@@ -21,7 +21,17 @@ Zones = Annotated[list[v.Zone], OneOrMany, v.Distinct]
 SubnetIds = Annotated[list[v.SubnetId], OneOrMany, v.Distinct]
 InstanceTypes = Annotated[list[v.InstanceType], Field(max_length=20), OneOrMany, v.Distinct]
 S3Prefixes = Annotated[list[v.S3Prefix], Field(max_length=20), OneOrMany]
+TargetGroups = Annotated[list[v.TargetGroupArn], OneOrMany, v.Distinct]
+SecurityGroupIds = Annotated[list[v.SecurityGroupId], Field(max_length=3), OneOrMany, v.Distinct]
+PublicKeys = Annotated[list[v.PublicKey], OneOrMany, v.Distinct]
+Policies = Annotated[list[v.PolicyArn], Field(max_length=10), OneOrMany, v.Distinct]
+PoolNames = Annotated[list[Text], Field(min_length=1), OneOrMany, v.Distinct]
+Tags = Annotated[dict[v.TagKey, v.TagValue], Field(max_length=v.MAX_TAGS)]
 Market = Literal["on-demand", "spot", "spot-first"]
+
+_EmptyIsDefault = BeforeValidator(lambda value: {} if value is None else value)
+_SizeAlone = BeforeValidator(lambda gb: {"gb": gb} if isinstance(gb, str | int | float) else gb)
+_Capitals = BeforeValidator(lambda word: word.strip().upper() if isinstance(word, str) else word)
 
 # Volume type → the least and most IOPS.
 _IOPS = {"gp3": (3000, 80_000), "io1": (100, 64_000), "io2": (100, 256_000)}
@@ -54,14 +64,6 @@ class Disk(InputModel):
         return self
 
 
-def _size_alone(value: object) -> object:
-    return {"gb": value} if isinstance(value, str | int | float) else value
-
-
-def _capitals(value: object) -> object:
-    return value.strip().upper() if isinstance(value, str) else value
-
-
 class PoolConfig(InputModel):
     """One entry of `pools`: a set of like nodes."""
 
@@ -74,17 +76,15 @@ class PoolConfig(InputModel):
     reservation: v.ReservationId | None = None
     provision: Annotated[Literal["asg", "fleet"], AnyCase] = "asg"
     image: v.ImageName | None = None
-    disk: Annotated[Disk, BeforeValidator(_size_alone)] = Field(default_factory=Disk)
+    disk: Annotated[Disk, _SizeAlone] = Field(default_factory=Disk)
     efa: Annotated[Literal["auto", "true", "false"], v.Switch] = "auto"
     placement: Annotated[Text, Field(min_length=1, max_length=255), v.Switch] = "auto"
     subnet_ids: SubnetIds = Field(default_factory=list)
     zones: Zones = Field(default_factory=list)
     idle_timeout: Limit | None = None
     scale_on_cpu: v.Percent | None = None
-    target_group_arns: Annotated[list[v.TargetGroupArn], OneOrMany, v.Distinct] = Field(
-        default_factory=list
-    )
-    health_check: Annotated[Literal["EC2", "ELB"], BeforeValidator(_capitals)] | None = None
+    target_group_arns: TargetGroups = Field(default_factory=list)
+    health_check: Annotated[Literal["EC2", "ELB"], _Capitals] | None = None
     boot: Script | None = None
     slots: Positive | None = None
 
@@ -149,9 +149,7 @@ class NetworkConfig(InputModel):
     cidr: v.VpcRange | None = None
     vpc_id: v.VpcId | None = None
     subnet_ids: SubnetIds = Field(default_factory=list)
-    security_group_ids: Annotated[
-        list[v.SecurityGroupId], Field(max_length=3), OneOrMany, v.Distinct
-    ] = Field(default_factory=list)
+    security_group_ids: SecurityGroupIds = Field(default_factory=list)
 
 
 class Ssh(InputModel):
@@ -159,9 +157,7 @@ class Ssh(InputModel):
 
     user: v.UserName | None = None
     port: Annotated[Count, Field(ge=1, le=65_535)] = 22
-    authorized_keys: Annotated[list[v.PublicKey], OneOrMany, v.Distinct] = Field(
-        default_factory=list
-    )
+    authorized_keys: PublicKeys = Field(default_factory=list)
     proxy_command: Text | None = None
 
 
@@ -169,9 +165,7 @@ class Iam(InputModel):
     """The `iam` key: the nodes' AWS permissions, or an existing instance profile."""
 
     instance_profile: v.ProfileName | None = None
-    policies: Annotated[list[v.PolicyArn], Field(max_length=10), OneOrMany, v.Distinct] = Field(
-        default_factory=list
-    )
+    policies: Policies = Field(default_factory=list)
     read: S3Prefixes = Field(default_factory=list)
     write: S3Prefixes = Field(default_factory=list)
 
@@ -183,9 +177,6 @@ class Iam(InputModel):
                 "cannot go with it; grant those on its role"
             )
         return self
-
-
-_EmptyIsDefault = BeforeValidator(lambda value: {} if value is None else value)
 
 
 class StackConfig(InputModel):
@@ -203,16 +194,12 @@ class StackConfig(InputModel):
     ssh: Ssh = Field(default_factory=Ssh)
     ttl: Limit | None = None
     max_hourly_usd: v.Dollars | None = None
-    queues: dict[v.Name, Annotated[list[Text], Field(min_length=1), OneOrMany, v.Distinct]] = Field(
-        default_factory=dict
-    )
+    queues: dict[v.Name, PoolNames] = Field(default_factory=dict)
     store: v.S3Prefix | None = None
     mounts: dict[v.MountPoint, v.MountSource] = Field(default_factory=dict)
     iam: Iam = Field(default_factory=Iam)
     job_defaults: JobSettings = Field(default_factory=JobSettings)
-    tags: Annotated[dict[v.TagKey, v.TagValue], Field(max_length=v.MAX_TAGS)] = Field(
-        default_factory=dict
-    )
+    tags: Tags = Field(default_factory=dict)
 
     def idle_timeout_of(self, pool: str) -> float | None:
         queued = any(pool in members for members in self.queues.values())

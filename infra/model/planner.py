@@ -31,7 +31,11 @@ def make_plan(
     overrides: Mapping[str, Choice] | None = None,
 ) -> Plan:
     deadline, ttl_from = _deadline(config, facts, stack)
-    _check_instance_profile(config, facts)
+    if (profile := config.iam.instance_profile) and profile not in facts.instance_profiles:
+        raise BadInput(
+            f"iam.instance_profile: there is no instance profile '{profile}'.",
+            "Give the profile's name, which may differ from its role's.",
+        )
     access, tally = subnets.access_of(config, facts), quotas.QuotaTally(facts)
     options: dict[str, PoolOptions] = {}
     for name in sorted(config.pools):
@@ -137,15 +141,6 @@ def _check_running_machines(plan: Plan, facts: Facts) -> None:
                 "machines that are running.",
                 f"Undo the edit, or run `pulumi destroy --stack {plan.stack}` first.",
             )
-
-
-def _check_instance_profile(config: StackConfig, facts: Facts) -> None:
-    profile = config.iam.instance_profile
-    if profile and profile not in facts.instance_profiles:
-        raise BadInput(
-            f"iam.instance_profile: there is no instance profile '{profile}'.",
-            "Give the profile's name, which may differ from its role's.",
-        )
 
 
 def _shared_zones(

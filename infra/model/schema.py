@@ -54,10 +54,6 @@ def _lowered(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
 Duration = Annotated[
     float,
     BeforeValidator(_seconds),
@@ -68,7 +64,7 @@ Text = Annotated[str, BeforeValidator(_as_text), AfterValidator(_no_nul)]
 TextOrEmpty = Annotated[Text, BeforeValidator(lambda value: "" if value is None else value)]
 Count = Annotated[int, not_a_flag("a whole number")]
 AnyCase = BeforeValidator(_lowered)
-OneOrMany = BeforeValidator(_listed)
+OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 
 
 def squeezed(key: str) -> str:

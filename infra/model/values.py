@@ -32,10 +32,6 @@ def _aws_id(prefix: str) -> AfterValidator:
     return shaped(rf"{prefix}-[0-9a-f]{{8,17}}", f"an id like {prefix}-0123456789abcdef0")
 
 
-def _distinct(values: list[str]) -> list[str]:
-    return list(dict.fromkeys(values))
-
-
 def _cidr(value: str) -> str:
     try:
         given = ipaddress.IPv4Interface(value.strip())
@@ -117,13 +113,12 @@ def _tag_key(key: str) -> str:
     return key
 
 
-Distinct = AfterValidator(_distinct)
+Distinct = AfterValidator(lambda values: list(dict.fromkeys(values)))
 Switch = BeforeValidator(_switch)
 """`auto`, `true` or `false`, however YAML spells them. Other text passes through."""
 
 Name = Annotated[
-    Text,
-    shaped(r"[A-Za-z][\w-]{0,31}", "a letter, then up to 31 letters, digits, _ and -"),
+    Text, shaped(r"[A-Za-z][\w-]{0,31}", "a letter, then up to 31 letters, digits, _ and -")
 ]
 InstanceType = Annotated[
     str, shaped(r"[a-z0-9-]+(\.[a-z0-9-]+){1,2}", "an instance type, like g6.8xlarge"), AnyCase

@@ -7,7 +7,6 @@ With an explicit provider in `opts`, pass an `Account` for the same account and 
 """
 
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import pulumi
@@ -97,7 +96,7 @@ class AwsCluster(Component):
         network = Network(f"{name}-network", context, deadline, after_pinned)
         shared = SharedResources(
             network=network,
-            firewall=Firewall(f"{name}-firewall", context, network.vpc_id, after_pinned),
+            firewall=Firewall(f"{name}-firewall", context, network, after_pinned),
             role=NodeRole(f"{name}-role", context, after_pinned),
             key=SshKey(f"{name}-key", context, after_pinned),
             deadline=deadline,
@@ -109,21 +108,15 @@ class AwsCluster(Component):
             pool: NodePool(f"{name}-pool-{pool}", context, shared, pool, after_pinned)
             for pool in plan.pools
         }
-        made = _resource_ids(shared, pools)
+        made = pulumi.Output.all(
+            vpc_id=network.vpc_id,
+            guest_security_group=shared.firewall.guest_group,
+            scheduler_role_arn=deadline.role_arn,
+            fleet_ids={label: pool.fleet_id for label, pool in pools.items()},
+            # The plan has the names already. They are here to be waited for.
+            group_names=[each for pool in pools.values() for each in pool.group_names],
+        ).apply(ResourceIds.model_validate)
         output = made.apply(lambda ids: describe(self._config, plan, self._account.profile, ids))
         if published.hosts_controller(self._config, plan):
             PublishedOutput(f"{name}-output", context, output, after_pinned)
         return _Outputs(output, shared.key.private_key)
-
-
-def _resource_ids(
-    shared: SharedResources, pools: Mapping[str, NodePool]
-) -> pulumi.Output[ResourceIds]:
-    return pulumi.Output.all(
-        vpc_id=shared.network.vpc_id,
-        guest_security_group=shared.firewall.guest_group,
-        scheduler_role_arn=shared.deadline.role_arn,
-        fleet_ids={name: pool.fleet_id for name, pool in pools.items()},
-        # The plan has the names already. They are here to be waited for.
-        group_names=[each for pool in pools.values() for each in pool.group_names],
-    ).apply(ResourceIds.model_validate)

@@ -114,14 +114,10 @@ class Firewall(Component):
     """The security groups of the nodes, the gateway and guests, with their rules."""
 
     def __init__(
-        self,
-        name: str,
-        context: StackContext,
-        vpc_id: pulumi.Input[str],
-        opts: pulumi.ResourceOptions,
+        self, name: str, context: StackContext, network: Network, opts: pulumi.ResourceOptions
     ) -> None:
         super().__init__("muster:aws:Firewall", name, opts)
-        self._label, self._context, self._vpc_id = name, context, vpc_id
+        self._label, self._context, self._vpc_id = name, context, network.vpc_id
         gateway = self._group("gateway", "Muster gateway") if context.plan.gateway else None
         # A rule of the nodes' group, recorded or not, blocks the deletion of the gateway's.
         nodes = self._group("nodes", "Muster nodes", after=gateway).id

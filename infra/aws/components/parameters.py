@@ -57,9 +57,8 @@ class SshKey(Component):
     def __init__(self, name: str, context: StackContext, opts: pulumi.ResourceOptions) -> None:
         super().__init__("muster:aws:SshKey", name, opts)
         with explained():
-            private = (
-                read_parameter(context.account, context.names.key_parameter) or new_key().strip()
-            )
+            stored = read_parameter(context.account, context.names.key_parameter)
+        private = stored or new_key().strip()
         self.public_key = public_half(private)
         self.private_key = pulumi.Output.secret(private.strip() + "\n")
         parameter = aws.ssm.Parameter(
