@@ -16,37 +16,25 @@ Switches = dict[str, tuple[str, ...]]
 
 
 def switches_above(ec2: Any, nodes: Sequence[Node]) -> Switches:
-    """As `switches_of`, with an entry for every node, which is empty where EC2 does not say."""
+    """The switches above each node's instance, from the top down. Blocking, and best effort.
+
+    There are none for an instance that is not running yet, if its type has no topology, or if the
+    caller may not ask.
+    """
     ids = [node.instance_id or "" for node in nodes]
-    if len(ids) <= _IDS_PER_CALL:
-        found = switches_of(ec2, ids)
-    else:  # a fifth of the calls, at the price of hearing about the account's other such machines
+    # EC2 refuses MaxResults beside ids, so pages come at its default size.
+    request: dict[str, Any] = {"InstanceIds": ids}
+    if len(ids) > _IDS_PER_CALL:
+        # A fifth of the calls, at the price of hearing about the account's other such machines.
         alike: dict[str, str | list[str]] = {
             "instance-type": sorted({node.instance_type or "" for node in nodes}),
             "availability-zone": sorted({node.zone or "" for node in nodes}),
         }
-        found = _described(ec2, Filters=filters(alike), MaxResults=_LARGEST_PAGE)
-    return {each: found.get(each, ()) for each in ids}
-
-
-def switches_of(ec2: Any, instance_ids: Sequence[str]) -> Switches:
-    """The switches above each instance, from the top down. Blocking, and best effort.
-
-    An instance is left out if it is not running yet, if its type has no topology, or if the
-    caller may not ask.
-    """
-    found: Switches = {}
-    for start in range(0, len(instance_ids), _IDS_PER_CALL):
-        # EC2 refuses MaxResults beside ids, so pages come at its default size.
-        found |= _described(ec2, InstanceIds=list(instance_ids[start : start + _IDS_PER_CALL]))
-    return found
-
-
-def _described(ec2: Any, **request: Any) -> Switches:
+        request = {"Filters": filters(alike), "MaxResults": _LARGEST_PAGE}
     found = {}
     with suppress(BotoCoreError, ClientError, ResponseParserError):
         pages = ec2.get_paginator("describe_instance_topology").paginate(**request)
-        for instance in pages.search("Instances[]"):
+        for instance in pages.search("Instances[]") if ids else ():
             if instance and instance.get("NetworkNodes"):
                 found[instance["InstanceId"]] = tuple(instance["NetworkNodes"])
-    return found
+    return {each: found.get(each, ()) for each in ids}

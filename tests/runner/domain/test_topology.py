@@ -6,7 +6,7 @@ from botocore.stub import Stubber
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runner.backends.aws.topology import switches_of
+from runner.backends.aws.topology import switches_above
 from runner.domain.node import Node
 from runner.domain.topology import closest, ring_order
 
@@ -81,17 +81,17 @@ def test_ties_go_to_earlier_nodes():
     assert numbers(closest(cluster("bbb", "aaa", "bbb", "aaa", "aaa"), 2)) == [0, 2]
 
 
-def test_ec2_is_asked_a_hundred_ids_at_a_time_and_may_refuse():
+def test_ec2_is_asked_page_by_page_and_may_refuse():
     ec2 = boto3.client("ec2", "us-west-2", aws_access_key_id="x", aws_secret_access_key="x")
-    ids = [f"i-{number:017x}" for number in range(201)]
+    ids = [f"i-{number:017x}" for number in range(3)]
+    nodes = [Node(each, "gpu", "", instance_id=each) for each in ids]
 
     def reply(index, switches, **more):
         return {"Instances": [{"InstanceId": ids[index], "NetworkNodes": switches}], **more}
 
-    call, first = "describe_instance_topology", {"InstanceIds": ids[:100]}
+    call, first = "describe_instance_topology", {"InstanceIds": ids}
     with Stubber(ec2) as stub:
         stub.add_response(call, reply(0, ["a", "b", "c"], NextToken="more"), first)
-        stub.add_response(call, reply(1, []), first | {"NextToken": "more"})
+        stub.add_response(call, reply(1, [], NextToken="last"), first | {"NextToken": "more"})
         stub.add_client_error(call, "UnauthorizedOperation")
-        stub.add_response(call, reply(200, ["a", "b", "d"]), {"InstanceIds": ids[200:]})
-        assert switches_of(ec2, ids) == {ids[0]: ("a", "b", "c"), ids[200]: ("a", "b", "d")}
+        assert switches_above(ec2, nodes) == {ids[0]: ("a", "b", "c"), ids[1]: (), ids[2]: ()}
