@@ -168,8 +168,7 @@ class LabelledOutput:
         node, rank, _ = source
         label = f"[{node}]" if rank == NO_RANK else f"[{node} rank {rank}]"
         if self._colour:
-            shade = _COLOURS[
-                (zlib.crc32(node.encode()) if rank == NO_RANK else rank) % len(_COLOURS)
-            ]
+            number = zlib.crc32(node.encode()) if rank == NO_RANK else rank
+            shade = _COLOURS[number % len(_COLOURS)]
             label = f"\x1b[{shade}m{label}\x1b[0m"
         return f"{label} ".encode()

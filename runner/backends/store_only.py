@@ -41,10 +41,8 @@ class StoreOnlyBackend(Backend):
         """Finds the store as `pulumi up` did, from the stack's name and its config file."""
         name, file = short_name(stack), project.stack_file(stack)
         config = ((read_yaml(file) or {}).get("config") if file.exists() else None) or {}
-        places: tuple[Store, Vault] = (
-            FolderStore(Path(local_store(project.name, name))),
-            FileVault(),
-        )
+        folder = FolderStore(Path(local_store(project.name, name)))
+        places: tuple[Store, Vault] = folder, FileVault()
         if config and str(config.get("muster:backend")).lower() != "local":
             from infra.aws.account import Account
 
@@ -53,7 +51,7 @@ class StoreOnlyBackend(Backend):
                 config.get("muster:store"), account.id, account.region, project.name, name
             )
             places = open_aws_store(account, url)
-        elif not config and not places[0].folders("jobs/"):
+        elif not config and not folder.folders("jobs/"):
             raise why
         return cls(places, f"--stack {stack}", why, "destroyed")
 

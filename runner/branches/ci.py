@@ -87,7 +87,8 @@ def summary(run: RunRecord, stack: str, branch: str, title: str = "") -> str:
     if run.pools:
         facts.append(("Price", dollars(run.hourly_usd)))
     if run.stack != "untouched":
-        facts.append(("Cost", _cost(run.cost_usd)))
+        cost = f"about ${run.cost_usd or 0:,.2f} for machines, since the stack was made"
+        facts.append(("Cost", "unknown" if run.cost_usd is None else cost))
     if run.store:
         facts.append(("Results", _code(run.store)))
     parts = [f"## Muster: {result(run)}", "\n".join(f"- {k}: {text}" for k, text in facts)]
@@ -105,10 +106,6 @@ def summary(run: RunRecord, stack: str, branch: str, title: str = "") -> str:
     if run.warnings:
         parts += ["### Warnings", _block("\n".join(run.warnings))]
     return "\n\n".join(parts) + "\n"
-
-
-def _cost(usd: float | None) -> str:
-    return "unknown" if usd is None else f"about ${usd:,.2f} for machines, since the stack was made"
 
 
 def _fence(text: str, least: int) -> str:
@@ -190,13 +187,12 @@ class CiRun:
         with self._step("plan"):
             Job.from_file(self._settings.job_file)
             plan = stacks.plan(self._settings.recipe)
+            pools = [
+                PlannedPool(name=n, nodes=p.nodes, machine=str(p.choice), hourly_usd=p.hourly_usd)
+                for n, p in plan.pools.items()
+            ]
             self._save(
-                pools=[
-                    PlannedPool(
-                        name=name, nodes=p.nodes, machine=str(p.choice), hourly_usd=p.hourly_usd
-                    )
-                    for name, p in plan.pools.items()
-                ],
+                pools=pools,
                 hourly_usd=plan.hourly_usd,
                 warnings=list(plan.warnings),
                 missing_label=self._settings.missing_label,
@@ -230,7 +226,9 @@ class CiRun:
             return
         with self._step("down"):
             if self._settings.keep and self.record.stack in ("up", "kept"):
-                self._stop_job()
+                if self.record.job_id and not self.record.outcome:
+                    with self._cluster() as cluster:
+                        self._save(outcome=cluster.job(self.record.job_id).cancel())
                 self._save_cost()
                 self._save(stack="kept")
                 return
@@ -262,11 +260,6 @@ class CiRun:
         ):
             outcome = store.job(self.record.job_id).logs(LabelledOutput(file, file))
         self._save(outcome=self.record.outcome or outcome)
-
-    def _stop_job(self) -> None:
-        if self.record.job_id and not self.record.outcome:
-            with self._cluster() as cluster:
-                self._save(outcome=cluster.job(self.record.job_id).cancel())
 
     def _save_cost(self) -> None:
         with suppress(MusterError), self._cluster() as cluster:

@@ -73,7 +73,11 @@ def reap(
     project, result = PulumiProject(project_dir), ReapResult()
     places = _configured_places(project)
     names = sorted(filter(is_branch_stack_name, _listed(project)))
-    live = _branches_if_known(project, result) if names else None
+    try:
+        live = live_branches(project.root) if names else None
+    except MusterError as error:
+        result.warnings.append(f"No branch is taken to be gone. {error.message}")
+        live = None
     for name in names:
         entry = BranchStack(name, "")
         try:
@@ -103,14 +107,6 @@ def _listed(project: PulumiProject) -> dict[str, bool]:
         or bool(each.get("updateInProgress"))
         for each in listed
     }
-
-
-def _branches_if_known(project: PulumiProject, result: ReapResult) -> set[str] | None:
-    try:
-        return live_branches(project.root)
-    except MusterError as error:
-        result.warnings.append(f"No branch is taken to be gone. {error.message}")
-        return None
 
 
 def _configured_places(project: PulumiProject) -> set[Place]:

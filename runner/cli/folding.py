@@ -32,10 +32,9 @@ class FoldedOutput:
                     continue
                 if not self._held:
                     self._timer.start()
-                self._held[node, frame.stream] = (
-                    self._held.get((node, frame.stream), b"") + frame.data
-                )
-                if len(self._held[node, frame.stream]) > _MOST_BYTES:
+                source = node, frame.stream
+                self._held[source] = self._held.get(source, b"") + frame.data
+                if len(self._held[source]) > _MOST_BYTES:
                     self._release()
         if self._lines.reader_gone:
             raise ReaderGone

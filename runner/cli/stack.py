@@ -59,12 +59,7 @@ def up(
 @click.option("--force", is_flag=True, help="Also remove nodes that do not answer.")
 @click.argument("size", nargs=-1, required=True, metavar="[POOL=]COUNT")
 def scale(
-    cluster: "runner.Cluster",
-    size: tuple[str, ...],
-    pool: str | None,
-    wait: float | None,
-    force: bool,
-    as_json: bool,
+    cluster: "runner.Cluster", size: tuple[str, ...], pool: str | None, as_json: bool, **how: Any
 ) -> None:
     """Resize a pool and wait for it. No node is taken from a job."""
     given = re.fullmatch(r"(?:([^\s=]+)[ =])?([0-9]{1,9})", " ".join(size))
@@ -72,7 +67,7 @@ def scale(
         raise BadInput(
             f"'{' '.join(size)}' is not the size of one pool.", "Write `scale 4` or `scale gpu=4`."
         )
-    scaled = cluster.scale(int(given[2]), given[1] or pool, wait=wait, force=force)
+    scaled = cluster.scale(int(given[2]), given[1] or pool, **how)
     changes = {"Added": scaled.added, "Removed": scaled.removed}
     said = [
         f"{verb} {join_names([n.name for n in nodes])}." for verb, nodes in changes.items() if nodes

@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -47,7 +47,7 @@ if TYPE_CHECKING:
 Sweep = Mapping[str, Sequence[object]]
 
 
-class AsyncCluster:
+class AsyncCluster(AbstractAsyncContextManager["AsyncCluster"]):
     """A cluster's nodes and jobs. Leaving it closes our connections; jobs and machines go on."""
 
     def __init__(self, backend: Backend, progress: Progress | None = None) -> None:
@@ -146,9 +146,6 @@ class AsyncCluster:
         finally:
             if self._undo_up:
                 await self._undo_up()
-
-    async def __aenter__(self) -> Self:
-        return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Coroutine
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from functools import wraps
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 
 from runner.cluster.api import AsyncCluster, PendingCluster
 from runner.concurrency import Blocking, LoopThread, blocking
@@ -81,7 +81,7 @@ def _handles(inner: list[AsyncJobHandle], loop: LoopThread) -> list[JobHandle]:
     return [_handle(each, loop) for each in inner]
 
 
-class Cluster(Blocking[AsyncCluster]):
+class Cluster(Blocking[AsyncCluster], AbstractContextManager["Cluster"]):
     """A cluster's nodes and jobs. Leaving it closes our connections; jobs and machines go on."""
 
     from_stack = _opening(AsyncCluster.from_stack)
@@ -143,9 +143,6 @@ class Cluster(Blocking[AsyncCluster]):
         if not self._loop.closed:
             with closing(self._loop):
                 self._loop.run(self._inner.close())
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -11,6 +11,7 @@ from infra.model.errors import BadInput
 from infra.model.files import Document, Steps
 from infra.model.schema import explain, squeezed
 
+_adapter = cache(TypeAdapter)
 _EMPTY: tuple[object, ...] = (None, "", [], {})
 _TRUTH = dict.fromkeys(("true", "yes", "on", "y", "1"), True)
 _TRUTH |= dict.fromkeys(("false", "no", "off", "n", "0"), False)
@@ -219,8 +220,3 @@ def named(entries: list[Field], name: str) -> Field | None:
     """The entry that `name` refers to: spelt the same, or else in another letter case."""
     alike = [entry for entry in entries if entry.key.strip().lower() == name.lower()]
     return next((entry for entry in alike if entry.key == name), alike[0] if alike else None)
-
-
-@cache
-def _adapter(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)

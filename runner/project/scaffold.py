@@ -69,7 +69,8 @@ def init(
                 f"environment or run: export PULUMI_PYTHON_CMD={shlex.quote(sys.executable)}"
             )
     if github:
-        repository, requirement = _repository_of(root), requirement or installed_from()
+        repository = next((up for up in (root, *root.parents) if (up / ".git").exists()), root)
+        requirement = requirement or installed_from()
         if not requirement:
             raise BadInput(
                 "There is no record of where Muster was installed from, which the workflows need.",
@@ -172,10 +173,6 @@ def _existing_project(root: Path) -> tuple[str, bool] | None:
         f"{file} is another Pulumi project, and a folder holds only one. Nothing was written.",
         "Run `init FOLDER` with a new folder, or add muster.components.Cluster to that program.",
     )
-
-
-def _repository_of(root: Path) -> Path:
-    return next((each for each in (root, *root.parents) if (each / ".git").exists()), root)
 
 
 def _write(files: Mapping[Path, str]) -> list[Path]:

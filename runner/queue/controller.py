@@ -75,11 +75,9 @@ class Controller:
         while time.monotonic() < until:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._woken.wait(), _POLL)
-            if (
-                self._woken.is_set()
-                or await self._queue_store.job_ids() != ids
-                or len(ids) > len(self._jobs)
-            ):
+            if self._woken.is_set() or await self._queue_store.job_ids() != ids:
+                return
+            if len(ids) > len(self._jobs):
                 return
 
     async def round(self, ids: set[str], until_idle: bool = False) -> bool:
@@ -89,11 +87,8 @@ class Controller:
         if not self._has_read_notes:
             self._backoff.notes = dict((await self._queue_store.notes()).pools)
             self._has_read_notes = True
-        queued = {
-            p
-            for pools in routing.queues_of(backend.queues, backend.pools, backend.head).values()
-            for p in pools
-        }
+        queues = routing.queues_of(backend.queues, backend.pools, backend.head)
+        queued = {name for members in queues.values() for name in members}
         pools = [
             name for name, pool in backend.pools.items() if name in queued or pool.idle_timeout
         ]
@@ -103,18 +98,13 @@ class Controller:
         await self._jobs.recheck(polled.claimed)
         sizes = await backend.sizes()
         # A job with a lease is being started by another controller, or was until that was killed.
-        waiting = [
-            job
-            for job in self._jobs.waiting(list(polled.nodes.values()))
-            if job.id not in polled.claimed
-        ]
+        nodes = list(polled.nodes.values())
+        waiting = [job for job in self._jobs.waiting(nodes) if job.id not in polled.claimed]
         drained = until_idle and not self._jobs
         pool_limits = [self._limits(name, sizes[name], polled, drained) for name in pools]
         decision = decide(waiting, polled.slots, pool_limits)
-        acting = [start.job for start in decision.starts] + (
-            decision.booked if decision.sizes else []
-        )
-        if await self._jobs.recheck(acting):
+        booked = decision.booked if decision.sizes else []
+        if await self._jobs.recheck([start.job for start in decision.starts] + booked):
             self._woken.set()
             return False
         await self._apply(decision, polled, pool_limits)
@@ -153,19 +143,13 @@ class Controller:
                     self._progress.note(f"Growing pool '{limits.name}' to {plural(size, 'node')}.")
                 growing[size] = asyncio.create_task(self._grow(limits.name, size))
         leaving = [*(polled.nodes[name] for name in decision.removals), *polled.draining]
-        await gather_or_cancel(
-            [
-                *(
-                    self._jobs.start(start, [polled.nodes[n] for n in start.nodes])
-                    for start in decision.starts
-                ),
-                *(
-                    self._client.call(polled.nodes[name], AgentClient.postpone_idle)
-                    for name in decision.kept
-                ),
-                release_nodes(self._client, leaving),
-            ]
+        starting = (
+            self._jobs.start(start, [polled.nodes[n] for n in start.nodes])
+            for start in decision.starts
         )
+        kept = (polled.nodes[name] for name in decision.kept)
+        keeping = (self._client.call(node, AgentClient.postpone_idle) for node in kept)
+        await gather_or_cancel([*starting, *keeping, release_nodes(self._client, leaving)])
 
     async def _grow(self, pool: str, size: int) -> None:
         try:
@@ -208,11 +192,8 @@ class Controller:
 
     def _check_not_stuck(self, waiting: list[WaitingJob], decision: Decision) -> None:
         halted = self._backoff.halted
-        if (
-            waiting
-            and len(decision.reasons) == len(self._jobs)
-            and all(set(job.pools) <= halted for job in waiting)
-        ):
+        all_waiting = waiting and len(decision.reasons) == len(self._jobs)
+        if all_waiting and all(set(job.pools) <= halted for job in waiting):
             why = decision.reasons[waiting[0].id]
             raise QueueStuck(f"{plural(len(waiting), 'job')} can never start, waiting {why}")
 

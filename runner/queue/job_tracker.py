@@ -86,11 +86,8 @@ class JobTracker:
                     fits[shape] = tuple(
                         n for n in names if not routing.why_never(job, backend.pools[n], nodes)
                     )
-                found.append(
-                    WaitingJob(
-                        record.id, fits[shape], record.nodes, slots, record.priority, record.created
-                    )
-                )
+                order = record.priority, record.created
+                found.append(WaitingJob(record.id, fits[shape], record.nodes, slots, *order))
         return found
 
     async def start(self, placement: Placement, nodes: Sequence[Node]) -> None:
@@ -135,10 +132,8 @@ class JobTracker:
             self._without_record[job_id] = float("inf")
             return
         if tracked is None:
-            if (
-                time.monotonic() - self._without_record.setdefault(job_id, time.monotonic())
-                > _RECORD_DUE_WITHIN
-            ):
+            first_seen = self._without_record.setdefault(job_id, time.monotonic())
+            if time.monotonic() - first_seen > _RECORD_DUE_WITHIN:
                 await self._queue_store.drop(job_id)
             return
         started = await job_store.attempt(0)
@@ -183,12 +178,8 @@ class JobTracker:
             if finishing:
                 finishing.cancel()
         present = await nodes_of(self._client, driver.record, attempts[-1])
-        lost = [
-            n
-            for n in present.values()
-            if n.name in verdict.lost and self._backend.pools[n.pool].resizable
-        ]
-        if lost:
+        named = (node for node in present.values() if node.name in verdict.lost)
+        if lost := [node for node in named if self._backend.pools[node.pool].resizable]:
             await self._backend.remove(lost, replace=True)
         if outcome := await driver.decide(attempts, verdict, restarts=False):
             return outcome

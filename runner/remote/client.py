@@ -3,9 +3,10 @@
 import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
-from typing import Self, TypeVar
+from typing import TypeVar
 
 from infra.model.errors import BadInput, ClusterError, suggest
 from runner.concurrency import gather_or_cancel
@@ -36,7 +37,7 @@ class BootFailed(ClusterError):
         self.node = node
 
 
-class ClusterClient:
+class ClusterClient(AbstractAsyncContextManager["ClusterClient"]):
     """A backend with our connections to its nodes. It selects, reaches and waits for them."""
 
     def __init__(self, backend: Backend, progress: Progress) -> None:
@@ -46,9 +47,6 @@ class ClusterClient:
         self._agents: dict[str, AgentClient] = {}
         self._starting: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._facts: dict[str, NodeFacts] = {}
-
-    async def __aenter__(self) -> Self:
-        return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()

@@ -2,15 +2,13 @@
 
 import asyncio
 import os
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Self
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
+from typing import TYPE_CHECKING, Any
 
 from infra.model.errors import BadInput, ClusterError, MusterError
 from runner.concurrency import Blocking, LoopThread, cancel_all, gather_or_cancel
 from runner.domain.node import Node
-from runner.progress import Progress
 from runner.remote.client import ClusterClient
-from runner.remote.connections import Connections
 from runner.remote.errors import broken
 
 if TYPE_CHECKING:
@@ -24,17 +22,14 @@ def _check_port(port: int, lowest: int = 1) -> None:
         raise BadInput(f"{port} is not a port.", "Give a number from 1 to 65535.")
 
 
-class AsyncForward:
+class AsyncForward(AbstractAsyncContextManager["AsyncForward"]):
     """A local port forwarded to a node. Each client reconnects, so it outlasts a lost link."""
 
-    def __init__(
-        self, connections: Connections, node: Node, remote_port: int, progress: Progress
-    ) -> None:
+    def __init__(self, client: ClusterClient, node: Node, remote_port: int) -> None:
         self.node = node
         self.remote_port = remote_port
         self.local_port = 0
-        self._connections = connections
-        self._progress = progress
+        self._connections, self._progress = client.connections, client.progress
         self._server: asyncio.Server | None = None
         self._clients: set[asyncio.Task[None]] = set()
 
@@ -63,9 +58,6 @@ class AsyncForward:
             self._server.close()
         self._server = None
         await cancel_all(self._clients)
-
-    async def __aenter__(self) -> Self:
-        return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
@@ -121,7 +113,7 @@ async def _relay(reader: Any, writer: Any) -> None:
     writer.write_eof()
 
 
-class Forward(Blocking[AsyncForward]):
+class Forward(Blocking[AsyncForward], AbstractContextManager["Forward"]):
     """A local port forwarded to a node, open until it or its `Cluster` is closed."""
 
     def __init__(self, inner: AsyncForward, loop: LoopThread) -> None:
@@ -134,9 +126,6 @@ class Forward(Blocking[AsyncForward]):
         if not self._loop.closed:
             self._loop.run(self._inner.close())
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
@@ -147,7 +136,7 @@ async def open_forward(
     _check_port(port)
     _check_port(local_port or 0, lowest=0)
     await client.connect(node := await client.select_one(on))
-    forward = AsyncForward(client.connections, node, port, client.progress)
+    forward = AsyncForward(client, node, port)
     try:
         await forward.open(local_port)
     except BaseException:

@@ -33,6 +33,7 @@ _OPTIONS: dict[str, Any] = {
     "compression_algs": "^none",
 }
 _UNUSABLE = (OSError, ValueError)
+_private_key = cache(asyncssh.import_private_key)
 
 
 class _Proxy(asyncssh.SSHClient):
@@ -197,11 +198,6 @@ def _read_known_hosts(files: tuple[tuple[str, object], ...]) -> SSHKnownHosts:
                 with suppress(ValueError):  # ssh skips a damaged line
                     known.load(line)
     return known
-
-
-@cache
-def _private_key(text: str) -> SSHKey:
-    return asyncssh.import_private_key(text)
 
 
 @lru_cache(maxsize=64)

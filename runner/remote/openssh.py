@@ -61,8 +61,9 @@ def options_for(route: Route) -> Options:
             "ControlPath": ["none"],
         }
     else:
+        keys = (f for f in route.key_files if os.path.exists(f) or os.path.exists(f"{f}.pub"))
         options |= {
-            "IdentityFile": [_path(file) for file in route.key_files if _has_key(file)],
+            "IdentityFile": [_path(file) for file in keys],
             "CertificateFile": [_path(file) for file in route.certificates],
             "IdentitiesOnly": ["yes" if route.identities_only else "no"],
             "IdentityAgent": [_path(route.agent)] if route.agent else [],
@@ -105,10 +106,6 @@ def _config_file(route: Route) -> Path:
         files = [str(file.absolute()) for file in (*route.config, *system)]
         text += "Host *\n" + "".join(f"Include {_quoted(file)}\n" for file in files)
     return _save("config", text)
-
-
-def _has_key(file: str) -> bool:
-    return os.path.exists(file) or os.path.exists(f"{file}.pub")
 
 
 def _save(kind: str, text: str) -> Path:

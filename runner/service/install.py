@@ -5,7 +5,6 @@ import hashlib
 import io
 import shlex
 import tarfile
-from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
@@ -64,9 +63,9 @@ async def install(client: ClusterClient) -> str:
     node = await backend.controller_host()
     await client.ready([node])
     with waiting(client.progress, f"Installing the controller on {node.name}"):
-        sent = await asyncio.to_thread(lambda: pack(bundled_files()))
-        words = [sent.version, backend.region or "", backend.identity]
-        status, said = await _run(client, node, words, sent.archive)
+        version, archive = await asyncio.to_thread(lambda: pack(bundled_files()))
+        words = [version, backend.region or "", backend.identity]
+        status, said = await _run(client, node, words, archive)
     if status:
         tail = "\n".join(f"  {line}" for line in said.strip().splitlines()[-15:])
         fix = f"Fix that and run `controller {backend.flags} --install`, or {elsewhere}"
@@ -100,15 +99,6 @@ async def _run(
     return session.returncode, (out + errors).decode(errors="replace")
 
 
-@dataclass(frozen=True)
-class Bundle:
-    """A gzipped tar of the controller's code, with its version."""
-
-    version: str
-    """Changes only when the content does."""
-    archive: bytes
-
-
 def bundled_files(root: Path = _ROOT) -> dict[str, bytes]:
     """The files to send. Only folders with Python code count, which skips caches and venvs."""
     pins = "".join(f"{name}=={metadata.version(name)}\n" for name in LIBRARIES)
@@ -125,7 +115,8 @@ def bundled_files(root: Path = _ROOT) -> dict[str, bytes]:
     return found
 
 
-def pack(contents: dict[str, bytes]) -> Bundle:
+def pack(contents: dict[str, bytes]) -> tuple[str, bytes]:
+    """A version that changes only when the content does, and the gzipped tar."""
     digest, packed = hashlib.sha256(), io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w:gz") as archive:
         for name, data in sorted(contents.items()):
@@ -133,4 +124,4 @@ def pack(contents: dict[str, bytes]) -> Bundle:
             entry = tarfile.TarInfo(name)
             entry.size = len(data)
             archive.addfile(entry, io.BytesIO(data))
-    return Bundle(digest.hexdigest()[:16], packed.getvalue())
+    return digest.hexdigest()[:16], packed.getvalue()

@@ -108,12 +108,16 @@ def terminate(account: Account, instance_id: str, shrink: bool) -> bool:
 
 @contextmanager
 def protecting(account: Account, group: str, instance_ids: Sequence[str]) -> Iterator[None]:
+    def accepted(ids: Sequence[str], protected: bool) -> bool:
+        request = {"InstanceIds": list(ids), "ProtectedFromScaleIn": protected}
+        return _accepted(account, "set_instance_protection", AutoScalingGroupName=group, **request)
+
     def protect(protected: bool) -> None:
         for start in range(0, len(instance_ids), _PROTECTED_PER_CALL):
             batch = instance_ids[start : start + _PROTECTED_PER_CALL]
-            if not _protect(account, group, batch, protected):
+            if not accepted(batch, protected):
                 for instance_id in batch:  # one that has just left fails them all
-                    _protect(account, group, [instance_id], protected)
+                    accepted([instance_id], protected)
 
     try:
         protect(True)
@@ -121,11 +125,6 @@ def protecting(account: Account, group: str, instance_ids: Sequence[str]) -> Ite
     finally:
         with suppress(ClientError):
             protect(False)
-
-
-def _protect(account: Account, group: str, instance_ids: Sequence[str], protected: bool) -> bool:
-    request = {"InstanceIds": list(instance_ids), "ProtectedFromScaleIn": protected}
-    return _accepted(account, "set_instance_protection", AutoScalingGroupName=group, **request)
 
 
 def drop_unfilled(

@@ -183,9 +183,8 @@ class ScalingBackend(StackBackend):
             for group in (each for each in await self._groups(pool) if each.unfilled):
                 history = await call_aws(autoscaling.activities, self.account, group.name)
                 fresh = sizing.failures(history, old)
-                if len(fresh) >= sizing.FAILURES_TOLERATED or (
-                    sizing.is_refused(fresh) and not spreads
-                ):
+                hopeless = len(fresh) >= sizing.FAILURES_TOLERATED
+                if hopeless or (sizing.is_refused(fresh) and not spreads):
                     return fresh[0]
             if (waited := time.monotonic() - started) > GRANT_TIMEOUT:
                 return f"AWS granted {have} of {size} in 10 minutes, and gave no reason."
@@ -309,9 +308,8 @@ class ScalingBackend(StackBackend):
         return removed
 
     async def _end(self, instance_id: str, shrink: bool) -> bool:
-        if ended := await call_aws_shielded(
-            autoscaling.terminate, self.account, instance_id, shrink
-        ):
+        ended = await call_aws_shielded(autoscaling.terminate, self.account, instance_id, shrink)
+        if ended:
             self._ended.add(instance_id)
         return ended
 

@@ -33,9 +33,8 @@ def _is_whole(key: str) -> bool:
 def console_of(ec2: Any, instance_id: str) -> str:
     for latest in (True, False):  # only Nitro instances offer the latest output
         try:
-            return str(
-                ec2.get_console_output(InstanceId=instance_id, Latest=latest).get("Output", "")
-            )
+            reply = ec2.get_console_output(InstanceId=instance_id, Latest=latest)
+            return str(reply.get("Output", ""))
         except ClientError as error:
             if error_code(error) in ("InvalidInstanceID.NotFound", "IncorrectInstanceState"):
                 break

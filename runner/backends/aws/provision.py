@@ -57,8 +57,8 @@ class AwsProvisioner(Provisioner):
         self.creation_id = creation_id_in(state.deployment, self._project, self._stack)
 
     async def plan(self) -> Plan:
-        self._planned = await call_aws(self.plan_with, None)
-        return self._planned
+        self.planned = await call_aws(self.plan_with, None)
+        return self.planned
 
     async def open(self, project: PulumiProject) -> AwsBackend:
         self.backend = await AwsBackend.open(project, self.stack)
@@ -66,13 +66,13 @@ class AwsProvisioner(Provisioner):
         return self.backend
 
     def keeps(self, node: Node) -> bool:
-        groups = (group.name for pool in self._planned.pools.values() for group in pool.groups)
+        groups = (group.name for pool in self.planned.pools.values() for group in pool.groups)
         return not node.group or node.group in groups
 
     async def provision(
         self, project: PulumiProject, wait: float | None, progress: Progress, ephemeral: bool
     ) -> Backend:
-        return await _CapacitySearch(self, project, self._planned, wait, progress).run(ephemeral)
+        return await _CapacitySearch(self, project, wait, progress).run(ephemeral)
 
     def plan_with(self, steering: Mapping[str, Choice] | None) -> Plan:
         here = (self.account.region, self.account.id)
@@ -107,17 +107,12 @@ class _CapacitySearch:
     """One run of `up`, which repeats `pulumi up` with other choices for the pools refused."""
 
     def __init__(
-        self,
-        aws: AwsProvisioner,
-        project: PulumiProject,
-        plan: Plan,
-        wait: float | None,
-        progress: Progress,
+        self, aws: AwsProvisioner, project: PulumiProject, wait: float | None, progress: Progress
     ) -> None:
-        self._aws, self._project, self._plan, self._progress = aws, project, plan, progress
+        self._aws, self._project, self._plan, self._progress = aws, project, aws.planned, progress
         self._until = None if wait is None else time.monotonic() + wait
         self._search = FallbackSearch({})
-        self._current = {name: pool.choice for name, pool in plan.pools.items()}
+        self._current = {name: pool.choice for name, pool in self._plan.pools.items()}
         self._anchored: dict[str, tuple[int, list[str]]] = {}
         """Pool → the size and the instances to go back to."""
         self._reasons: dict[tuple[str, Choice], str] = {}
@@ -195,9 +190,8 @@ class _CapacitySearch:
                 raise self._no_capacity("--wait ran out")
 
     async def _apply(self, steering: dict[str, Choice]) -> AwsBackend:
-        await operate(
-            self._project, self._aws.stack, self._progress, "up", env=steering_env(steering)
-        )
+        env = steering_env(steering)
+        await operate(self._project, self._aws.stack, self._progress, "up", env=env)
         backend = await self._aws.open(self._project)
         held = await call_aws(read_pinned, self._aws.account, Names(backend.identity))
         self._current = {name: pool.choice for name, pool in held.pools.items()}

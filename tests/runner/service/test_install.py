@@ -76,8 +76,8 @@ def test_only_code_is_sent_and_any_change_makes_a_new_version(tmp_path):
         (tmp_path / name).write_text(name)
     files = install.bundled_files(tmp_path)
     assert sorted(files) == sorted([*code, "requirements.txt"])
-    assert install.pack(files).version == install.pack(dict(reversed(files.items()))).version
-    assert install.pack(files).version != install.pack(files | {"infra/a.py": b""}).version
+    assert install.pack(files)[0] == install.pack(dict(reversed(files.items())))[0]
+    assert install.pack(files)[0] != install.pack(files | {"infra/a.py": b""})[0]
 
 
 def test_the_script_passes_shellcheck():
