@@ -63,8 +63,8 @@ def _catalogue(account: Account, config: StackConfig, account_id: str) -> Facts:
     families = [f"{name[:2]}*" for name in asked - types.keys()]
     offered: dict[str, list[str]] = {}
     request = {"LocationType": "availability-zone", "Filters": filters({"instance-type": wanted})}
-    offerings = "describe_instance_type_offerings", "InstanceTypeOfferings"
-    for offer in account.pages("ec2", *offerings, **request):
+    operation = "describe_instance_type_offerings"
+    for offer in account.pages("ec2", operation, "InstanceTypeOfferings", **request):
         offered.setdefault(offer["InstanceType"], []).append(offer["Location"])
     zones = account.client("ec2").describe_availability_zones()["AvailabilityZones"]
     return Facts(

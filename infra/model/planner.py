@@ -158,7 +158,8 @@ def _gateway(
     config: StackConfig, facts: Facts, subnet: SubnetPlan, tally: quotas.QuotaTally
 ) -> GatewayPlan:
     machine = facts.types[subnets.GATEWAY_TYPE]
-    image = facts.pinned.stack.gateway_image or images.find_image(GATEWAY_IMAGE, facts, True)
+    pinned = facts.pinned.stack.gateway_image
+    image = pinned or images.find_image(GATEWAY_IMAGE, facts, for_gateway=True)
     if not facts.live.nodes_of(None):
         quota = quotas.vcpu_quota(machine.name, "on-demand")
         tally.take(quota, machine.vcpus, "the gateway", "Stop another instance")

@@ -88,13 +88,13 @@ def _placement(
 ) -> tuple[str | None, bool]:
     """An existing group's name, or whether to make one."""
     reservation = facts.reservations.get(pool.reservation or "")
-    if reservation and reservation.placement_group:
-        if pool.placement not in ("auto", reservation.placement_group):
+    if reservation and (reserved := reservation.placement_group):
+        if pool.placement not in ("auto", reserved):
             raise KeyRefused(
-                f"placement: the reservation is in placement group '{reservation.placement_group}'.",
+                f"placement: the reservation is in placement group '{reserved}'.",
                 "Leave `placement` out.",
             )
-        return reservation.placement_group, False
+        return reserved, False
     if pool.placement == "false":
         return None, False
     unsupported = [machine.name for machine in machines if not machine.cluster_placement]
@@ -135,11 +135,11 @@ def options_of(name: str, config: StackConfig, facts: Facts) -> PoolOptions:
     machines = machines_of(pool, facts)
     reservation = _reservation(pool, facts)
     placement_group, makes_group = _placement(pool, machines, facts)
-    markets: list[Purchase] = (
-        ["spot", "on-demand"] if pool.market == "spot-first" else [pool.market]
-    )
+    markets: list[Purchase] = ["spot", "on-demand"]
     if reservation and reservation.is_block:
         markets = ["capacity-block"]
+    elif pool.market != "spot-first":
+        markets = [pool.market]
     for machine in machines:
         if "spot" in markets and not machine.spot:
             raise KeyRefused(
@@ -161,17 +161,12 @@ def options_of(name: str, config: StackConfig, facts: Facts) -> PoolOptions:
                 if spreads or choice not in found:
                     found.setdefault(choice, []).append(subnet)
     if not found:
-        raise _no_zone(name, pool, subnets, reservation, facts)
+        raise _no_zone(name, pool, subnets, facts)
     return PoolOptions(machines, markets, found, placement_group, makes_group, reservation)
 
 
-def _no_zone(
-    name: str,
-    pool: PoolConfig,
-    subnets: list[SubnetPlan],
-    reservation: Reservation | None,
-    facts: Facts,
-) -> PoolRefused:
+def _no_zone(name: str, pool: PoolConfig, subnets: list[SubnetPlan], facts: Facts) -> PoolRefused:
+    reservation = facts.reservations.get(pool.reservation or "")
     allowed = ", ".join(dict.fromkeys(subnet.zone for subnet in subnets)) or "none"
     offered = sorted({zone for each in pool.instance_type for zone in facts.offered.get(each, [])})
     wanted = pool.reservation or " or ".join(pool.instance_type)
@@ -287,7 +282,7 @@ class PoolPlanner:
         return min(candidates, key=lambda new: (new.zone != was.zone, new.market != was.market))
 
     def _check_against_live_nodes(self, choice: Choice) -> None:
-        live = self.facts.live.nodes_of(self.name)
+        live, where = self.facts.live.nodes_of(self.name), f"pools.{self.name}"
         pinned, reservation = self.facts.pinned.pools.get(self.name), self.options.reservation
         if self.pool.provision == "fleet" and live and pinned and pinned.fleet_request:
             if (size := pinned.fleet_size) != self.pool.nodes:
@@ -303,7 +298,7 @@ class PoolPlanner:
         if away := sorted({node.zone for node in live if choice.zone not in (None, node.zone)}):
             raise PoolRefused(
                 self.name,
-                f"pools.{self.name}: it has nodes in {', '.join(away)}, so it cannot move to {choice.zone}.",
+                f"{where}: it has nodes in {', '.join(away)}, so it cannot move to {choice.zone}.",
                 "Scale it to 0 first, or keep to a type and zones that include where it is.",
             )
         group = pinned.placement_group if live and pinned else None

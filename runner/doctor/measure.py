@@ -40,7 +40,7 @@ async def _probe(client: ClusterClient, spec: NodeSpec, node: Node) -> NodeSpec:
         return spec
     script = remote.script_for("; ".join(NVIDIA_SMI_QUERIES), {}, node.activate)
     result = await client.reach(
-        node, lambda: remote.run_script(client.connections, node, script, None, _NVIDIA_SMI_TIMEOUT)
+        node, lambda: remote.run_script(client, node, script, None, _NVIDIA_SMI_TIMEOUT)
     )
     links = parse_nvidia_smi(result.stdout, spec.gpu_links)
     if not links.buses and not links.paths:

@@ -81,10 +81,11 @@ async def operate(
     env: Mapping[str, str] | None = None,
 ) -> None:
     """Runs `up`, `refresh` or `destroy`. A cancellation lets the steps under way be recorded."""
+    unattended = (*words, "--yes", "--skip-preview", f"--stack={stack}")
     lines: list[str] = []
 
     async def attempt() -> None:
-        status, lines[:] = await _follow(project, stack, progress, words, env)
+        status, lines[:] = await _follow(project, progress, unattended, env)
         if status:
             raise project.explain(complaint(lines), stack)
 
@@ -96,14 +97,10 @@ async def operate(
 
 
 async def _follow(
-    project: PulumiProject,
-    stack: str,
-    progress: Progress,
-    words: Sequence[str],
-    env: Mapping[str, str] | None,
+    project: PulumiProject, progress: Progress, words: Sequence[str], env: Mapping[str, str] | None
 ) -> tuple[int, list[str]]:
     """Runs Pulumi once, showing its steps, and returns its exit status and its lines."""
-    argv, inherited = project.command(*words, "--yes", "--skip-preview", f"--stack={stack}")
+    argv, inherited = project.command(*words)
     progress.waiting(f"pulumi {words[0]}")
     process = await asyncio.create_subprocess_exec(
         *argv,

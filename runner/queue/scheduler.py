@@ -138,9 +138,8 @@ class _PoolSlots:
         if self.held_for or within_reach < job.nodes:
             return False
         self.held_for = job.id
-        self._pop(
-            sorted(large_enough, key=lambda kind: kind[1] - kind[2]), job.nodes - self.headroom
-        )
+        emptiest_first = sorted(large_enough, key=lambda kind: kind[1] - kind[2])
+        self._pop(emptiest_first, job.nodes - self.headroom)
         self.headroom = 0
         return True
 
@@ -156,14 +155,8 @@ class _PoolSlots:
         timeout = self.limits.idle_timeout
         if timeout is None:
             return []
-        spare = [
-            node.name
-            for node in reversed(self.nodes)
-            if node.ready
-            and node.free == node.slots
-            and node.idle_for >= timeout
-            and node.name not in self.touched
-        ]
+        unused = (node for node in reversed(self.nodes) if node.ready and node.free == node.slots)
+        spare = [n.name for n in unused if n.idle_for >= timeout and n.name not in self.touched]
         return spare[: max(len(self.nodes) - self.limits.min_nodes, 0)]
 
     def why_not(self) -> str:

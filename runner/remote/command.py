@@ -17,7 +17,7 @@ from runner.node.logformat import NO_RANK, STDERR, STDOUT, Frame
 from runner.node.workspace.environment import AUTOMATIC_ACTIVATION
 from runner.output import Output
 from runner.remote.client import ClusterClient, On
-from runner.remote.connections import Connections, Session
+from runner.remote.connections import Session
 from runner.remote.errors import Unreachable, broken, error_about
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ async def run(
         script = script_for(command, env, node.activate)
         try:
             await client.connect(node)
-            return await run_script(client.connections, node, script, output, timeout)
+            return await run_script(client, node, script, output, timeout)
         except ClusterError as error:
             return Result(node, error.exit_code, error=error_about(node, error))
 
@@ -127,11 +127,7 @@ async def _skip_greeting(reader: "SSHReader[bytes]", token: str) -> tuple[bytes 
 
 
 async def run_script(
-    connections: Connections,
-    node: Node,
-    script: bytes,
-    output: Output | None,
-    timeout: float | None,
+    client: ClusterClient, node: Node, script: bytes, output: Output | None, timeout: float | None
 ) -> Result:
     """Runs a script on one node. With `output`, what it prints goes there, and is not kept."""
     token = os.urandom(12).hex()
@@ -151,7 +147,7 @@ async def run_script(
                 kept[stream] += data
             data = b""
 
-    async with connections.session(node, _RECEIVER) as session:
+    async with client.connections.session(node, _RECEIVER) as session:
         head = b"muster_token=%s\nmuster_command() {\n%s\n}\n" % (token.encode(), script)
         with suppress(OSError):  # a login that ends at once is explained below
             session.stdin.write(head + _wrapper() + b"\0")

@@ -95,6 +95,7 @@ class AwsCluster(Component):
         deadline = Deadline(f"{name}-deadline", context, after_pinned)
         network = Network(f"{name}-network", context, deadline, after_pinned)
         shared = SharedResources(
+            context=context,
             network=network,
             firewall=Firewall(f"{name}-firewall", context, network, after_pinned),
             role=NodeRole(f"{name}-role", context, after_pinned),
@@ -103,10 +104,9 @@ class AwsCluster(Component):
             idle=IdleSettings(f"{name}-idle", context, after_pinned),
         )
         if plan.gateway:
-            Gateway(f"{name}-gateway", context, shared, plan.gateway, after_pinned)
+            Gateway(f"{name}-gateway", shared, plan.gateway, after_pinned)
         pools = {
-            pool: NodePool(f"{name}-pool-{pool}", context, shared, pool, after_pinned)
-            for pool in plan.pools
+            pool: NodePool(f"{name}-pool-{pool}", shared, pool, after_pinned) for pool in plan.pools
         }
         made = pulumi.Output.all(
             vpc_id=network.vpc_id,

@@ -79,6 +79,7 @@ class NodeRole(Component):
 class SharedResources:
     """The components that must be complete before a machine boots, and outlast it in a destroy."""
 
+    context: StackContext
     network: Network
     firewall: Firewall
     role: NodeRole
@@ -98,17 +99,16 @@ class MachineComponent(Component):
         self,
         type_token: str,
         name: str,
-        context: StackContext,
         shared: SharedResources,
         pool: str | None,
         machine: MachinePlan,
         opts: pulumi.ResourceOptions,
     ) -> None:
         super().__init__(type_token, name, opts)
-        self._context, self._shared = context, shared
+        self._context, self._shared = shared.context, shared
         self._pool, self._machine = pool, machine
         role = {TAG_ROLE: "node", TAG_POOL: pool} if pool else {TAG_ROLE: "gateway"}
-        self._tags = context.tags(pool or "gateway", role)
+        self._tags = shared.context.tags(pool or "gateway", role)
 
     def _template(
         self, name: str, in_aws: str, is_spot: bool = False, **settings: Any
@@ -211,15 +211,10 @@ class Gateway(MachineComponent):
     """The jump host. As a group of one, it is replaced if it dies and armed before it exists."""
 
     def __init__(
-        self,
-        name: str,
-        context: StackContext,
-        shared: SharedResources,
-        machine: MachinePlan,
-        opts: pulumi.ResourceOptions,
+        self, name: str, shared: SharedResources, machine: MachinePlan, opts: pulumi.ResourceOptions
     ) -> None:
-        super().__init__("muster:aws:Gateway", name, context, shared, None, machine, opts)
-        in_aws = context.names.gateway
+        super().__init__("muster:aws:Gateway", name, shared, None, machine, opts)
+        in_aws = shared.context.names.gateway
         plan = GroupPlan(
             name=in_aws, market="on-demand", min_size=0, max_size=1, size=1, resize=True
         )
@@ -231,15 +226,13 @@ class NodePool(MachineComponent):
     """A pool's nodes: an Auto Scaling group per market, or one instant fleet."""
 
     def __init__(
-        self,
-        name: str,
-        context: StackContext,
-        shared: SharedResources,
-        pool: str,
-        opts: pulumi.ResourceOptions,
+        self, name: str, shared: SharedResources, pool: str, opts: pulumi.ResourceOptions
     ) -> None:
-        self._plan, self._config = context.plan.pools[pool], context.config.pools[pool]
-        super().__init__("muster:aws:Pool", name, context, shared, pool, self._plan, opts)
+        self._plan, self._config = (
+            shared.context.plan.pools[pool],
+            shared.context.config.pools[pool],
+        )
+        super().__init__("muster:aws:Pool", name, shared, pool, self._plan, opts)
         self._placement_group: pulumi.Input[str] | None = self._plan.placement_group
         if self._plan.makes_placement_group:
             self._placement_group = aws.ec2.PlacementGroup(
