@@ -1,16 +1,34 @@
-"""Makes a plan from a config, for `python -m runner plan` and for `pulumi up` alike."""
+"""Looks up the facts and makes a plan, for `python -m runner plan` and `pulumi up` alike.
 
-from collections.abc import Mapping
+It only reads from AWS. A lookup's None means that the thing is not there.
+"""
 
-from infra.aws import published
-from infra.aws.account import Account, explained
-from infra.aws.lookups import look_up
+import http.client
+import ipaddress
+import urllib.request
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+from botocore.exceptions import ClientError
+
+from infra.aws import limits, published, state
+from infra.aws.account import Account, error_code, explained, filters, unless_missing
+from infra.aws.state import read_parameter
 from infra.aws.user_data import check_size
+from infra.model import images, quotas, subnets
 from infra.model.config import StackConfig
+from infra.model.facts import Facts, Live, Reservation, Vpc
+from infra.model.hardware import InstanceType
+from infra.model.images import default_user
 from infra.model.names import Names, new_creation_id
-from infra.model.pinned import Choice
-from infra.model.plan import Plan
-from infra.model.planner import make_plan
+from infra.model.pinned import Choice, Image, Pinned
+from infra.model.plan import Plan, SubnetPlan
+from infra.model.planner import GATEWAY_IMAGE, make_plan, wants_caller
+
+CALLER_ADDRESS_URL = "https://checkip.amazonaws.com"
+Value = TypeVar("Value")
 
 
 def prepare(
@@ -31,3 +49,201 @@ def prepare(
     check_size(config, plan)
     published.check_size(config, plan, account.profile)
     return plan
+
+
+def caller_address(url: str = CALLER_ADDRESS_URL) -> str | None:
+    """This machine's public address, as a /32."""
+    try:
+        with urllib.request.urlopen(url, timeout=5) as reply:
+            return f"{ipaddress.IPv4Address(reply.read(64).decode().strip())}/32"
+    except (OSError, ValueError, http.client.HTTPException):
+        return None
+
+
+def look_up(account: Account, config: StackConfig, names: Names | None) -> Facts:
+    """`names` is None for a stack that does not exist yet. Raises boto3's errors."""
+    account_id = account.id  # first, so that bad credentials fail once
+    with ThreadPoolExecutor(8) as threads:
+        caller = threads.submit(caller_address) if wants_caller(config) else None
+        live = threads.submit(state.read_live, account, names) if names else None
+        pinned = threads.submit(state.read_pinned, account, names) if names else None
+        facts = _catalogue(account, config, account_id)
+        facts = facts.model_copy(update={"pinned": pinned.result() if pinned else Pinned()})
+        named = threads.submit(_named_things, account, config, facts)
+        optional = _prices_and_quotas(account, config, facts, threads)
+        found = {
+            "live": live.result() if live else Live(),
+            "caller": caller.result() if caller else None,
+        }
+        return facts.model_copy(update=named.result() | optional | found)
+
+
+def _catalogue(account: Account, config: StackConfig, account_id: str) -> Facts:
+    asked = {name.removeprefix("ml.") for p in config.pools.values() for name in p.instance_type}
+    wanted = sorted(asked | {subnets.GATEWAY_TYPE})
+    described = map(InstanceType.from_description, limits.describe_types(account, wanted))
+    types = {machine.name: machine for machine in described}
+    families = [f"{name[:2]}*" for name in asked - types.keys()]
+    offered: dict[str, list[str]] = {}
+    request = {"LocationType": "availability-zone", "Filters": filters({"instance-type": wanted})}
+    operation = "describe_instance_type_offerings"
+    for offer in account.pages("ec2", operation, "InstanceTypeOfferings", **request):
+        offered.setdefault(offer["InstanceType"], []).append(offer["Location"])
+    zones = account.client("ec2").describe_availability_zones()["AvailabilityZones"]
+    return Facts(
+        region=account.region,
+        account=account_id,
+        partition=account.partition,
+        now=datetime.now(UTC),
+        zones=sorted(z["ZoneName"] for z in zones if z.get("ZoneType") == "availability-zone"),
+        types=types,
+        similar_types=[each["InstanceType"] for each in limits.describe_types(account, families)],
+        offered=offered,
+    )
+
+
+def _named_things(account: Account, config: StackConfig, facts: Facts) -> dict[str, object]:
+    sources: set[str | None] = set()
+    for name, pool in config.pools.items():
+        if machines := [facts.types[each] for each in pool.instance_type if each in facts.types]:
+            sources.add(images.source_to_look_up(pool, machines, facts.pinned.pools.get(name)))
+    if subnets.access_of(config, facts) == "gateway" and not facts.pinned.stack.gateway_image:
+        sources.add(GATEWAY_IMAGE)
+
+    def each_found(
+        find: Callable[[Account, str], Value | None], keys: Iterable[str | None]
+    ) -> dict[str, Value]:
+        return {key: found for key in set(keys) if key and (found := find(account, key))}
+
+    pools = config.pools.values()
+    groups = {pool.placement for pool in pools} - {"auto", "true", "false"}
+    profiles = [config.iam.instance_profile]
+    return {
+        "images": each_found(find_image, sources),
+        "vpc": find_vpc(account, config) if config.uses_existing_vpc else None,
+        "reservations": each_found(find_reservation, (p.reservation for p in pools)),
+        "placement_groups": list(each_found(has_placement_group, groups)),
+        "instance_profiles": list(each_found(has_instance_profile, profiles)),
+    }
+
+
+def _prices_and_quotas(
+    account: Account, config: StackConfig, facts: Facts, threads: ThreadPoolExecutor
+) -> dict[str, object]:
+    access = subnets.access_of(config, facts)
+    bought = {(subnets.GATEWAY_TYPE, "on-demand")} if access == "gateway" else set()
+    bought |= {
+        (name, market)
+        for pool in config.pools.values()
+        for name in pool.instance_type
+        for market in (["spot", "on-demand"] if pool.market == "spot-first" else [pool.market])
+        if name in facts.types
+    }
+    needed = {quota for name, market in bought if (quota := quotas.vcpu_quota(name, market))}
+    if not config.uses_existing_vpc:
+        needed |= {quotas.VPCS} if access == "public" else {quotas.VPCS, quotas.ELASTIC_IPS}
+    # Submitted before those that wait for it, so they cannot take every thread first.
+    vcpus = threads.submit(limits.vcpus_in_use, account)
+    asked = {q: threads.submit(limits.read_quota, account, q, vcpus.result) for q in sorted(needed)}
+    spot = {name for name, market in bought if market == "spot"}
+    prices, warnings = limits.read_prices(account, {name for name, _ in bought}, spot)
+    known = limits.collect(asked, "The quota '{0.name}' ({0.code})", warnings)
+    return {"prices": prices, "quotas": {q.code: known[q] for q in known}, "warnings": warnings}
+
+
+def find_image(account: Account, source: str) -> Image | None:
+    image_id = read_parameter(account, source) if source.startswith("/") else source
+    if not image_id or not image_id.startswith("ami-"):
+        return None
+    describe = account.client("ec2").describe_images
+    for image in unless_missing(describe, ImageIds=[image_id]).get("Images", []):
+        root = image.get("RootDeviceName")
+        sizes = [
+            mapping["Ebs"]["VolumeSize"]
+            for mapping in image.get("BlockDeviceMappings", [])
+            if mapping["DeviceName"] == root and "Ebs" in mapping
+        ]
+        if sizes and image.get("State") == "available":
+            return Image(
+                id=image_id,
+                source=source,
+                architecture=image["Architecture"],
+                root_device=root,
+                gb=sizes[0],
+                user=default_user(image.get("Name", ""), root),
+            )
+    return None
+
+
+def find_vpc(account: Account, config: StackConfig) -> Vpc | None:
+    def describe(what: str, key: str, wanted: dict[str, str]) -> list[Any]:
+        return account.pages("ec2", f"describe_{what}", key, Filters=filters(wanted))
+
+    vpc_id = config.network.vpc_id
+    if vpc_id is None:
+        first = describe("subnets", "Subnets", {"subnet-id": config.subnet_ids[0]})
+        vpc_id = first[0]["VpcId"] if first else None
+    vpcs = describe("vpcs", "Vpcs", {"vpc-id": vpc_id}) if vpc_id else []
+    if not vpc_id or not vpcs:
+        return None
+    inside = {"vpc-id": vpc_id}
+    is_public: dict[str, bool] = {}
+    for table in describe("route_tables", "RouteTables", inside):
+        public = any(
+            route.get("DestinationCidrBlock") == "0.0.0.0/0"
+            and route.get("GatewayId", "").startswith("igw-")
+            for route in table["Routes"]
+        )
+        for association in table["Associations"]:
+            is_public["main" if association.get("Main") else association.get("SubnetId")] = public
+    return Vpc(
+        id=vpc_id,
+        cidrs=[
+            each["CidrBlock"]
+            for each in vpcs[0]["CidrBlockAssociationSet"]
+            if each["CidrBlockState"]["State"] == "associated"
+        ],
+        subnets=[
+            SubnetPlan(
+                id=subnet["SubnetId"],
+                zone=subnet["AvailabilityZone"],
+                public=is_public.get(subnet["SubnetId"], is_public.get("main", False)),
+            )
+            for subnet in describe("subnets", "Subnets", inside)
+        ],
+        security_group_ids=[
+            group["GroupId"] for group in describe("security_groups", "SecurityGroups", inside)
+        ],
+    )
+
+
+def find_reservation(account: Account, reservation_id: str) -> Reservation | None:
+    describe = account.client("ec2").describe_capacity_reservations
+    request = {"CapacityReservationIds": [reservation_id]}
+    for found in unless_missing(describe, **request).get("CapacityReservations", []):
+        return Reservation(
+            instance_type=found["InstanceType"],
+            zone=found["AvailabilityZone"],
+            state=found["State"],
+            available=found.get("AvailableInstanceCount", 0),
+            is_block=found.get("ReservationType") == "capacity-block",
+            placement_group=found.get("PlacementGroupArn", "").partition("/")[2] or None,
+            end=found.get("EndDate"),
+        )
+    return None
+
+
+def has_placement_group(account: Account, name: str) -> bool:
+    describe = account.client("ec2").describe_placement_groups
+    return bool(unless_missing(describe, GroupNames=[name]).get("PlacementGroups"))
+
+
+def has_instance_profile(account: Account, name_or_arn: str) -> bool:
+    get, name = account.client("iam").get_instance_profile, name_or_arn.rpartition("/")[2]
+    try:
+        return bool(unless_missing(get, InstanceProfileName=name))
+    except ClientError as error:
+        # People who are handed a profile often may not read IAM. EC2 checks it at launch.
+        if error_code(error) == "AccessDenied":
+            return True
+        raise

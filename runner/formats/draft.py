@@ -2,27 +2,81 @@
 
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
 from infra.model import values as v
 from infra.model.config import Disk
 from infra.model.errors import BadInput
 from infra.model.schema import AnyCase
-from runner.formats.credentials import Credentials, is_secret_name
 from runner.formats.fields import DocumentReader, Field
 
+_SECRET_WORD = (
+    r"(?:secret|token(?!iz)|passw(?:or)?d|passphrase|credential|(?<![a-z])(?:pass|pat|auth)(?![a-z])"
+    r"|(?:api|access|private|license|session)[-_]?key|_key(?![\w-]))"
+)
+_SECRET_NAME = re.compile(_SECRET_WORD, re.IGNORECASE)
+# A value that is only `$NAME` or `$(command)` holds nothing itself.
+_LITERAL = r"""["']?(?![$`"'|;&])\S"""
+_SECRET_TEXT = re.compile(
+    "|".join(
+        (
+            rf"""{_SECRET_WORD}[\w.-]{{0,40}}["']?\s?(?:=(?!=)|:)\s?{_LITERAL}""",
+            rf"(?:(?:--|\bset\s+)[\w.-]{{0,40}}{_SECRET_WORD}|--key\b)[\w.]{{0,40}}"
+            rf"[ =]+(?!-){_LITERAL}",
+            rf"\blogin\b[^;&|\n]{{0,200}}\s-[pt]\s*{_LITERAL}",
+            rf"\b(?:wandb\s+login(?:\s+--\w+)*|sshpass\s+-p|bearer|password)\s+(?!-){_LITERAL}",
+            rf"\b(?:echo|printf)\s+{_LITERAL}[^|\n]{{0,500}}\|[^|\n]{{0,200}}(?:login|chpasswd)",
+            rf"\bcurl\b[^;&|\n]{{0,200}}\s(?:-u|--user)[ =]?[^\s:]{{1,100}}:{_LITERAL}",
+            r"://[^/\s:@]{0,200}:(?!\$)[^/\s@]{1,500}@|https?://(?!\$)[^/\s:@]{1,500}@",
+            r"[?&](?:X-Amz-Signature|sig|signature|key)=|hooks\.slack\.com/",
+            r"(?-i:\b(?:AKIA|ASIA)[A-Z0-9]{16})|PRIVATE KEY",
+            r"\b(?:gh[pousr]_|github_pat_|glpat-|hf_(?=[a-z0-9]{20})|sk-|xox[abp]-)[\w-]{16}",
+        )
+    ),
+    re.IGNORECASE,
+)
+_SECRET_FILE = re.compile(
+    r"(?:^|/)(?:\.aws|\.ssh|\.kube|\.docker|\.gnupg)(?:/|$)|\.netrc$|\.git-credentials$|\.pem$"
+    r"|(?:^|/)(?:\.env|id_(?:rsa|ecdsa|ed25519)|token|credentials(?:\.json)?)$"
+)
+_SHORTEST_RECOGNISED = 6
 PoolKeys = dict[str, Any]
-
 NO_KEY_PAIR = "each stack makes its own SSH key; add your public key under `ssh.authorized_keys`"
 CREDENTIAL = "credentials are never copied; Muster uses your AWS profile and a job's `secrets`"
 HOLDS_CREDENTIAL = "left out, as it may hold a credential; pass that through a job's `secrets`"
 STAND_IN_TYPE = "m5.large"
-
 _Region = Annotated[str, v.shaped(r"[a-z]+(-[a-z]+)+-\d+", "a region, like us-west-2"), AnyCase]
 _Ami = Annotated[str, v.shaped(r"ami-[0-9a-f]{8,17}", "an id like ami-0123456789abcdef0"), AnyCase]
 _Image = Annotated[str, v.shaped(r"\w[\w.:/@-]*", "a container image, like rayproject/ray:2.9.0")]
 _MOST_GROUPS = 3
+_FIRST_KEYS = ("instance_type", "nodes", "min_nodes", "max_nodes", "market", "max_price", "image")
+
+
+class Credentials:
+    """Finds credentials in text, by their shape or as values of the same file's secret keys.
+
+    An import leaves them out. When in doubt, a text is one.
+    """
+
+    def __init__(self, root: Field) -> None:
+        self._values = {text for text in _stated(root, False) if len(text) >= _SHORTEST_RECOGNISED}
+
+    def are_in(self, text: str) -> bool:
+        return bool(_SECRET_TEXT.search(text)) or any(value in text for value in self._values)
+
+
+def is_secret_file(path: str) -> bool:
+    return bool(_SECRET_FILE.search(path))
+
+
+def _stated(field: Field, secret: bool) -> Iterator[str]:
+    """The values of keys such as `git_pass`, which a command elsewhere may repeat."""
+    if secret and isinstance(field.value, str):
+        yield field.value
+    for child in field.children():
+        harmless = child.key.lower().endswith("region") or "/" in child.key
+        yield from _stated(child, not harmless and bool(_SECRET_NAME.search(child.key)))
 
 
 class Draft:
@@ -111,7 +165,7 @@ class Draft:
                 self._groups.setdefault(group, item)
 
     def add_tag(self, field: Field, key: str, value: str) -> None:
-        if is_secret_name(key) or self.credentials.are_in(value):
+        if _SECRET_NAME.search(key) or self.credentials.are_in(value):
             field.note(HOLDS_CREDENTIAL)
         elif field.checked(v.TagKey, key, or_note=True) and (
             not value or field.checked(v.TagValue, value, or_note=True)
@@ -166,7 +220,6 @@ class Draft:
 
 
 _UNSET: tuple[object, ...] = (None, [], {})
-_FIRST_KEYS = ("instance_type", "nodes", "min_nodes", "max_nodes", "market", "max_price", "image")
 
 
 def _place(key: str) -> int:

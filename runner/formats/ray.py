@@ -8,8 +8,14 @@ from dataclasses import dataclass
 from infra.model import values as v
 from infra.model.errors import suggest
 from infra.model.files import Document
-from runner.formats.credentials import is_secret_file
-from runner.formats.draft import CREDENTIAL, HOLDS_CREDENTIAL, NO_KEY_PAIR, Draft, idle_timeout
+from runner.formats.draft import (
+    CREDENTIAL,
+    HOLDS_CREDENTIAL,
+    NO_KEY_PAIR,
+    Draft,
+    idle_timeout,
+    is_secret_file,
+)
 from runner.formats.fields import DocumentReader, Field, named
 from runner.formats.run_instances import apply_arguments
 

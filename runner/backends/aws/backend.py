@@ -174,7 +174,7 @@ class AwsBackend(ScalingBackend):
         return deadline + by
 
     async def allow(self, cidr: str | None, until: datetime, progress: Progress) -> Allowed:
-        from infra.aws.lookups import caller_address
+        from infra.aws.prepare import caller_address
 
         if cidr is None and self.aws.access != "private":
             cidr = await asyncio.to_thread(caller_address)

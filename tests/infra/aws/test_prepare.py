@@ -6,8 +6,7 @@ import threading
 import pytest
 
 from infra.aws.account import Account
-from infra.aws.lookups import caller_address
-from infra.aws.prepare import prepare
+from infra.aws.prepare import caller_address, prepare
 from infra.model.errors import BadInput, ClusterError
 from tests import rig
 from tests.infra.aws.accounts import account_of, existing_vpc

@@ -9,7 +9,7 @@ import yaml
 from infra.model.config import from_pulumi
 from infra.model.files import parse_yaml, read_yaml
 from runner import BadInput, import_file
-from runner.formats.credentials import Credentials
+from runner.formats.draft import Credentials
 from runner.formats.fields import DocumentReader
 from tests.runner.formats.files import OWN, SAMPLES, noted, samples
 
