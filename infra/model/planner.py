@@ -15,7 +15,7 @@ from infra.model.hardware import interfaces
 from infra.model.names import Names
 from infra.model.paths import aws_store
 from infra.model.pinned import Choice, PinnedStack, format_deadline
-from infra.model.plan import GatewayPlan, NetworkPlan, Plan, PoolPlan, SubnetPlan
+from infra.model.plan import GatewayPlan, Plan, PoolPlan, SubnetPlan
 from infra.model.pools import PoolOptions, PoolPlanner, options_of
 
 GATEWAY_IMAGE = images.source_of("ubuntu", "x86_64")
@@ -65,6 +65,12 @@ def make_plan(
 
     caller = facts.pinned.stack.caller or facts.caller
     extra = [gateway.hourly_usd] if gateway else []
+    fixed_at_boot = {
+        "access": access,
+        "network": network.vpc_id or network.cidrs[0],
+        "ssh.port": str(config.ssh.port),
+        "ssh.user": config.ssh.user or "unset",
+    }
     plan = Plan(
         project=project,
         stack=stack,
@@ -93,7 +99,7 @@ def make_plan(
             ttl=config.ttl,
             exit_zone=way_out.zone if way_out else None,
             gateway_image=gateway.image if gateway else None,
-            settings=_settings_fixed_at_boot(config, access, network),
+            settings=fixed_at_boot,
         ),
     )
     _check_running_machines(plan, facts)
@@ -118,17 +124,6 @@ def _deadline(
     start = (pinned.deadline and pinned.stack.ttl_from) or facts.now.replace(microsecond=0)
     due = start + timedelta(seconds=round(config.ttl))
     return max(due, pinned.deadline or due), start
-
-
-def _settings_fixed_at_boot(
-    config: StackConfig, access: str, network: NetworkPlan
-) -> dict[str, str]:
-    return {
-        "access": access,
-        "network": network.vpc_id or network.cidrs[0],
-        "ssh.port": str(config.ssh.port),
-        "ssh.user": config.ssh.user or "unset",
-    }
 
 
 def _check_running_machines(plan: Plan, facts: Facts) -> None:

@@ -63,7 +63,9 @@ def init(
         runtime = _runtime(_ENVIRONMENT if has_environment else None)
         files = {root / "Pulumi.yaml": render("Pulumi.yaml", name=name, runtime=runtime)}
         files |= _stacks(root) | _program(root)
-        if not has_environment and not _is_first_on_path():
+        python = shutil.which("python3")
+        is_first_on_path = python and Path(python).parent == Path(sys.executable).parent
+        if not has_environment and not is_first_on_path:
             notes.append(
                 "`pulumi` runs the python3 on PATH. Before you call it yourself, activate this "
                 f"environment or run: export PULUMI_PYTHON_CMD={shlex.quote(sys.executable)}"
@@ -151,11 +153,6 @@ def _runtime(environment: str | None) -> str:
     if environment is None:
         return "runtime: python"
     return f"runtime:\n  name: python\n  options:\n    virtualenv: {environment}"
-
-
-def _is_first_on_path() -> bool:
-    found = shutil.which("python3")
-    return bool(found and Path(found).parent == Path(sys.executable).parent)
 
 
 def _existing_project(root: Path) -> tuple[str, bool] | None:

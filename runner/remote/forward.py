@@ -17,11 +17,6 @@ if TYPE_CHECKING:
 LOOPBACK = "127.0.0.1"
 
 
-def _check_port(port: int, lowest: int = 1) -> None:
-    if not lowest <= port <= 65535:
-        raise BadInput(f"{port} is not a port.", "Give a number from 1 to 65535.")
-
-
 class AsyncForward(AbstractAsyncContextManager["AsyncForward"]):
     """A local port forwarded to a node. Each client reconnects, so it outlasts a lost link."""
 
@@ -133,8 +128,9 @@ class Forward(Blocking[AsyncForward], AbstractContextManager["Forward"]):
 async def open_forward(
     client: ClusterClient, port: int, on: str | None, local_port: int | None
 ) -> AsyncForward:
-    _check_port(port)
-    _check_port(local_port or 0, lowest=0)
+    for number in (port, local_port or port):  # a local port of 0 means any
+        if not 1 <= number <= 65535:
+            raise BadInput(f"{number} is not a port.", "Give a number from 1 to 65535.")
     await client.connect(node := await client.select_one(on))
     forward = AsyncForward(client, node, port)
     try:
