@@ -6,9 +6,8 @@ other may move, and is left with all its nodes or none.
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
 
 from infra.aws.account import Account
 from infra.aws.prepare import prepare
@@ -23,6 +22,7 @@ from runner.backends.aws import autoscaling, cleanup, sizing
 from runner.backends.aws.backend import AwsBackend
 from runner.backends.aws.calls import call_aws, call_aws_shielded
 from runner.backends.aws.capacity import poll_interval
+from runner.backends.aws.fallback import FallbackSearch
 from runner.backends.provision import Provisioner, wait_booted
 from runner.concurrency import gather_or_cancel
 from runner.domain.backend import Backend
@@ -35,9 +35,6 @@ from runner.pulumi_cli.project import PulumiProject, StackIsLocked, short_name
 from runner.remote.client import ClusterClient
 from runner.remote.drain import BY_REQUEST, NEW_NODES, Drain, draining
 from runner.text import join_names, plural
-
-_PAUSE = 30.0
-_EMPTIED_WITHIN = 1800.0
 
 
 class AwsProvisioner(Provisioner):
@@ -100,6 +97,10 @@ class AwsProvisioner(Provisioner):
                     f"pools.{name}: it is down to {pool.nodes}, where `pulumi up` leaves it. "
                     f"Muster's `up` brings it back to {wanted.nodes}, for {price}."
                 )
+
+
+_PAUSE = 30.0
+_EMPTIED_WITHIN = 1800.0
 
 
 class _CapacitySearch:
@@ -324,47 +325,3 @@ class _CapacitySearch:
             billed = self._plan.gateway or self._plan.network.nat_subnet
             extra = " Its gateway and NAT go on billing." if billed else ""
             self._progress.note(f"The rest of the stack stays until `down {flags}`.{extra}")
-
-
-@dataclass
-class FallbackSearch:
-    """Chooses the zone, type and market to try after AWS refuses a pool. Pure."""
-
-    choices: Mapping[str, Sequence[Choice]]
-    """For each pool that may move, best first."""
-    refused: set[tuple[str, Choice]] = field(default_factory=set)
-
-    def refuse(self, pool: str, choice: Choice, in_every_zone: bool = False) -> None:
-        """Rules out a choice. A quota, unlike a shortage, rules it out in every zone."""
-        self.refused.add((pool, choice))
-        if in_every_zone:
-            kind = (choice.instance_type, choice.market)
-            same = (c for c in self.choices[pool] if (c.instance_type, c.market) == kind)
-            self.refused.update((pool, each) for each in same)
-
-    def left(self, pool: str) -> list[Choice]:
-        return [each for each in self.choices[pool] if (pool, each) not in self.refused]
-
-    def move(
-        self, current: Mapping[str, Choice], empty: Collection[str]
-    ) -> dict[str, Choice] | None:
-        """A choice for each `empty` pool, and for each that must follow. None if one has none.
-
-        Pools that shared a zone stay in one as long as any choice allows it: EFA does not cross
-        zones, and traffic that does is paid for.
-        """
-        if not all(self.left(pool) for pool in empty):
-            return None
-        leader = min(empty, key=lambda pool: (current[pool].zone is None, pool))
-        zone = current[leader].zone
-        party = [p for p in self.choices if p in empty or (zone and current[p].zone == zone)]
-
-        def beside(pool: str, led: Choice) -> Choice | None:
-            options = ([] if pool in empty else [current[pool]]) + self.left(pool)
-            return next((c for c in options if not led.zone or c.zone in (led.zone, None)), None)
-
-        for led in self.left(leader):
-            placed = {pool: led if pool == leader else beside(pool, led) for pool in party}
-            if all(placed.values()):
-                return {p: c for p, c in placed.items() if c and (p in empty or c != current[p])}
-        return {pool: self.left(pool)[0] for pool in empty}

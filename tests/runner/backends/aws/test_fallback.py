@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from infra.model.pinned import Choice
-from runner.backends.aws.provision import FallbackSearch
+from runner.backends.aws.fallback import FallbackSearch
 
 
 def at(zone, kind="big", market="on-demand"):
