@@ -63,12 +63,21 @@ for_tests() {
     have "$1" || from_system "$2" "$3" "$4" || say "Could not install $1; its tests cannot run"
 }
 
+get_guests() {
+    for_tests qemu-system-x86_64 qemu-system-x86 "" ""
+    for_tests mmdebstrap "mmdebstrap debian-archive-keyring" "" ""
+    for_tests mke2fs e2fsprogs "" ""
+    scripts/setup-guest.sh || say "Could not build the guests' image; their tests cannot run"
+}
+
 get_test_programs() {
     [ -d "$TOOLS/terraform/plugins" ] || from_conda terraform terraform-provider-aws=6.46.0 ||
         say "Could not install the Terraform AWS provider; tests will use pulumi-aws's own plugin"
     # Not linked: its programs have the same names as Open MPI's.
     [ -x "$TOOLS/mpich/bin/mpiexec" ] || from_conda mpich mpich ||
         say "Could not install MPICH; its tests cannot run"
+    have minio || { from_conda minio minio-server && link minio minio; } ||
+        say "Could not install MinIO; its tests cannot run"
     have shellcheck || is_root || { from_conda shellcheck shellcheck && link shellcheck shellcheck; } ||
         true
     have actionlint || { from_conda actionlint 'actionlint>=1.7.8' && link actionlint actionlint; } ||
@@ -77,11 +86,12 @@ get_test_programs() {
     for_tests git git git git
     for_tests ps procps procps-ng ""
     for_tests lsof lsof lsof ""
-    # Only root on Linux can make the isolated hosts and containers that these serve.
+    # Only root on Linux can make the isolated hosts, containers and guests that these serve.
     if is_root && [ "$(uname)" = Linux ]; then
         for_tests ip iproute2 iproute ""
         for_tests nft nftables nftables ""
         for_tests podman "podman runc" podman ""
+        if [ "$(uname -m)" = x86_64 ]; then get_guests; fi
     fi
 }
 
