@@ -1,7 +1,7 @@
 """Stand-ins for AWS and for machines. The product knows nothing of them.
 
 Fixtures: `project` (no AWS), `cloud` and `cloud_project` (per test), `shared_cloud` and
-`shared_project` (per file), and the factories `loopback_hosts` and `isolated_hosts`.
+`shared_project` and `guests` (per file), and the factories `loopback_hosts` and `isolated_hosts`.
 Each class is also a context manager. `wait_for(condition, what)` polls.
 
 Project(cloud=None): a temporary copy with its own Pulumi state. .root .env .muster_home
@@ -31,6 +31,12 @@ LoopbackHosts(count, slots=, sshd_options={"MaxSessions": 2}, env=)
 IsolatedHosts(count, slots=, home_mb=): needs root; the same files, ssh, processes, kill and start
     run(host, argv) partition(a, b) heal() hosts[0].path("/etc/hosts") hosts[0].home
     boot(host, user_data, stand_ins={"nvidia-smi": "exit 9"}) → .exit_code .console .calls
+
+start_guests(folder, count=2): Debian under QEMU, with systemd and NFS; needs root; use `with`
+    .names .private_key .ssh_config address(name) ssh_port(name) host_key(name) console(name)
+    run(name, script, check=True)     CompletedProcess; as `ubuntu`, who may use sudo
+    kill(name)                        a power cut, for good: the other guests hear silence
+    .shared                           a folder that has the same path here and in every guest
 """
 
 import importlib
@@ -40,6 +46,7 @@ _MODULES = {
     "Project": "project",
     "LoopbackHosts": "loopback",
     "IsolatedHosts": "isolated.hosts",
+    "start_guests": "guests.machines",
     "wait_for": "waiting",
 }
 

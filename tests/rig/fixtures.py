@@ -59,3 +59,14 @@ def isolated_hosts():
         pytest.skip(reason)
     with contextlib.ExitStack() as stack:
         yield lambda *args, **options: stack.enter_context(rig.IsolatedHosts(*args, **options))
+
+
+@pytest.fixture(scope="module")
+def guests(tmp_path_factory):
+    """Three QEMU guests for a test file. One that a test kills stays dead."""
+    from tests.rig.guests.machines import unavailable
+
+    if reason := unavailable():
+        pytest.skip(reason)
+    with rig.start_guests(tmp_path_factory.mktemp("guests"), 3) as started:
+        yield started
