@@ -2,7 +2,7 @@
 # Prepares a node or the gateway, once, as root. It ends by leaving `ready` or `failed`.
 # The settings are assigned above this text, and none of them is secret.
 : "${SSH_USER:?}" "${SSH_PORT:?}" "${AUTHORIZED_KEYS:?}" "${FSTAB_LINES=}" "${BOOT_COMMANDS=}"
-: "${IDLE_PROGRAM=}" "${IDLE_ARGUMENTS=}"
+: "${IDLE_PROGRAM=}" "${IDLE_ARGUMENTS=}" "${WANTS_NFS=}"
 
 set -euo pipefail
 umask 022
@@ -220,6 +220,28 @@ mount_all() {
     done 3<<<"$FSTAB_LINES"
 }
 
+# After `ready`, so that no job waits for it but one that shares its folder, which takes this lock.
+# apt gets lists of its own, and other callers wait for its lock, so that no `setup` fails for it.
+install_nfs() {
+    if has exportfs && has mount.nfs4; then return; fi
+    if has apt-get; then
+        local apt=(apt-get -qy -o "Dir::State::Lists=$STATE/apt" -o "Dir::Cache=$STATE/apt")
+        mkdir -p "$STATE/apt/partial" "$STATE/apt/archives/partial"
+        retry "${apt[@]}" update
+        retry "${apt[@]}" --no-install-recommends install nfs-kernel-server
+    else
+        retry yum -qy install nfs-utils
+    fi
+}
+
+prepare_job_folders() {
+    mkdir -p "$STATE/runs"
+    chown "$SSH_USER:" "$STATE/runs"
+    if [ -d /etc/apt/apt.conf.d ]; then
+        echo 'DPkg::Lock::Timeout "600";' >/etc/apt/apt.conf.d/90muster
+    fi
+}
+
 run_boot_commands() {
     printf '%s\n' "$BOOT_COMMANDS" >"$STATE/boot-commands"
     (cd /root && bash -e "$STATE/boot-commands" </dev/null)
@@ -247,10 +269,17 @@ if [ -n "$IDLE_PROGRAM" ]; then
 fi
 begin "preparing instance storage"
 prepare_scratch
+prepare_job_folders
 mount_all
 if [ -n "$BOOT_COMMANDS" ]; then
     begin "the pool's boot commands"
     run_boot_commands
 fi
 begin "ready"
+exec 9>>"$STATE/nfs.lock"
+flock 9
 leave_marker ready "$(date -u +%FT%TZ)"
+if [ -n "$WANTS_NFS" ]; then
+    begin "installing NFS"
+    install_nfs || echo "muster: NFS could not be installed; the first job to need it tries again"
+fi

@@ -29,6 +29,8 @@ def render(config: StackConfig, plan: Plan, pool: str | None, user: str, public_
         "FSTAB_LINES": "\n".join(fstab_line(*mount, config, region) for mount in mounts),
         "BOOT_COMMANDS": (pool and config.pools[pool].boot) or "",
     }
+    if pool and sum(each.max_nodes for each in plan.pools.values()) > 1:  # a job may span pools
+        settings["WANTS_NFS"] = "yes"
     if pool and plan.pools[pool].groups:
         parameter = Names(plan.creation_id).idle_parameter(pool)
         settings["IDLE_ARGUMENTS"] = f"{region} {pool} {parameter}"
