@@ -9,8 +9,9 @@ BUCKET, REGION = "checkpoints", "us-east-1"
 def with_muster(action: str, folder: Path) -> None:
     """What a supervisor does when an attempt ends, and when the next begins."""
     from runner.node.outputs.mirror import OutputMirror
-    from runner.node.outputs.uploader import open_store
+
     from runner.node.paths import NodeDir
+    from runner.node.supervisor.uploader import open_store
 
     paths = NodeDir(folder / "node").attempt("job", int(action == "restore"))
     outputs = OutputMirror(open_store(f"s3://{BUCKET}/muster", REGION), paths, 0)

@@ -33,7 +33,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--checkpoint-every", type=int, default=10, help="steps; 0 for never")
-    parser.add_argument("--out", type=Path, default=os.environ.get("MUSTER_OUTPUT_DIR") or "out")
+    parser.add_argument("--out", type=Path, default=Path("out"))
     parser.add_argument("--step-delay", type=float, default=0.0, help="seconds to wait per step")
     return parser.parse_args()
 

@@ -6,7 +6,15 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, field_validator
 
-from infra.model.schema import AnyCase, Count, Duration, InputModel, OneOrMany, Text, TextOrEmpty
+from infra.model.schema import (
+    AnyCase,
+    Count,
+    Duration,
+    InputModel,
+    OneOrMany,
+    Text,
+    TextOrEmpty,
+)
 
 LauncherName = Literal["torchrun", "mpi", "deepspeed", "ray", "env", "shell"]
 
@@ -94,6 +102,9 @@ class JobSettings(InputModel):
     env: dict[VariableName, TextOrEmpty] = Field(default_factory=dict)
     secrets: Annotated[list[VariableName], OneOrMany] = Field(default_factory=list)
     container: Annotated[Container, _short_for("image")] | None = None
+    shared_disk: bool = True
+    outputs_ignore: Annotated[list[Text], OneOrMany] = Field(default_factory=list)
+    restore: Annotated[Literal["all", "latest"], AnyCase] = "all"
     restarts: Annotated[Count, Field(ge=0, le=1000)] = 0
     timeout: Limit | None = None
     hang_timeout: Limit | None = None

@@ -9,6 +9,7 @@ from pathlib import Path
 from infra.local import servers
 from infra.model.errors import ClusterError
 from infra.model.outputs import ClusterOutput
+from infra.model.paths import muster_home
 from runner.backends.stack import StackBackend
 from runner.domain.backend import Login
 from runner.domain.hardware import NodeSpec
@@ -25,11 +26,14 @@ _ADDRESS = "127.0.0.1"
 class LocalBackend(StackBackend):
     """A stack whose nodes are OpenSSH servers on this machine."""
 
+    sharing = "one"
+
     def __init__(self, output: ClusterOutput, private_key: str) -> None:
         super().__init__(output, private_key)
         assert output.local
         self._directory = Path(output.local.directory)
         self.store = FolderStore(Path(output.store))
+        self.folder_root = str(muster_home() / "runs")
         self.vault = FileVault()
 
     def sample(self, pool: str) -> Node:

@@ -24,6 +24,8 @@ _SINGLE = {
     "setup": ("BASH", "Run once per node, and again when it changes."),
     "activate": ("BASH", "Run before every process."),
     "container": ("IMAGE", "Run inside this image."),
+    "shared_disk": ("BOOL", "Whether all nodes see one folder [true]."),
+    "restore": ("WHICH", "all, or only the latest checkpoint of each series [all]."),
     "restarts": ("N", "How many times to try again [0]."),
     "timeout": ("DURATION", "Stop the job after this long."),
     "hang_timeout": ("DURATION", "Stop it after this long without output."),
@@ -34,6 +36,7 @@ _SINGLE = {
 _REPEATED = {
     "env": ("K=V", "Set a variable. May be repeated."),
     "secrets": ("NAME", "Pass on this local variable, masked in logs. May be repeated."),
+    "outputs_ignore": ("PATTERN", "Do not store what matches, as in .gitignore. May be repeated."),
     "files": ("REMOTE=LOCAL", "Send this too. May be repeated."),
 }
 

@@ -97,15 +97,16 @@ def dump(cluster: "runner.Cluster", job: str, as_json: bool) -> None:
 @common.cluster_command(results_only=True)
 @click.argument("job")
 @click.argument("folder", metavar="DIR", type=common.PATH)
-def fetch(cluster: "runner.Cluster", job: str, folder: str, as_json: bool) -> None:
+@click.option("--force", is_flag=True, help="Replace files that did not come from this job.")
+def fetch(cluster: "runner.Cluster", job: str, folder: str, force: bool, as_json: bool) -> None:
     """Copy a job's outputs into DIR."""
-    files = cluster.job(job).fetch(folder)
+    files = cluster.job(job).fetch(folder, force=force)
     if as_json:
         common.print_json(files)
         return
     click.echo(f"Fetched {plural(len(files), 'file')} into {folder}.", err=True)
-    if partial := sum(file.suffix == ".partial" for file in files):
-        click.echo(f"{partial} that the job was still writing end in .partial.", err=True)
+    if partial := sum(".partial" in str(file.relative_to(folder)) for file in files):
+        click.echo(f"{partial} that the job had not finished are marked .partial.", err=True)
 
 
 @common.cluster_command(results_only=True)

@@ -12,7 +12,7 @@ from runner.domain.hardware import NodeSpec
 from runner.domain.node import Node
 from runner.domain.results import Allowed, PoolStatus, Status
 from runner.domain.store import Store, Vault
-from runner.node.protocol import AwsSettings, Cause
+from runner.node.protocol import AwsSettings, Cause, Sharing
 from runner.progress import Progress
 
 UNKNOWN = ""
@@ -68,6 +68,10 @@ class Backend(ABC):
     region: str | None = None
     nodes_reach_store = True
     """If not, whoever follows a job collects its results over SSH."""
+    sharing: Sharing | None = None
+    """How its nodes can share a job's folder. None if it depends on their home folders."""
+    folder_root = "~/.muster/runs"
+    """Where jobs' folders are on its nodes. It is the same for all stacks, as `--resume` needs."""
     shares_store = False
     """Whether the store also holds other clusters' jobs, which `owns` tells from ours."""
     knows_hardware = True

@@ -8,7 +8,7 @@ from pydantic import Field
 from infra.model.record import Record
 from runner.domain.stack_dumps import describe_stacks, ranks_text, short_paths
 from runner.node.protocol import Cause
-from runner.text import plural
+from runner.text import format_bytes, plural
 
 _WHAT_HAPPENED = {
     "exception": "{who} raised an exception",
@@ -18,6 +18,7 @@ _WHAT_HAPPENED = {
     "signal": "{who} was killed by {signal}",
     "disk_full": "the disk is full for {who}",
     "setup": "setup failed on {node}",
+    "shared_disk": "its shared folder could not be made on {node}",
     "launcher": "the launcher failed on {node}",
     "hang": "it hung",
     "timeout": "it reached its timeout",
@@ -33,6 +34,8 @@ _ADVICE = {
     "host_oom": "Use fewer data loader workers or processes per node, or a larger instance type.",
     "launcher": "If the node lacks it, install it in `setup`, switch it on with `activate`, or "
     "use `--launcher env`, which needs nothing.",
+    "shared_disk": "Sharing needs NFS, and sudo without a password. With `shared_disk: false` each "
+    "node has a folder of its own.",
     "gpu_oom": "Use a smaller batch, or shard the model.",
     "disk_full": "Keep fewer checkpoints, use $MUSTER_SCRATCH_DIR, or raise the pool's `disk.gb`.",
     "deadline": "Go on with `launch --resume {id}` on a new stack. `extend` postpones a deadline.",
@@ -68,6 +71,8 @@ class Verdict(Record):
     warnings: list[str] = Field(default_factory=list)
     lost: list[str] = Field(default_factory=list)
     """Nodes that a restart must do without."""
+    unstored: list[str] = Field(default_factory=list)
+    """What is known to be missing from the stored outputs, and why."""
 
 
 class Outcome(Verdict):
@@ -79,6 +84,8 @@ class Outcome(Verdict):
     exit_code: int
     attempts: int
     ended: float
+    output_files: int | None = None
+    output_bytes: int | None = None
 
     @property
     def succeeded(self) -> bool:
@@ -130,4 +137,8 @@ def describe(outcome: Outcome) -> str:
         lines = [f"Job {outcome.id} failed{tries}: {headline(outcome.failure)}.", *details(outcome)]
         if advice := _ADVICE.get(outcome.failure.cause):
             lines.append(advice.format(id=outcome.id))
+    if outcome.output_files:
+        files, size = outcome.output_files, format_bytes(outcome.output_bytes or 0)
+        kept = f"{plural(files, 'output file')} ({size})"
+        lines.append(f"Kept {kept}, for `fetch {outcome.id} DIR`.")
     return "\n".join([*lines, *(f"warning: {text}" for text in outcome.warnings)])

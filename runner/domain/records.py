@@ -6,6 +6,7 @@ from pydantic import Field
 
 from infra.model.record import Record
 from runner.domain.outcome import Failure, JobState, Verdict
+from runner.node.protocol import Sharing
 
 
 class JobRecord(Record):
@@ -27,6 +28,8 @@ class JobRecord(Record):
     setup: dict[str, str] | None = None
     nodes: int
     resumed_from: str | None = None
+    folder: str | None = None
+    """The first job of its chain of resumes, which names its folder. By default, itself."""
     down: bool = False
     queue: str | None = None
     priority: int = 0
@@ -58,6 +61,9 @@ class Attempt(Record):
     started: float
     nodes: list[AttemptNode]
     ports: dict[str, int] = Field(default_factory=dict)
+    sharing: Sharing = "none"
+    neighbours: list[int] = Field(default_factory=list)
+    """The nodes that need a folder of another name, since they share a disk and not the folder."""
     previous: Verdict | None = None
     token: str = ""
     """Tells two racers' attempts apart."""

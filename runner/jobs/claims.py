@@ -39,6 +39,7 @@ class Claims:
         self._job = job
         self._attempt = (job_id, attempt)
         self._held: dict[str, Share] = {}
+        self._granted: dict[str, Share] = {}
         self._refusals: dict[str, list[str]] = {}
 
     async def take(self, candidates: Sequence[Node], counts: Mapping[str, int]) -> list[Share]:
@@ -83,7 +84,7 @@ class Claims:
         while True:
             await asyncio.sleep(LEASE / 4)
             with suppress(MusterError):
-                await gather_or_cancel(self._claim(share) for share in list(self._held.values()))
+                await gather_or_cancel(self._claim(share) for share in list(self._granted.values()))
 
     async def release(self, keeping: Sequence[str] = ()) -> None:
         """Gives back leases. A claim whose job has started is not ours to give back."""
@@ -102,8 +103,10 @@ class Claims:
         wanted = (*self._attempt, share.slots, node.slots or 1, list(ports))
         answer = await self._client.call(node, lambda agent: agent.claim(*wanted))
         if not isinstance(answer, list):
+            self._granted[node.name] = share
             return answer["ports"]
-        del self._held[node.name]
+        self._granted.pop(node.name, None)
+        self._held.pop(node.name, None)
         self._refusals[node.name] = answer
         if ports:
             raise self._busy(len(self._held) + 1)

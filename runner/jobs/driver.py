@@ -9,13 +9,14 @@ from runner.domain.backend import UNKNOWN
 from runner.domain.job import Job
 from runner.domain.outcome import Outcome, Verdict, details, headline
 from runner.domain.records import Attempt, JobRecord
-from runner.domain.store import StoreError, StoreOutage
-from runner.jobs import restart
+from runner.domain.store import Damaged, StoreError, StoreOutage
+from runner.jobs import outputs, restart
 from runner.jobs.job_store import JobStore
 from runner.jobs.logs import Cursor, show_stored
 from runner.jobs.monitor import AttemptMonitor, nodes_of
 from runner.jobs.submission import Submission
-from runner.jobs.verdict import CANCELLED, may_restart, outcome_of
+from runner.jobs.verdict import CANCELLED, may_restart, outcome_of, with_outputs
+from runner.node.outputs.selection import select
 from runner.output import Output
 from runner.progress import waiting
 from runner.remote.client import ClusterClient
@@ -118,9 +119,15 @@ class JobDriver:
         ran = [attempt for attempt in attempts if attempt.nodes]
         if self._job.secrets and (self._job.restarts or self.record.queue):
             await asyncio.to_thread(self._backend.vault.forget, self.record.id, self.record.cluster)
-        outcome = await self.job_store.conclude(
-            outcome_of(self.record.id, verdict, len(ran), time.time())
-        )
+        ours, stored = outcome_of(self.record.id, verdict, len(ran), time.time()), []
+        with suppress(Damaged):  # `fetch` will say so, and the job must still end
+            stored = await asyncio.to_thread(outputs.load, self.job_store) if ran else []
+            ours = with_outputs(ours, await asyncio.to_thread(select, stored))
+        outcome = await self.job_store.conclude(ours)
+        # A lost node may yet come back, and send what it had.
+        if outcome is ours and not verdict.lost:
+            with suppress(StoreError):
+                await asyncio.to_thread(outputs.close, self.job_store, stored)
         if self.record.marker:
             await asyncio.to_thread(self._backend.store.delete, self.record.marker)
         if self.record.down and ran:

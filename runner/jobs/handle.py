@@ -10,15 +10,17 @@ from pathlib import Path
 from infra.model.errors import BadInput, MusterError
 from runner.concurrency import Blocking, LoopThread, blocking, gather_or_cancel
 from runner.domain.node import Node
-from runner.domain.outcome import Outcome
+from runner.domain.outcome import Outcome, Verdict
 from runner.domain.records import Attempt, JobInfo, JobRecord
-from runner.jobs import outputs
+from runner.jobs import collector, outputs
 from runner.jobs.driver import JobDriver
+from runner.jobs.fetch import fetch
 from runner.jobs.logs import Cursor, OutputBuffer
 from runner.jobs.monitor import nodes_of
 from runner.jobs.queue_store import WaitReasons
 from runner.jobs.supervisors import send_event
 from runner.jobs.verdict import CANCELLED
+from runner.node.outputs.selection import select
 from runner.node.protocol import CANCEL
 from runner.output import LabelledOutput, Output
 from runner.remote.client import ClusterClient
@@ -129,10 +131,20 @@ class AsyncJobHandle:
             int(rank): text for answer in answers for rank, text in answer.items() if rank.isdigit()
         }
 
-    async def fetch(self, folder: str | os.PathLike[str]) -> list[Path]:
-        """Writes the job's outputs, as last stored, into `folder`."""
-        await self._driver.poll()  # collects from nodes that cannot reach the store
-        return await asyncio.to_thread(outputs.fetch, self._job_store, Path(folder))
+    async def fetch(self, folder: str | os.PathLike[str], *, force: bool = False) -> list[Path]:
+        """Writes the job's outputs, as last stored, into `folder`.
+
+        Only with `force` does it replace a file that this job did not put there. If something is
+        known to be missing, it writes the rest and raises.
+        """
+        outcome, _, verdict = await self._driver.poll()  # collects from `--hosts`
+        if not self._client.backend.nodes_reach_store:
+            files = select(await asyncio.to_thread(outputs.load, self._job_store)).files
+            await collector.pull_from_any(
+                self._client, self._job_store, collector.downloads_in(files)
+            )
+        missing = (outcome or verdict or Verdict()).unstored
+        return await asyncio.to_thread(fetch, self._job_store, Path(folder), force, missing)
 
     async def remove(self) -> int:
         """Deletes the job from the store and its nodes. Returns the bytes freed in the store."""
@@ -141,20 +153,18 @@ class AsyncJobHandle:
             raise BadInput(f"Job {self.id} has not ended.", f"Run `cancel {self.id}` first.")
         size, store = await self._job_store.stored_bytes(), self._job_store.store
 
+        root = self._client.backend.folder_root
+
         async def forget(node: Node) -> None:
             with suppress(MusterError):
-                await self._client.call_once(node, 10, lambda agent: agent.forget(self.id))
+                await self._client.call_once(node, 10, lambda agent: agent.forget(self.id, root))
 
         with suppress(MusterError):
             used = {node.name: node for attempt in attempts for node in await self._nodes(attempt)}
             await gather_or_cancel(map(forget, used.values()))
         # What is large goes first and the record next, so an interrupted removal can be repeated.
-        for prefix in (
-            self._job_store.keys.manifests,
-            self._job_store.keys.objects,
-            self._job_store.keys.logs,
-        ):
-            await asyncio.to_thread(store.delete_all, prefix)
+        await asyncio.to_thread(outputs.remove, self._job_store)
+        await asyncio.to_thread(store.delete_all, self._job_store.keys.logs)
         await asyncio.to_thread(store.delete, self._job_store.keys.record)
         await asyncio.to_thread(store.delete_all, self._job_store.keys.root)
         return size

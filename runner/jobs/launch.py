@@ -15,6 +15,7 @@ from runner.jobs.claims import preferred
 from runner.jobs.handle import AsyncJobHandle
 from runner.jobs.job_store import JobStore
 from runner.jobs.queue_store import QueueStore
+from runner.jobs.sharing import plan_disks
 from runner.jobs.start import start_on_enough, tasks_on
 from runner.jobs.submission import Submission, prepare
 from runner.node.protocol import Task
@@ -45,9 +46,9 @@ async def _plan(client: ClusterClient, job: Job) -> tuple[Job, Submission, dict[
 async def dry_run(client: ClusterClient, job: Job, resume: str | None) -> list[Task]:
     """It claims and starts nothing, and connects to a node only if its slots are not known."""
     job, submission, counts = await _plan(client, job)
-    if resume:
-        earlier = await outputs.find_earlier(client.backend.store, resume)
-        await asyncio.to_thread(outputs.outputs_to_resume, earlier)
+    record = outputs.resuming(
+        submission.record, await outputs.inheritance(client, resume, submission)
+    )
     live, chosen = await client.backend.nodes(), []
     for pool, count in counts.items():
         there = preferred([node for node in live if node.pool == pool], count)[:count]
@@ -56,18 +57,16 @@ async def dry_run(client: ClusterClient, job: Job, resume: str | None) -> list[T
         chosen += there + [replace(sample, name=name, address=name) for name in to_come]
     asked = {n.name: n for n in await client.ready([node for node in chosen if node.slots is None])}
     shares = [placement.share_of(job, asked.get(node.name, node)) for node in ring_order(chosen)]
-    return await tasks_on(client, submission.record, 0, shares)
+    disks = plan_disks(job, client.backend.sharing, [None] * len(shares[1:]), shares[0].node.name)
+    return await tasks_on(client, record, 0, shares, disks)
 
 
 async def launch(client: ClusterClient, job: Job, resume: str | None, down: bool) -> AsyncJobHandle:
     """If it raises or is interrupted, no job is left running and no node was added."""
     backend = client.backend
     job, submission, counts = await _plan(client, job)
-    earlier = await outputs.find_earlier(backend.store, resume) if resume else None
-    inherited = await asyncio.to_thread(outputs.outputs_to_resume, earlier) if earlier else {}
-    record = submission.record.model_copy(
-        update={"down": down, "resumed_from": earlier and earlier.id}
-    )
+    inherited = await outputs.inheritance(client, resume, submission)
+    record = outputs.resuming(submission.record, inherited).model_copy(update={"down": down})
     if job.restarts or down:  # what a controller can do for it
         record = record.model_copy(update={"marker": QueueStore(backend).marker(record.id)})
     job_store = JobStore(backend.store, record.id)
@@ -76,9 +75,9 @@ async def launch(client: ClusterClient, job: Job, resume: str | None, down: bool
     try:
         if job.restarts and submission.secrets:
             await asyncio.to_thread(backend.vault.keep, record.id, submission.secrets)
-        if earlier:
-            client.progress.waiting(f"Copying the outputs of job {earlier.id}")
-            await asyncio.to_thread(outputs.inherit, job_store, earlier, inherited)
+        if inherited:
+            client.progress.waiting(f"Copying the outputs of job {inherited.earlier.id}")
+            await asyncio.to_thread(outputs.inherit, job_store, inherited)
         attempt = await start_on_enough(client, replace(submission, record=record), counts)
     except BaseException:
         with suppress(MusterError):
@@ -102,6 +101,7 @@ async def _undo(
     if await job_store.record():
         await handle.cancel()
         return
+    await asyncio.to_thread(outputs.remove, job_store)
     cleaning = [asyncio.to_thread(job_store.store.delete_all, job_store.keys.root)]
     if has_secrets:
         cleaning.append(asyncio.to_thread(client.backend.vault.forget, job_store.id))

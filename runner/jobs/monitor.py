@@ -13,7 +13,7 @@ from runner.domain.node import Node
 from runner.domain.outcome import Verdict
 from runner.domain.records import Attempt, JobRecord
 from runner.domain.store import StoreError
-from runner.jobs import outputs
+from runner.jobs import collector
 from runner.jobs.job_store import JobStore
 from runner.jobs.logs import Cursor, decode
 from runner.jobs.supervisors import send_event
@@ -110,6 +110,10 @@ class AttemptMonitor:
         self._output = output
         self._cursor = cursor if output and cursor is not None else {}
         self._collects = not self._backend.nodes_reach_store
+        self._collector = None
+        if self._collects:
+            restarts = bool(record.job.get("restarts"))
+            self._collector = collector.Collector(client, self._job_store, attempt.number, restarts)
         self._states = [
             NodeProgress(rank, member.name, pace(len(attempt.nodes)))
             for rank, member in enumerate(attempt.nodes)
@@ -131,6 +135,8 @@ class AttemptMonitor:
                         task.result()
         finally:
             await cancel_all([checker, *followers])
+            if self._collector:
+                await self._collector.close()
         return await self._verdict()
 
     async def poll(self) -> Verdict | None:
@@ -145,6 +151,11 @@ class AttemptMonitor:
         return None
 
     async def _verdict(self) -> Verdict:
+        if self._collector and 0 in self._lost and self._attempt.sharing == "one":
+            # The first node's results are in the home folder, where the next has added the last.
+            with suppress(ClusterError):
+                if (node := self._states[1].node) and 1 not in self._lost:
+                    await self._collector.collect(node, 0, owner=self._states[0].name)
         if self._output:
             await asyncio.to_thread(self._output.flush, True)
         return judge([state.status for state in self._states], self._lost)
@@ -157,14 +168,14 @@ class AttemptMonitor:
         if self._collects and not self._output:
             for state in self._states:
                 key = (self._attempt.number, state.rank)
-                self._cursor.setdefault(key, outputs.copied_log_size(self._job_store, *key))
+                self._cursor.setdefault(key, collector.copied_log_size(self._job_store, *key))
 
     def _offset(self, state: NodeProgress) -> int | None:
         wanted = self._output or self._collects
         return self._cursor.get((self._attempt.number, state.rank), 0) if wanted else None
 
     async def _follow(self, state: NodeProgress, keep_on: bool) -> None:
-        stamp, collected = -1, time.monotonic() if keep_on else 0.0
+        stamp, collected = -1, time.monotonic()
         while not state.settled:
             offset = self._offset(state)
             state.silent_since = state.silent_since or time.monotonic()
@@ -182,11 +193,15 @@ class AttemptMonitor:
                 stamp, state.status = news["stamp"], news["status"] or state.status
                 state.silent_since, state.failing = None, False
                 moved = await self._take(state, offset, data, copy=self._collects)
+                if not data and state.status and state.status["phase"] == "done":
+                    await self._read_stored_log(state)  # the node has freed it
                 final = state.status if self._is_whole(state) else None
-                if self._collects and (final or time.monotonic() - collected > state.pace):
-                    await outputs.collect(
-                        agent, self._job_store, self._attempt.number, state.rank, final
-                    )
+                if self._collector and final:
+                    await self._collector.finish(state.node, state.rank, final)
+                elif self._collector and not keep_on and len(data) < logformat.PAGE:
+                    await self._collector.collect(state.node, state.rank)
+                elif self._collector and time.monotonic() - collected > state.pace / 2:
+                    self._collector.begin(state.node, state.rank)
                     collected = time.monotonic()
                 state.settled = state.settled or final is not None
                 if not keep_on and len(data) < logformat.PAGE:
@@ -221,7 +236,7 @@ class AttemptMonitor:
             data = data[at - offset :]
             frames, size = decode(data)
             if copy:
-                outputs.copy_log(self._job_store, *key, at, data[:size])
+                collector.copy_log(self._job_store, *key, at, data[:size])
             self._cursor[key] = at + size
             if self._output and frames:
                 await asyncio.shield(asyncio.to_thread(self._output.write, state.name, frames))
@@ -274,14 +289,16 @@ class AttemptMonitor:
 
     async def _read_store(self, state: NodeProgress) -> None:
         status = await self._job_store.status(self._attempt.number, state.rank)
-        while (offset := self._offset(state)) is not None:
-            if not await self._take(
-                state, offset, await self._job_store.log(self._attempt.number, state.rank, offset)
-            ):
-                break
+        await self._read_stored_log(state)
         if status and state.out_of_touch:
             state.status = status
             state.settled = status["phase"] == "done"
+
+    async def _read_stored_log(self, state: NodeProgress) -> None:
+        while (offset := self._offset(state)) is not None and not self._is_whole(state):
+            data = await self._job_store.log(self._attempt.number, state.rank, offset)
+            if not await self._take(state, offset, data):
+                break
 
     def _mention_silence(self) -> None:
         silent = [t for t in self._states if t.node and t.out_of_touch and not t.never_started]

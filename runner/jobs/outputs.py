@@ -1,58 +1,159 @@
-"""A job's outputs: fetching them, handing them on, and collecting them from `--hosts`."""
+"""A job's stored outputs: what each attempt starts from, and what is left at the end."""
 
 import asyncio
-import io
-import json
-import os
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from pathlib import Path
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from infra.model.errors import BadInput
-from runner.domain.store import NotStored, Store, StoreError
+from runner.domain.records import JobRecord
+from runner.domain.store import Damaged, Store
 from runner.jobs.job_store import JOB_ID, JobStore, all_records, matching
-from runner.node import disk
-from runner.node.logformat import PAGE
-from runner.node.outputs import manifests
-from runner.node.outputs.mirror import objects_of
-from runner.node.protocol import NodeStatus
-from runner.remote import sync
-from runner.remote.agent import AgentClient, NodeError
-from runner.retry import retry
+from runner.jobs.submission import Submission
+from runner.node.outputs import manifests, naming, objects
+from runner.node.outputs.folder_store import in_parallel
+from runner.node.outputs.manifests import Files, OldManifest, Stored
+from runner.node.outputs.pruner import replace_manifests
+from runner.node.outputs.selection import replay, select
+from runner.remote.client import ClusterClient
 from runner.store.folder import FolderStore
 from runner.store.open import open_store
 
 
-def _load(job_store: JobStore) -> list[manifests.Manifest]:
+def load(job_store: JobStore) -> list[Stored]:
     try:
         return manifests.load(job_store.store, job_store.keys)
     except ValueError as error:
-        raise StoreError(f"Cannot read the outputs of job {job_store.id}: {error}.") from None
+        raise Damaged(f"Cannot read the outputs of job {job_store.id}: {error}.") from None
 
 
-def fetch(job_store: JobStore, folder: Path) -> list[Path]:
-    """A file that was still being written comes as `NAME.partial`, beside its last whole form."""
-    if folder.exists() and not folder.is_dir():
-        raise BadInput(f"{folder} is a file.", "Name a folder to fetch into.")
-
-    def write_out() -> list[Path]:
-        loaded = _load(job_store)
-        files = manifests.merge(loaded)
-        latest = max((each["attempt"] for each in loaded), default=0)
-        for each in loaded:
-            if each["attempt"] == latest:
-                files.update({f"{name}.partial": file for name, file in each["partial"].items()})
-        try:
-            manifests.write_out(job_store.store, job_store.keys, files, folder)
-        except ValueError as error:
-            raise StoreError(f"Cannot fetch job {job_store.id}: {error}.") from None
-        return [folder / name for name in sorted(files)]
-
-    # A running job may replace a file while we read.
-    return retry(write_out, (0, 0), lambda error: isinstance(error, NotStored))
+def begin_attempt(job_store: JobStore, attempt: int) -> None:
+    """Fixes what an attempt restores, so that a lost node's late manifest cannot change it."""
+    store, keys, history = job_store.store, job_store.keys, replay(load(job_store))
+    if history.attempt >= attempt:
+        return
+    kept = history.selection()
+    base = manifests.starting_from(attempt, kept.files, kept.partial, kept.withheld)
+    if store.create(manifests.key_of(keys, base), manifests.encode(base)):
+        replace_manifests(store, keys, base, is_stored=True)
+        in_parallel(lambda name: objects.delete(store, keys, name), history.objects - kept.objects)
 
 
-async def find_earlier(store: Store, wanted: str) -> JobStore:
+def close(job_store: JobStore, stored: list[Stored]) -> None:
+    """Leaves one manifest of a job that has ended on every node, and only the objects in it."""
+    if all(isinstance(each, OldManifest) for each in stored):
+        return
+    store, keys, history = job_store.store, job_store.keys, replay(stored)
+    kept = history.selection()
+    base = manifests.starting_from(history.attempt, kept.files, kept.partial, kept.withheld)
+    replace_manifests(store, keys, base._replace(round=manifests.CLOSED, unsent={0: kept.unsent}))
+    unused = objects.stored_names(store, keys) - kept.objects
+    in_parallel(lambda name: objects.delete(store, keys, name), unused)
+
+
+def remove(job_store: JobStore) -> None:
+    store, keys = job_store.store, job_store.keys
+    store.delete_all(keys.manifests)
+    store.delete_all(keys.objects)
+    in_parallel(lambda name: objects.delete(store, keys, name), objects.stored_names(store, keys))
+
+
+class Inheritance(NamedTuple):
+    """What `--resume` brings from an earlier job."""
+
+    earlier: JobStore
+    folder: str
+    """The name of the earlier job's folder."""
+    files: Files
+    withheld: list[str]
+
+
+async def inheritance(
+    client: ClusterClient, wanted: str | None, submission: Submission
+) -> Inheritance | None:
+    if not wanted:
+        return None
+    assert submission.snapshot
+    earlier = await _find_earlier(client.backend.store, wanted)
+    kept = select(await asyncio.to_thread(load, earlier))
+    if not kept.sizes:
+        unfinished = f" Unfinished: {naming.listed(kept.withheld)}." if kept.withheld else ""
+        raise BadInput(
+            f"Job {earlier.id} stored no outputs to resume from.{unfinished}",
+            "A job keeps what it writes in its working directory and in $MUSTER_OUTPUT_DIR.",
+        )
+    files, beaten = over_code(kept.files, submission.snapshot.hashes)
+    if beaten:
+        client.progress.note(
+            f"Your copy is used in place of job {earlier.id}'s, since it has changed: "
+            f"{naming.listed(beaten)}."
+        )
+    record = await earlier.record()
+    return Inheritance(earlier, (record and record.folder) or earlier.id, files, kept.withheld)
+
+
+def resuming(record: JobRecord, inherited: Inheritance | None) -> JobRecord:
+    """A sweep's members are new runs, and have folders of their own."""
+    if not inherited:
+        return record
+    folder = None if record.group else inherited.folder
+    return record.model_copy(update={"resumed_from": inherited.earlier.id, "folder": folder})
+
+
+def over_code(files: Files, hashes: Mapping[str, str]) -> tuple[Files, list[str]]:
+    """The outputs to restore over this code, and those that a changed launched file beats. Pure."""
+    sent = {f"work/{name}": digest for name, digest in hashes.items()}
+    folders = {path[:at] for path in sent for at, each in enumerate(path) if each == "/"}
+    kept, beaten = {}, []
+    for path, entry in files.items():
+        above = (path[:at] for at, each in enumerate(path) if each == "/")
+        if entry.kind == "folder":
+            clashes = bool(sent.get(path))
+        else:
+            clashes = sent.get(path, "") != entry.sent and path in sent
+            clashes |= path in folders and entry.kind != "removed"
+        if clashes or any(sent.get(each) and each not in files for each in above):
+            beaten += [path] * (entry.kind == "file" and entry.sha256 != sent.get(path))
+        elif entry.kind != "removed" or path in sent or not entry.sent:
+            kept[path] = entry
+    return kept, sorted(beaten)
+
+
+def inherit(job_store: JobStore, inherited: Inheritance) -> None:
+    """Copies within the store, so that removing the earlier job takes nothing from this one."""
+    store, keys, earlier = job_store.store, job_store.keys, inherited.earlier
+
+    absent = absent_downloads(earlier, inherited.files)
+    # One that stayed on a host is taken from there as an attempt starts, if these are those hosts.
+    files = {
+        p: e
+        for p, e in inherited.files.items()
+        if e.download not in absent or store.url == earlier.store.url
+    }
+
+    def copy(name: str) -> None:
+        if not (objects.is_download(name) and objects.use_download(store, keys, name)):
+            store.copy(
+                objects.key_of(keys, name), earlier.store, objects.key_of(earlier.keys, name)
+            )
+
+    in_parallel(copy, manifests.objects_of(e for e in files.values() if e.download not in absent))
+    base = manifests.starting_from(0, files, {}, inherited.withheld)
+    store.put(manifests.key_of(keys, base), manifests.encode(base))
+
+
+def absent_downloads(job_store: JobStore, files: Files) -> set[str]:
+    """The trees of which some object has stayed on a host."""
+    if not isinstance(store := job_store.store, FolderStore):
+        return set()
+    needed = {(e.download, part.object) for e in files.values() if e.download for part in e.parts}
+    return {
+        tree
+        for tree, name in needed
+        if not store.path(objects.key_of(job_store.keys, name)).exists()
+    }
+
+
+async def _find_earlier(store: Store, wanted: str) -> JobStore:
     """A job in this store or, by its whole id, in a neighbouring stack's or at `STORE/jobs/ID`."""
     url, found, job_id = wanted.rstrip("/").rpartition("/jobs/")
     if found:
@@ -64,118 +165,3 @@ async def find_earlier(store: Store, wanted: str) -> JobStore:
             if await JobStore(neighbour, wanted).record():
                 return JobStore(neighbour, wanted)
     return JobStore(store, matching(await all_records(store), wanted, store.url).id)
-
-
-def outputs_to_resume(earlier: JobStore) -> dict[str, manifests.File]:
-    if files := manifests.merge(_load(earlier)):
-        return files
-    raise BadInput(
-        f"Job {earlier.id} stored no outputs to resume from.",
-        "A job keeps what it writes in $MUSTER_OUTPUT_DIR.",
-    )
-
-
-def inherit(job_store: JobStore, earlier: JobStore, files: dict[str, manifests.File]) -> None:
-    """Copies within the store, so that removing the earlier job takes nothing from this one."""
-
-    def copy(name: str) -> None:
-        job_store.store.copy(
-            job_store.keys.objects + name, earlier.store, earlier.keys.objects + name
-        )
-
-    manifests.in_parallel(copy, {file["object"] for file in files.values() if file["object"]})
-    job_store.store.put(job_store.keys.manifest(-1, 0), manifests.inheritance(files))
-
-
-def _folder(job_store: JobStore) -> FolderStore:
-    assert isinstance(job_store.store, FolderStore)
-    return job_store.store
-
-
-def copied_log_size(job_store: JobStore, attempt: int, node_rank: int) -> int:
-    return sum(
-        entry.size for entry in job_store.store.list(f"{job_store.keys.logs}{attempt}/{node_rank}/")
-    )
-
-
-def copy_log(job_store: JobStore, attempt: int, node_rank: int, offset: int, data: bytes) -> None:
-    """In place, since every follower writes the same bytes at the same offsets."""
-    while data:
-        path = _folder(job_store).path(job_store.keys.log_page(attempt, node_rank, offset // PAGE))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        page = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
-        try:
-            written = os.pwrite(page, data[: PAGE - offset % PAGE], offset % PAGE)
-        finally:
-            os.close(page)
-        offset, data = offset + written, data[written:]
-
-
-async def collect(
-    agent: AgentClient, job_store: JobStore, attempt: int, node_rank: int, final: NodeStatus | None
-) -> None:
-    """Copies the node's outputs. With its `final` status, also frees the node of them."""
-    async with _alone(job_store, node_rank):
-        if await job_store.status(attempt, node_rank):
-            return
-        try:
-            await _copy_outputs(agent, job_store, attempt, node_rank)
-        except NodeError as error:
-            if final or not error.missing:  # else a newer manifest has just replaced that one
-                raise
-        if final:
-            await job_store.put_status(attempt, node_rank, final)
-            await agent.forget_results(job_store.id)
-
-
-async def _copy_outputs(
-    agent: AgentClient, job_store: JobStore, attempt: int, node_rank: int
-) -> None:
-    store, keys = _folder(job_store), job_store.keys
-
-    async def copy(key: str) -> None:
-        if not store.path(key).exists():
-            with disk.aside(store.path(key)) as temporary, temporary.open("wb") as file:
-                await sync.receive_file(agent, f"results/{key}", file)
-
-    manifest_key, text = keys.manifest(attempt, node_rank), io.BytesIO()
-    for key in (keys.code, manifest_key):
-        try:
-            await (
-                copy(key) if key == keys.code else sync.receive_file(agent, f"results/{key}", text)
-            )
-        except NodeError as error:
-            if not error.missing:
-                raise
-    before = store.get(manifest_key)
-    if text.getvalue() and text.getvalue() != before:
-        objects = objects_of(json.loads(text.getvalue()))
-        for name in objects:
-            await copy(keys.objects + name)
-        store.put(manifest_key, text.getvalue())
-        for name in objects_of(json.loads(before)) - objects if before else ():
-            store.delete(keys.objects + name)
-
-
-async def seed(agent: AgentClient, job_store: JobStore) -> None:
-    """Gives the node what earlier attempts left, so that it can restore it."""
-    store, keys = _folder(job_store), job_store.keys
-    files = manifests.merge(manifests.load(store, keys))
-    if files:
-        for name in {file["object"] for file in files.values() if file["object"]}:
-            with store.path(keys.objects + name).open("rb") as file:
-                await sync.send_file(agent, file, f"results/{keys.objects}{name}")
-        await agent.write(
-            f"results/{keys.manifest(-1, 0)}", 0, payload=manifests.inheritance(files)
-        )
-
-
-@asynccontextmanager
-async def _alone(job_store: JobStore, node_rank: int) -> AsyncIterator[None]:
-    path = _folder(job_store).path(f"{job_store.keys.root}collecting-{node_rank}.lock")
-    while (lock := disk.try_lock(path)) is None:
-        await asyncio.sleep(0.1)
-    try:
-        yield
-    finally:
-        os.close(lock)

@@ -37,6 +37,14 @@ async def restart(
     counts = Counter(member.pool for member in last.nodes)
     # A machine that nobody can replace may come back, as after a reboot.
     doubtful = [node for node in lost if node.name not in replaced]
+    # Those that earlier attempts lost are used again only if they answer.
+    lost_before = {name for each in earlier if each.previous for name in each.previous.lost}
+    lost_before -= {member.name for member in last.nodes}
+    live = await backend.nodes()
+    if len(live) - len(lost) - len(lost_before) >= len(last.nodes):
+        replaced |= lost_before
+    else:
+        doubtful += [node for node in live if node.name in lost_before]
     timeout = max(5 * Job(**submission.record.job).lost_after, _LEAST_WAIT_FOR_RETURN)
     give_up = time.monotonic() + timeout
     while True:

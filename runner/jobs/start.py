@@ -15,9 +15,10 @@ from runner.domain.node import Node
 from runner.domain.outcome import Verdict
 from runner.domain.records import Attempt, AttemptNode, JobRecord
 from runner.domain.store import NotStored
-from runner.jobs import outputs
+from runner.jobs import collector, outputs
 from runner.jobs.claims import Claims
 from runner.jobs.job_store import JobStore
+from runner.jobs.sharing import DiskPlan, find_disks, folder_specs
 from runner.jobs.submission import Submission
 from runner.jobs.supervisors import start_supervisors
 from runner.jobs.tasks import tasks_for
@@ -34,12 +35,14 @@ async def tasks_on(
     record: JobRecord,
     attempt: int,
     shares: Sequence[Share],
+    disks: DiskPlan,
     elapsed: float = 0,
 ) -> list[Task]:
     backend = client.backend
     aws = [await backend.aws_settings(share.node) for share in shares]
     store = backend.store.url if backend.nodes_reach_store else None
-    return tasks_for(record, attempt, shares, store, aws, elapsed)
+    folders = folder_specs(record, backend, [share.node for share in shares], disks)
+    return tasks_for(record, attempt, shares, store, aws, folders, elapsed)
 
 
 async def start_attempt(
@@ -59,7 +62,11 @@ async def start_attempt(
     try:
         shares = await claims.take(candidates, counts)
         elapsed = time.time() - earlier[0].started if earlier else 0
-        tasks = await tasks_on(client, record, number, shares, elapsed)
+        nodes = [share.node for share in shares]
+        disks = await find_disks(client, record, number, nodes)
+        tasks = await tasks_on(client, record, number, shares, disks, elapsed)
+        if number:
+            await asyncio.to_thread(outputs.begin_attempt, job_store, number)
         pairs = list(zip(shares, tasks, strict=True))
         ports = await gather_or_cancel(
             claims.ports(share, task["launch"]["ports"]) for share, task in pairs
@@ -75,10 +82,11 @@ async def start_attempt(
             started=time.time(),
             nodes=[_attempt_node(share) for share in shares],
             ports={name: port for each in ports for name, port in each.items()},
+            sharing=disks.sharing,
+            neighbours=disks.neighbours,
             previous=previous,
             token=os.urandom(8).hex(),
         )
-        nodes = [share.node for share in shares]
         starting = asyncio.create_task(_create_and_start(client, submission, attempt, nodes, tasks))
         try:
             won = await asyncio.shield(starting)
@@ -104,7 +112,8 @@ async def finish_starting(
             Share(node, m.processes, m.slots) for node, m in zip(nodes, attempt.nodes, strict=True)
         ]
         elapsed = time.time() - attempts[0].started if attempt.number else 0
-        tasks = await tasks_on(client, submission.record, attempt.number, shares, elapsed)
+        disks = DiskPlan(attempt.sharing, attempt.neighbours)
+        tasks = await tasks_on(client, submission.record, attempt.number, shares, disks, elapsed)
         await start_supervisors(client, submission, attempt, nodes, tasks)
 
 
@@ -143,7 +152,8 @@ async def _connect_to_store(
 ) -> None:
     """Finds out now, and not in three days, whether the node's results can be kept."""
     if (url := task["store"]) is None:
-        await outputs.seed(await client.agent(node), job_store)
+        if task["node_rank"] == 0 or task["folder"]["sharing"] == "none":
+            await collector.seed(client, job_store, node, task["attempt"], task["folder"])
         return
     region = task["aws"]["store_region"] if task["aws"] else ""
     try:

@@ -10,6 +10,7 @@ from runner.domain.job import Job
 from runner.domain.records import JobRecord
 from runner.jobs import checks
 from runner.jobs.job_store import new_id
+from runner.jobs.sharing import ignore_patterns
 from runner.remote import git
 from runner.remote.workdir import Snapshot, take_snapshot
 
@@ -28,6 +29,7 @@ def prepare(job: Job, cluster: str, nodes: int) -> Submission:
     """`job` already has the stack's defaults."""
     command = checks.command_of(job)
     secrets = checks.secrets_of(job, os.environ)
+    ignore_patterns(job.outputs_ignore)
     commit: str | None
     if job.git:
         if os.path.isabs(job.workdir or "") or ".." in Path(job.workdir or "").parts:

@@ -8,9 +8,10 @@ from runner.domain.records import JobRecord
 from runner.launchers import deepspeed, env, mpi, ray, shell, torchrun
 from runner.launchers.base import Share
 from runner.node.protocol import (
-    VERSION,
+    TASK_VERSION,
     AwsSettings,
     ContainerSpec,
+    FolderSpec,
     LaunchPlan,
     Limits,
     Peer,
@@ -37,6 +38,7 @@ def tasks_for(
     shares: Sequence[Share],
     store: str | None,
     aws: Sequence[AwsSettings | None],
+    folders: Sequence[FolderSpec],
     elapsed: float = 0.0,
 ) -> list[Task]:
     """`elapsed` is how much of the job's `timeout` earlier attempts have used."""
@@ -64,7 +66,7 @@ def tasks_for(
         ]
         tasks.append(
             Task(
-                version=VERSION,
+                version=TASK_VERSION,
                 job_id=record.id,
                 attempt=attempt,
                 node=Peer(name=node.name, address=node.address),
@@ -80,6 +82,7 @@ def tasks_for(
                 command=record.command,
                 env={**job.env, **({"NCCL_DEBUG": "INFO"} if checks_nccl else {})},
                 launch=launch,
+                folder=folders[node_rank],
                 snapshot=record.code_hash,
                 keep_code=node_rank == 0 and attempt == 0 and job.restarts > 0 and not record.queue,
                 setup=cast(SetupSpec | None, record.setup),

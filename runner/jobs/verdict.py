@@ -5,9 +5,20 @@ from collections.abc import Mapping, Sequence
 from runner.domain.outcome import Failure, JobState, Outcome, Verdict
 from runner.node import protocol
 from runner.node.causes import blame, doubt
+from runner.node.outputs import naming
+from runner.node.outputs.selection import Selection
 
 _EXIT_STATUS = {"cancelled": 130, "timeout": 124, "hang": 124, "deadline": 124}
-_NEVER_RESTARTED = ("cancelled", "timeout", "deadline", "setup", "disk_full", "store", "launcher")
+_NEVER_RESTARTED = (
+    "cancelled",
+    "timeout",
+    "deadline",
+    "setup",
+    "shared_disk",
+    "disk_full",
+    "store",
+    "launcher",
+)
 _NODE_IS_GOING = ("spot_reclaim", "shutdown")
 _OTHERS_KEPT = 8
 
@@ -28,6 +39,11 @@ def judge(
         failures += [{**each, "cause": "store"} for each in lost.values()]
         if not failures:
             return Verdict(warnings=warnings)
+    unstored = [
+        f"On {each['node']}: {each['excerpt']}"
+        for each in failures
+        if each["cause"] == "store" and (finished or each["excerpt"].startswith(protocol.UNSTORED))
+    ]
     failures += lost.values()
     first = blame(failures) if failures else protocol.failure("", "supervisor", "No node said why.")
     # What EC2 or the node itself says of a node beats the silence that its peers heard.
@@ -57,6 +73,7 @@ def judge(
             if rank.isdigit()
         },
         warnings=warnings,
+        unstored=list(dict.fromkeys(unstored)),
         lost=sorted(going | {each["node"] for each in lost.values()}),
     )
 
@@ -75,4 +92,15 @@ def outcome_of(job_id: str, verdict: Verdict, attempts: int, now: float) -> Outc
     fields = {**dict(verdict), "failure": None} if state == "cancelled" else dict(verdict)
     return Outcome(
         id=job_id, state=state, exit_code=exit_code, attempts=attempts, ended=now, **fields
+    )
+
+
+def with_outputs(outcome: Outcome, kept: Selection) -> Outcome:
+    warnings, sizes = list(outcome.warnings), kept.sizes
+    if kept.withheld:
+        warnings.append(f"Unfinished, so never restored: {naming.listed(kept.withheld)}")
+    if kept.unsent:
+        warnings.append(f"Not stored: {naming.listed(sorted(kept.unsent))}")
+    return outcome.model_copy(
+        update={"output_files": len(sizes), "output_bytes": sum(sizes), "warnings": warnings}
     )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
 import sys
 import threading
 import time
@@ -21,12 +20,14 @@ from .protocol import (
     Claim,
     CopyReport,
     Event,
+    FolderSpec,
     Health,
     News,
     NodeFacts,
     Obstacle,
     Occupancy,
     Requests,
+    Staged,
     Started,
     StartRequest,
 )
@@ -66,7 +67,7 @@ class Agent(Requests):
         return time.time()
 
     def check_store(self, url: str, region: str, job_id: str) -> None:
-        from .outputs.uploader import open_store
+        from .supervisor.uploader import open_store
 
         store, key = open_store(url, region), f"{JobKeys(job_id).root}probe-{self._node.root.name}"
         store.put(key, b"")
@@ -136,7 +137,9 @@ class Agent(Requests):
             time.sleep(min(max(quiet_for / 8, 0.01), 0.5))
         # The status first: once it says `done`, the log that is read after it is whole.
         status = disk.read_json(paths.status) if stamp != known else None
-        data = disk.read_range(paths.log, offset, _CHUNK) if stamp and offset is not None else b""
+        data = b""
+        with suppress(FileNotFoundError):  # a log goes once it is in the store
+            data = disk.read_range(paths.log, offset, _CHUNK) if offset is not None else b""
         return News(stamp=stamp, status=status, payload=data)
 
     def send_event(self, job_id: str, attempt: int, event: Event) -> bool:
@@ -153,21 +156,55 @@ class Agent(Requests):
         paths = self._node.attempt(job_id, attempt)
         return stacks.collect(paths) if paths.run_link.exists() else {}
 
-    def read(self, path: str, offset: int, size: int) -> Chunk:
-        return Chunk(payload=disk.read_range(self._path(path), offset, size))
-
     def write(self, path: str, offset: int, *, payload: bytes = b"") -> None:
         self._path(path).parent.mkdir(parents=True, exist_ok=True)
         with self._path(path).open("r+b" if offset else "wb") as file:
             file.seek(offset)
             file.write(payload)
 
-    def forget_results(self, job_id: str) -> None:
-        shutil.rmtree(self._node.results / JobKeys(job_id).root, ignore_errors=True)
+    def neighbour(self, job_id: str, attempt: int, chief: str) -> str | None:
+        nodes, own = self._node.root.parent, self._node.root.name
+        # Listed and not looked up, since an NFS client remembers that a name was absent.
+        for name in sorted(set(os.listdir(nodes)) - {own}, key=lambda name: name != chief):
+            claim = NodeDir(nodes / name).attempt(job_id, attempt).claim
+            with suppress(OSError):
+                if claim.name in os.listdir(claim.parent):
+                    return name
+        return None
 
-    def forget(self, job_id: str) -> None:
-        self.forget_results(job_id)
-        shutil.rmtree(self._node.jobs / job_id, ignore_errors=True)
+    def new_manifests(self, node: str, job_id: str, attempt: int, after: int) -> Chunk:
+        from .host_results import new_manifests
+
+        return Chunk(payload=new_manifests(NodeDir.named(node), job_id, attempt, after))
+
+    def stage(self, node: str, keys: list[str]) -> Staged:
+        from .host_results import stage
+
+        return stage(NodeDir.named(node), keys)
+
+    def unstage(self, path: str) -> None:
+        from .host_results import unstage
+
+        unstage(path)
+
+    def lacking(self, job_id: str, folder: FolderSpec, key: str, *, payload: bytes = b"") -> Staged:
+        from .host_results import lacking
+
+        return lacking(self._node, job_id, folder, key, payload)
+
+    def forget_results(self, job_id: str, attempt: int) -> None:
+        from .host_results import forget
+
+        forget(self._node, job_id, downloads_too=False)
+        disk.remove(self._node.attempt(job_id, attempt).log)
+
+    def forget(self, job_id: str, root: str) -> None:
+        from .host_results import forget
+        from .workspace.job_folder import remove_unused, root_of
+
+        forget(self._node, job_id, downloads_too=True)
+        remove_unused(root_of(root), job_id)
+        disk.remove_tree(self._node.jobs / job_id)
         claims.note_unsent(self._node, job_id, False)
 
     def locate_copy(self, destination: str, name: str) -> str:

@@ -6,6 +6,8 @@ import errno
 import fcntl
 import json
 import os
+import shutil
+import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -57,11 +59,22 @@ def is_full(error: BaseException) -> bool:
     return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
 
 
-def prune_empty(root: Path) -> None:
-    """Removes the folders under `root`, and `root` itself, that hold no file."""
-    for folder, _, _ in os.walk(root, topdown=False):
-        with suppress(OSError):
-            os.rmdir(folder)
+def remove_tree(path: Path) -> None:
+    """Removes as much as the user may, read-only and very deep folders included."""
+    with suppress(RecursionError):
+        shutil.rmtree(path, ignore_errors=True)
+    if os.path.isdir(path) and not os.path.islink(path):
+        for argv in (["chmod", "-R", "u+rwX"], ["rm", "-rf"]):
+            subprocess.run([*argv, path], stderr=subprocess.DEVNULL)
+
+
+def link(source: Path, path: Path) -> None:
+    """A second name for a file that never changes, or a copy where the disk has no hard links."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source, path)
+    except OSError:
+        shutil.copyfile(source, path)
 
 
 @contextmanager

@@ -37,8 +37,6 @@ class AttemptDir:
         self.job_id = job_id
         self.attempt = attempt
         self.job = node.jobs / job_id
-        self.work = self.job / "work"
-        self.output = self.job / "output"
         self.root = self.job / f"attempt-{attempt}"
         self.pid = self.root / "supervisor.pid"
         self.start = self.root / "start.json"
@@ -46,9 +44,6 @@ class AttemptDir:
         self.log = self.root / "log"
         self.crashes = self.root / "supervisor.log"
         self.ballast = self.root / "ballast"
-        self.restored = self.root / "restored.json"
-        self.laid_out = self.job / "laid-out"
-        self.handed_on = self.job / "handed-on"
         self.run_link = self.root / "run"
         self.claim = node.claims / f"{job_id}.{attempt}.json"
 
@@ -58,10 +53,8 @@ class AttemptDir:
 
     @property
     def scratch(self) -> Path:
-        instance_storage = boot_dir() / "scratch"
-        if os.access(instance_storage, os.W_OK):
-            return instance_storage.resolve() / self.job_id
-        return self.job / "scratch"
+        storage = instance_storage()
+        return storage / self.job_id if storage else self.job / "scratch"
 
 
 class RunDir:
@@ -85,10 +78,16 @@ def boot_dir() -> Path:
     return Path(os.environ.get("MUSTER_BOOT_DIR", "/var/lib/muster"))
 
 
+def instance_storage() -> Path | None:
+    link = boot_dir() / "scratch"
+    return link.resolve() if os.access(link, os.W_OK) else None
+
+
 class JobKeys:
     """A job's keys in the store."""
 
     def __init__(self, job_id: str) -> None:
+        self.job_id = job_id
         self.root = f"jobs/{job_id}/"
         self.record = self.root + "record.json"
         self.outcome = self.root + "outcome.json"
@@ -99,6 +98,7 @@ class JobKeys:
         self.logs = self.root + "logs/"
         self.manifests = self.root + "manifests/"
         self.objects = self.root + "objects/"
+        self.downloads = self.root + "downloads/"
 
     def plan(self, attempt: int) -> str:
         return f"{self.plans}{attempt}.json"
@@ -109,5 +109,6 @@ class JobKeys:
     def log_page(self, attempt: int, node_rank: int, page: int) -> str:
         return f"{self.logs}{attempt}/{node_rank}/{page:08d}"
 
-    def manifest(self, attempt: int, node_rank: int) -> str:
-        return f"{self.manifests}{attempt}.{node_rank}.json"
+    def download(self, name: str) -> str:
+        """The folder of an object that jobs share. It is in `jobs/`, where nodes may write."""
+        return f"jobs/_downloads/{name}/"

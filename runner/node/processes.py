@@ -11,7 +11,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from .facts import output_of
@@ -89,10 +89,10 @@ def family(parents: dict[int, int], roots: Iterable[int]) -> set[int]:
     return found
 
 
-def tree(marker: str, adopter: int | None = None) -> dict[int, int]:
+def tree(marker: str, adopter: int | None = None, spared: Iterable[int] = ()) -> dict[int, int]:
     """The attempt's processes with their parents, without the caller and the guardian."""
     parents, marked = _table(marker)
-    members = family(parents, marked | ({adopter} if adopter else set()))
+    members = family(parents, marked | ({adopter} if adopter else set())) - family(parents, spared)
     return {pid: parents[pid] for pid in members - {adopter, os.getpid()}}
 
 
@@ -112,19 +112,22 @@ def send(pids: Iterable[int], signum: int) -> None:
             os.kill(pid, signum)
 
 
-def sweep(marker: str, adopter: int | None) -> list[int]:
+def sweep(marker: str, adopter: int | None, spared: Sequence[int] = ()) -> list[int]:
     """Kills the tree, again and again in case it forks. Returns those that would not die."""
     give_up = time.monotonic() + 60
-    while (members := tree(marker, adopter)) and time.monotonic() < give_up:
+    while (members := tree(marker, adopter, spared)) and time.monotonic() < give_up:
         send(members, signal.SIGKILL)
         time.sleep(0.02)
     return sorted(members)
 
 
-def open_for_writing(pids: Iterable[int], folder: str) -> set[str]:
-    """The files under `folder`, relative to it, that any of `pids` may still be writing."""
-    prefix = os.path.realpath(folder) + "/"
-    found = set()
+def open_for_writing(pids: Iterable[int], folder: str) -> dict[str, bool]:
+    """The files under `folder` that any of `pids` may be writing, and whether only at their end.
+
+    `folder` is a real path. It is never touched, since it may be a mount whose server has died.
+    """
+    prefix = folder + "/"
+    found: dict[str, bool] = {}
     if sys.platform != "linux":
         listed = ",".join(map(str, pids))
         writable = False
@@ -132,7 +135,7 @@ def open_for_writing(pids: Iterable[int], folder: str) -> set[str]:
             if line.startswith("a"):
                 writable = line[1:] in ("w", "u")
             elif writable and line.startswith("n" + prefix):
-                found.add(line[1 + len(prefix) :])
+                found[line[1 + len(prefix) :]] = False
         return found
     for pid in pids:
         with suppress(OSError):
@@ -140,5 +143,8 @@ def open_for_writing(pids: Iterable[int], folder: str) -> set[str]:
                 with suppress(OSError):
                     target = os.readlink(entry.path)
                     if target.startswith(prefix) and os.lstat(entry.path).st_mode & 0o200:
-                        found.add(target[len(prefix) :])
+                        about = _read(f"/proc/{pid}/fdinfo/{entry.name}")
+                        appends = int(about.partition(b"flags:")[2].split()[0], 8) & os.O_APPEND
+                        name = target[len(prefix) :]
+                        found[name] = bool(appends) and found.get(name, True)
     return found

@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Literal, Protocol, TypedDict, Union
 
 VERSION = 1
+TASK_VERSION = 2
 
 Cause = Literal[
     "exception",
@@ -21,6 +22,7 @@ Cause = Literal[
     "signal",
     "disk_full",
     "setup",
+    "shared_disk",
     "launcher",
     "hang",
     "timeout",
@@ -114,6 +116,24 @@ class Limits(TypedDict):
     lost_after: float
 
 
+Sharing = Literal["nfs", "one", "none"]
+"""How nodes share a job's folder: from the first over NFS, on one disk, or not at all."""
+
+
+class FolderSpec(TypedDict):
+    """Where a job's folder is, who shares it, and what of it is stored and restored."""
+
+    root: str
+    """It may begin with `~` or `{boot_dir}`."""
+    name: str
+    sharing: Sharing
+    clients: list[str]
+    """The addresses that the first node exports it to."""
+    ignore: list[tuple[str, bool]]
+    """`outputs_ignore`, as regular expressions and whether each ignores or brings back."""
+    restore: Literal["all", "latest"]
+
+
 class Task(TypedDict):
     """All that one node is to do for one attempt."""
 
@@ -134,6 +154,7 @@ class Task(TypedDict):
     command: list[str]
     env: dict[str, str]
     launch: LaunchPlan
+    folder: FolderSpec
     snapshot: str
     keep_code: bool
     setup: SetupSpec | None
@@ -275,6 +296,13 @@ class CopyReport(TypedDict):
     skipped: list[str]
 
 
+class Staged(TypedDict):
+    """A folder of links to a host's stored objects, which stay while they are copied."""
+
+    path: str
+    missing: list[str]
+
+
 class Requests(Protocol):
     """The requests that an agent answers. Paths are within the node's folder, except a copy's."""
 
@@ -314,10 +342,22 @@ class Requests(Protocol):
         """Passes an event to the attempt's supervisor. False if none is listening."""
 
     def stacks(self, job_id: str, attempt: int) -> dict[str, str]: ...
-    def read(self, path: str, offset: int, size: int) -> Chunk: ...
     def write(self, path: str, offset: int, *, payload: bytes = b"") -> None: ...
-    def forget_results(self, job_id: str) -> None: ...
-    def forget(self, job_id: str) -> None: ...
+
+    def neighbour(self, job_id: str, attempt: int, chief: str) -> str | None:
+        """Another node whose claim is in this one's home folder: the chief, if that is one."""
+
+    def new_manifests(self, node: str, job_id: str, attempt: int, after: int) -> Chunk:
+        """The manifests past that round, one a line, that a node with this home has kept."""
+
+    def stage(self, node: str, keys: list[str]) -> Staged: ...
+    def unstage(self, path: str) -> None: ...
+
+    def lacking(self, job_id: str, folder: FolderSpec, key: str, *, payload: bytes = b"") -> Staged:
+        """Keeps the base to restore from, and names the objects to be copied to `path` for it."""
+
+    def forget_results(self, job_id: str, attempt: int) -> None: ...
+    def forget(self, job_id: str, root: str) -> None: ...
     def locate_copy(self, destination: str, name: str) -> str: ...
     def begin_copy(self, copy_id: str, path: str, packs: bool) -> None: ...
     def read_copy(self, copy_id: str, number: int) -> Chunk: ...
@@ -367,6 +407,8 @@ class NodeLost(TypedDict):
 
 
 Event = Union[RankStarted, RankExited, DaemonWanted, Stop, NodeLost]
+UNSTORED = "The outputs could not be stored"
+"""How the excerpt of a node's failure to send its outputs begins."""
 CANCEL = Stop(event="stop", cause="cancelled", text="")
 
 

@@ -66,11 +66,8 @@ async def submit(
 ) -> list[AsyncJobHandle]:
     """All of them, or if it is interrupted, none."""
     backend = client.backend
-    earlier = await outputs.find_earlier(backend.store, resume) if resume else None
-    inherited = await asyncio.to_thread(outputs.outputs_to_resume, earlier) if earlier else {}
-    records = [
-        record.model_copy(update={"resumed_from": earlier and earlier.id}) for record in records
-    ]
+    inherited = await outputs.inheritance(client, resume, shared)
+    records = [outputs.resuming(record, inherited) for record in records]
     job_stores = [JobStore(backend.store, record.id) for record in records]
     handles = [AsyncJobHandle(client, record) for record in records]
 
@@ -79,8 +76,8 @@ async def submit(
             backend.store.copy(job_store.keys.code, backend.store, job_stores[0].keys.code)
         if shared.secrets:
             backend.vault.keep(job_store.id, shared.secrets)
-        if earlier:
-            outputs.inherit(job_store, earlier, inherited)
+        if inherited:
+            outputs.inherit(job_store, inherited)
 
     async def enqueue(job_store: JobStore, record: JobRecord) -> None:
         # The marker first: a record without one would wait for ever, unseen.
@@ -92,6 +89,7 @@ async def submit(
             await handle.cancel()
             return
         await QueueStore(backend).drop(job_store.id)
+        await asyncio.to_thread(outputs.remove, job_store)
         await asyncio.to_thread(backend.store.delete_all, job_store.keys.root)
         if shared.secrets:
             await asyncio.to_thread(backend.vault.forget, job_store.id)

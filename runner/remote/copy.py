@@ -36,7 +36,7 @@ async def put(
 
     async def send(node: Node, agent: AgentClient) -> Copied:
         path = str(places[node].path)
-        packed, unpacked = await _copy(node, agent, path, Transfer.packing(local), to_node=True)
+        packed, unpacked = await copy_tree(node, agent, path, Transfer.packing(local), to_node=True)
         return Copied(node, path, unpacked["files"], unpacked["size"], tuple(packed["skipped"]))
 
     # All decide first. On a shared disk, one would take another's copy for the folder to fill.
@@ -51,13 +51,13 @@ async def get(client: ClusterClient, source: PathLike, folder: PathLike, on: On)
 
     async def receive(node: Node, agent: AgentClient) -> Copied:
         here = Transfer.unpacking(str(Path(folder, node.name)))
-        packed, saved = await _copy(node, agent, remote, here, to_node=False)
+        packed, saved = await copy_tree(node, agent, remote, here, to_node=False)
         return Copied(node, saved["path"], saved["files"], saved["size"], tuple(packed["skipped"]))
 
     return await _on_each(client, await client.select(on), receive)
 
 
-async def _copy(
+async def copy_tree(
     node: Node, agent: AgentClient, path: str, here: Transfer, to_node: bool
 ) -> tuple[CopyReport, CopyReport]:
     """Passes the stream from the end that packs to the other, and returns both their reports."""

@@ -1,4 +1,4 @@
-"""Moves code and stored objects between here and one node, through its agent."""
+"""Moves a job's code from here to one node, through its agent."""
 
 import asyncio
 import os
@@ -10,7 +10,7 @@ from typing import IO
 
 from runner.node.workspace import snapshot as blobs
 from runner.progress import Progress
-from runner.remote.agent import IN_FLIGHT, AgentClient, send_chunks
+from runner.remote.agent import AgentClient, send_chunks
 from runner.remote.workdir import Snapshot
 from runner.text import format_bytes
 
@@ -52,9 +52,3 @@ async def send_file(agent: AgentClient, file: IO[bytes], path: str) -> None:
         lambda _: file.read(_CHUNK),
         lambda number, data: agent.write(path, (number + 1) * _CHUNK, payload=data),
     )
-
-
-async def receive_file(agent: AgentClient, path: str, file: IO[bytes]) -> None:
-    size = _CHUNK * IN_FLIGHT
-    while file.write((await agent.read(path, file.tell(), size))["payload"]) == size:
-        pass

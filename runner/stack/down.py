@@ -17,9 +17,9 @@ from runner.domain.node import Node
 from runner.domain.results import Teardown
 from runner.domain.store import Store
 from runner.jobs.job_store import JobStore
-from runner.node.outputs.uploader import STATUS_EVERY
 from runner.node.paths import JobKeys
 from runner.node.protocol import Obstacle, Stop
+from runner.node.supervisor.uploader import STATUS_EVERY
 from runner.progress import Progress, waiting
 from runner.pulumi_cli.operations import StackState, break_lock, operate
 from runner.pulumi_cli.project import PulumiProject, StackIsLocked

@@ -252,7 +252,7 @@ def test_outputs_are_fetched_resumed_and_removed(drill, tmp_path):
     """
     first = drill.launch(script, name="first")
     assert drill.finish(first).succeeded
-    assert "The job left beside.txt in" in first.text()
+    assert "Kept 3 output files (4.8 MiB)" in first.wait().report()
     assert first.info().stored_bytes > 5_000_000
 
     second = drill.launch("print((OUT / 'latest' / 'weights').stat().st_size)", resume="first")

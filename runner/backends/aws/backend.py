@@ -37,6 +37,8 @@ class AwsBackend(ScalingBackend):
     """A stack whose nodes are whichever EC2 instances carry its tag right now."""
 
     boots = True
+    sharing = "nfs"
+    folder_root = "{boot_dir}/runs"
 
     def __init__(self, output: ClusterOutput, private_key: str) -> None:
         super().__init__(output, private_key)

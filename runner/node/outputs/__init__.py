@@ -1,1 +1,1 @@
-"""Sending a job's log, status and outputs to the store, and restoring the outputs."""
+"""A job's outputs: sending them in rounds, choosing what is whole, and restoring it."""

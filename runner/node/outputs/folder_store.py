@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, Protocol
+from typing import BinaryIO, NamedTuple, Protocol, TypeVar
 
 from .. import disk
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class ObjectInfo(NamedTuple):
@@ -27,8 +30,20 @@ class ObjectStore(Protocol):
     def put(self, key: str, data: bytes) -> None: ...
     def list(self, prefix: str) -> Iterator[ObjectInfo]: ...
     def delete(self, key: str) -> None: ...
-    def upload(self, key: str, file: BinaryIO, size: int) -> None: ...
+    def upload(self, key: str, file: BinaryIO, size: int) -> None:
+        """Stores the next `size` bytes of the file."""
+
     def download(self, key: str, path: Path, size: int) -> None: ...
+
+
+def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    listed = list(items)
+    if len(listed) < 2:
+        return [work(item) for item in listed]
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(8) as pool:
+        return list(pool.map(work, listed))
 
 
 class FolderObjects:
@@ -48,14 +63,18 @@ class FolderObjects:
 
     def list(self, prefix: str) -> Iterator[ObjectInfo]:
         """`prefix` is a folder: empty, or ending in a slash."""
-        for folder, _, names in os.walk(self.path(prefix)):
+        for folder, below, names in os.walk(self.path(prefix)):
+            below[:] = [name for name in below if not name.startswith(disk.ASIDE)]
             for path in (Path(folder, name) for name in names if not name.startswith(disk.ASIDE)):
                 with suppress(FileNotFoundError):
                     stat = path.stat()
                     yield ObjectInfo(str(path.relative_to(self.root)), stat.st_size, stat.st_mtime)
 
     def delete(self, key: str) -> None:
-        disk.remove(self.path(key))
+        disk.remove(path := self.path(key))
+        if path.parent.parent.name == "_downloads":  # each has a folder of its own
+            with suppress(OSError):
+                path.parent.rmdir()
 
     def upload(self, key: str, file: BinaryIO, size: int) -> None:
         with disk.aside(self.path(key)) as temporary, temporary.open("wb") as out:

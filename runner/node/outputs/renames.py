@@ -6,16 +6,23 @@ Linux's inotify can. Elsewhere no file is known to have been renamed.
 
 from __future__ import annotations
 
+import itertools
 import os
 import struct
 import sys
-from collections import deque
+import threading
+from collections import OrderedDict
 from contextlib import suppress
 from pathlib import Path
 
+from . import naming
+
 _CLOSE_WRITE, _MOVED_TO, _CREATE, _IS_FOLDER = 0x8, 0x80, 0x100, 0x4000_0000
 _EVENT = struct.Struct("iIII")
+_DELETE_SELF = 0x400
 _REMEMBERED = 20_000
+_MOST_FOLDERS = 2_000
+"""Watches are a resource of the whole account, which the job may want too."""
 
 
 class RenameWatcher:
@@ -24,7 +31,8 @@ class RenameWatcher:
     def __init__(self, folder: Path) -> None:
         self._root = str(folder)
         self._folders: dict[int, str] = {}
-        self._history: deque[tuple[str, bool]] = deque(maxlen=_REMEMBERED)
+        self._last: OrderedDict[str, tuple[int, bool]] = OrderedDict()
+        self._order, self._lock = itertools.count(), threading.Lock()
         self.descriptor = -1
 
     def start(self) -> bool:
@@ -38,7 +46,7 @@ class RenameWatcher:
         return self.descriptor >= 0
 
     def read(self) -> None:
-        with suppress(BlockingIOError):
+        with self._lock, suppress(BlockingIOError):
             while self.descriptor >= 0:
                 data, at = os.read(self.descriptor, 1 << 16), 0
                 while at < len(data):
@@ -47,26 +55,30 @@ class RenameWatcher:
                     name = os.fsdecode(data[at - size : at].rstrip(b"\0"))
                     if name and watch in self._folders:
                         self._note(os.path.join(self._folders[watch], name), kind)
+                    elif kind & _DELETE_SELF:
+                        self._folders.pop(watch, None)
 
-    def whole(self, names: set[str]) -> set[str]:
-        """Those that were renamed, alone or with their folder, and not written to after that."""
+    def is_whole(self, name: str) -> bool:
+        """Whether it was renamed, alone or with its folder, and not written to after that."""
         self.read()
-        last = {path: (place, renamed) for place, (path, renamed) in enumerate(self._history)}
-
-        def is_whole(name: str) -> bool:
-            path = Path(self._root, name)
-            return max(last.get(str(each), (-1, False)) for each in (path, *path.parents))[1]
-
-        return set(filter(is_whole, names))
+        path = Path(self._root, name)
+        with self._lock:
+            return max(self._last.get(str(each), (-1, False)) for each in (path, *path.parents))[1]
 
     def _note(self, path: str, kind: int) -> None:
         if kind & _IS_FOLDER:
             self._watch(path)
         if kind & (_MOVED_TO | _CLOSE_WRITE):  # a death closes what was being written
-            self._history.append((path, bool(kind & _MOVED_TO)))
+            self._last.pop(path, None)
+            self._last[path] = (next(self._order), bool(kind & _MOVED_TO))
+            if len(self._last) > _REMEMBERED:
+                self._last.popitem(last=False)
 
     def _watch(self, top: str) -> None:
-        for folder, _, _ in os.walk(top):
-            kinds = _CLOSE_WRITE | _MOVED_TO | _CREATE
+        for folder, below, _ in os.walk(top):
+            if len(self._folders) >= _MOST_FOLDERS or naming.is_dataset(folder[len(self._root) :]):
+                below.clear()
+                continue
+            kinds = _CLOSE_WRITE | _MOVED_TO | _CREATE | _DELETE_SELF
             watch = self._libc.inotify_add_watch(self.descriptor, os.fsencode(folder), kinds)
             self._folders[watch] = folder

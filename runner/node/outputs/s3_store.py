@@ -6,7 +6,7 @@ import base64
 import os
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import datetime
@@ -26,7 +26,9 @@ _PARALLEL = 12
 class S3Objects:
     """An object store under a prefix of an S3 bucket."""
 
-    def __init__(self, url: str, region: str) -> None:
+    def __init__(self, url: str, region: str, give_way: Callable[[], object] = bool) -> None:
+        """`give_way` is called before each part of an upload, and may wait for more urgent ones."""
+        self._give_way = give_way
         self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
         self._prefix = prefix + "/"
         self._region = region
@@ -64,12 +66,13 @@ class S3Objects:
         self._call("DELETE", key)
 
     def upload(self, key: str, file: BinaryIO, size: int) -> None:
-        part_size = max(PART, -(-size // _MOST_PARTS))
+        start, part_size = file.tell(), max(PART, -(-size // _MOST_PARTS))
 
         def send(offset: int, query: dict[str, str] | None) -> str:
             """Returns how the part is named when the upload is completed."""
             with self._in_flight:
-                data = os.pread(file.fileno(), min(part_size, size - offset), offset)
+                self._give_way()
+                data = os.pread(file.fileno(), min(part_size, size - offset), start + offset)
                 crc = base64.b64encode(zlib.crc32(data).to_bytes(4, "big")).decode()
                 tag = self._call("PUT", key, query, {"x-amz-checksum-crc32": crc}, data)[0]["ETag"]
             return f"<ETag>{tag}</ETag><ChecksumCRC32>{crc}</ChecksumCRC32>"

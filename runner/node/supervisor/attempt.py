@@ -12,16 +12,19 @@ from contextlib import suppress
 
 from .. import causes, disk, facts, stacks
 from ..logformat import NO_RANK
-from ..outputs.mirror import SETTLE
-from ..outputs.uploader import Uploader
+from ..outputs.writes import SAMPLE_EVERY
 from ..paths import AttemptDir
 from ..protocol import Cause, Event, FailureReport, NodeStatus, ProcessSpec, StartRequest, failure
+from ..shared_disk import NeedsRoot
 from ..workspace.environment import Environment
 from ..workspace.prepare import Preparation, StepFailed, protect_from_scale_in
 from . import efa
-from .coordination import NodeReport
+from .coordination import Directive, NodeReport
+from .folder_keeper import FolderKeeper
 from .heartbeat import Follower, Leader
 from .log_writer import LogWriter
+from .round_runner import RoundRunner
+from .uploader import Uploader
 from .workers import Workers
 
 # What is left of AWS's or systemd's patience once results have had time to be sent.
@@ -43,8 +46,15 @@ class Supervisor:
         self._name = self._task["node"]["name"]
         self._paths, self._log_writer, self._uploader = paths, log_writer, uploader
         self.status = status
-        self.workers = Workers(self._task, paths)
-        self.writes = self.workers.writes
+        self.keeper = FolderKeeper(self._task, paths, log_writer.note)
+        self.workers = Workers(self._task, paths, self.keeper)
+        self._open_files = self.workers.open_files
+        self.rounds = RoundRunner(self._task, self.keeper, uploader, self._open_files, self._wake)
+        self.warn = uploader.warn
+        self.has_launched = self.lost_first_node = False
+        self._next_round = float("inf")
+        self._noted: tuple[int, set[int]] = (0, set())
+        self._detaching: asyncio.Future[None] | None = None
         self._own: list[FailureReport] = list(status["failures"])
         self._saved = ""
         self._events = b""
@@ -53,7 +63,7 @@ class Supervisor:
 
     async def run(self, slots: list[int]) -> None:
         await self._connect()
-        self._environment = Environment(self._start, self._paths, slots)
+        self._environment = Environment(self._start, self._paths, self.keeper.folder, slots)
         interfaces, nccl_files = self._task["efa_interfaces"], self._paths.run.nccl
         self._nccl = efa.NcclLogChecker(nccl_files, interfaces, self.warn, self._log_writer.note)
         self._log_writer.observer = self._nccl.check if interfaces else None
@@ -70,26 +80,43 @@ class Supervisor:
         self._nccl.read_files()
         self.status["phase"] = "finished"
         await self._until(lambda: self._heartbeat.directive["sweep"] or self._is_leaving())
-        await asyncio.to_thread(self.writes.before_term)
-        self.writes.died_of_term()  # whatever still writes is about to be cut short
+        await asyncio.to_thread(self._open_files.before_term)
+        self._open_files.died_of_term()  # whatever still writes is about to be cut short
         self.workers.terminate_leftovers()
         await self._until(self.workers.has_stopped)
         await self._end()
 
-    async def run_after_crash(self, how: str) -> None:
+    async def run_after_crash(self, how: str, long_ago: bool) -> None:
         """In place of a supervisor that died: ends its processes, and tells the other nodes."""
-        self.writes.everything_died()
+        self.has_launched = self.status["phase"] not in ("preparing", "ready")
+        self.keeper.take_over()
+        self._open_files.killed(self.workers.being_written())
+        self.rounds.failures.were_open(self._open_files.at_death)
+        self._open_files.sudden_deaths += 1
+        self.rounds.failures.died_unwatched() if long_ago else self.rounds.failures.died()
         if not self.status["succeeded"]:
             self._own.append(failure(self._name, "supervisor", how))
         self.status["failures"] = self._own
         await asyncio.to_thread(self.workers.sweep)
+        await asyncio.to_thread(self.keeper.detach, not self.keeper.holds_files)
         self.status["phase"] = "ended"
         with suppress(OSError):  # after a reboot there is nothing left to join with
             await self._connect()
+            if long_ago:  # the others have likely given up on us, and a new job may be waiting
+                self._leave_at = time.monotonic() + 2 * self._heartbeat.beat
             await self._end()
+
+    @property
+    def all_succeeded(self) -> bool:
+        """Whether every rank of the attempt did, as far as this node has heard."""
+        return self.status["succeeded"] and not self.status["failures"]
+
+    def _wake(self) -> None:
+        self._woken.set()
 
     async def _connect(self) -> None:
         self._loop, self._woken = asyncio.get_running_loop(), asyncio.Event()
+        self._heard = asyncio.Event()
         kind = Follower if self._task["node_rank"] else Leader
         self._heartbeat = kind(self._start, self._paths, self._woken.set)
         self._event_pipe = os.open(self._paths.run.events, os.O_RDWR | os.O_NONBLOCK)
@@ -100,9 +127,28 @@ class Supervisor:
         if survivors := await asyncio.to_thread(self.workers.sweep):
             self.warn(f"Processes {survivors} did not die when killed; a driver may be stuck.")
         disk.remove(self._paths.ballast)
+        if self.status["phase"] != "ended":
+            leaving = asyncio.ensure_future(asyncio.to_thread(self._leave_folder))
+            leaving.add_done_callback(lambda _: self._wake())
+            await self._until(lambda: leaving.done() or self._detaching is not None)
+            await (self._detaching or leaving)
         self.status["phase"] = "ended"
         await self._until(lambda: self._heartbeat.directive["over"] or self._is_leaving())
         await asyncio.sleep(0.01)  # lets the last message leave
+
+    def _leave_folder(self) -> None:
+        if not self.lost_first_node:
+            self.keeper.leave_links()
+        if not self.keeper.holds_files:
+            disk.remove_tree(self._paths.scratch)
+        if not self._detaching:
+            self.keeper.detach()
+
+    async def _directed(self, condition: Callable[[Directive], bool]) -> Directive:
+        while not condition(self._heartbeat.directive):
+            self._heard.clear()
+            await self._heard.wait()
+        return self._heartbeat.directive
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         """Keeps in touch with the other nodes, and the status on disk, while it waits."""
@@ -112,14 +158,18 @@ class Supervisor:
             self._handle_events()
             self._check_launchers()
             silence = time.monotonic() - self._log_writer.last_output
-            self._heartbeat.exchange(
-                NodeReport(
-                    phase=self.status["phase"],
-                    failures=self._own,
-                    silent_for=silence,
-                    daemon_over=self.workers.daemon_is_over(),
-                )
+            report = NodeReport(
+                phase=self.status["phase"],
+                failures=self._own,
+                silent_for=silence,
+                daemon_over=self.workers.daemon_is_over(),
+                stage=self.keeper.stage,
+                export=self.keeper.export,
+                rounds=self.rounds.state,
             )
+            self._heartbeat.exchange(report)
+            self._heard.set()
+            self._tend_folder(report)
             if self._heartbeat.daemon_command and self.status["phase"] == "running":
                 self.workers.start_daemon(self._daemon_process)
             self._save_status()
@@ -128,11 +178,36 @@ class Supervisor:
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._woken.wait(), self._pause(time.monotonic() - began))
 
+    def _tend_folder(self, own: NodeReport) -> None:
+        """Tells the rounds of every writer's failures, and lets go of a dead server's mount."""
+        heartbeat, failures = self._heartbeat, self.rounds.failures
+        others = heartbeat.reports() if self.keeper.is_shared else {}
+        self.rounds.hear({**others, self._name: own})
+        known = heartbeat.failures if self.keeper.is_shared else self._own
+        if any(
+            each["rank"] is not None and not each["after_stop"] for each in known[self._noted[0] :]
+        ):
+            failures.exited()
+        for rank in heartbeat.lost - self._noted[1] if others else ():
+            silence = heartbeat.silence(rank)
+            failures.died(silence, max(silence - heartbeat.beat - 1, 0))
+            if last := others.get(self._task["nodes"][rank]):
+                failures.were_open(last["rounds"]["writing"])
+        self._noted = len(known), set(heartbeat.lost)
+        if self.has_launched and self.status["phase"] in ("running", "finished"):
+            self._next_round = self.rounds.advance(heartbeat.directive)
+        if 0 in heartbeat.lost and self.status["phase"] != "ended" and not self.lost_first_node:
+            self.lost_first_node = True
+            if self._task["folder"]["sharing"] == "nfs":  # which frees whatever is blocked on it
+                self._detaching = asyncio.ensure_future(asyncio.to_thread(self.keeper.detach, True))
+
     def _pause(self, waited: float) -> float:
         """News wakes us, but the end of a process that is not our child does not."""
         if self.workers.stopping and not self.workers.is_gone:
             return 0.02 if waited < 1 else 0.2
-        return 0.2 if self._heartbeat.failures else min(1, self._heartbeat.beat / 2)
+        return (
+            0.2 if self._heartbeat.failures else min(1, self._heartbeat.beat / 2, self._next_round)
+        )
 
     def _daemon_process(self) -> ProcessSpec:
         return self._environment.shell_command(self._heartbeat.daemon_command or "")
@@ -152,27 +227,39 @@ class Supervisor:
 
     async def _prepare(self) -> None:
         """Setup and a restore can each take minutes, and neither needs the other."""
-        if await self._succeeds("store", asyncio.to_thread(self._uploader.outputs.clear)):
-            sides = (
-                self._succeeds("setup", self._set_up()),
-                self._succeeds("store", self._restore()),
-            )
-            if all(await asyncio.gather(*sides)):
+        spawn, note = self.workers.spawn, self._log_writer.note
+        preparation = Preparation(self._task, self._paths, self._environment, spawn, note)
+        code = asyncio.ensure_future(self._succeeds("setup", self._get_code()))
+
+        async def set_up() -> None:
+            await asyncio.to_thread(self.keeper.write_code)
+            await preparation.set_up()
+
+        async def finish() -> None:
+            await self.keeper.fill(preparation.folder, self._directed)
+            self._wake()
+            await preparation.start()
+
+        async def has_code() -> None:
+            if not await code:
+                raise asyncio.CancelledError
+
+        opening = self.keeper.open(self._uploader.store, self._directed, has_code(), self._wake)
+        if await self._succeeds("store", opening):
+            sides = self._succeeds("setup", set_up()), self._succeeds("store", self._restore())
+            if all(await asyncio.gather(*sides)) and await self._succeeds("setup", finish()):
                 self.status["phase"] = "ready"
         self._woken.set()
 
-    async def _set_up(self) -> None:
+    async def _get_code(self) -> None:
         self._environment.write_files()
         await self._heartbeat.get_code()
-        spawn, note = self.workers.spawn, self._log_writer.note
-        await Preparation(self._task, self._paths, self._environment, spawn, note).run()
 
     async def _restore(self) -> None:
         await asyncio.to_thread(protect_from_scale_in, self._task, True)
         if self._task["keep_code"]:
             await asyncio.to_thread(self._uploader.send_code)
-        if restored := await asyncio.to_thread(self._uploader.outputs.restore):
-            self._log_writer.note(f"Restored {restored} output file{'s' * (restored != 1)}")
+        await asyncio.to_thread(self.keeper.restore, self._uploader.store)
 
     async def _succeeds(self, cause: Cause, work: Awaitable[None]) -> bool:
         try:
@@ -184,6 +271,8 @@ class Supervisor:
             )
             cause = "disk_full" if found["cause"] == "disk_full" else cause
             self._fail(failure(self._name, cause, f"{found['excerpt']}\n{step}".strip(), step.code))
+        except NeedsRoot as error:
+            self._stop_for("shared_disk", str(error))
         except Exception as error:
             self._stop_for("disk_full" if disk.is_full(error) else cause, str(error))
         return False
@@ -211,9 +300,8 @@ class Supervisor:
     def _launch(self) -> None:
         self.status["phase"] = "running"
         self._log_writer.last_output = time.monotonic()
-        self._uploader.repeat("outputs", lambda: self._uploader.outputs.send(self.writes.unsafe))
-        if self.writes.renames.start():
-            self._loop.add_reader(self.writes.renames.descriptor, self.writes.renames.read)
+        self.has_launched = True
+        self.rounds.start()
         self._sampler = asyncio.ensure_future(self._keep_sampling())
         for kind in ("services", "launchers"):
             for process in self._task["launch"][kind]:
@@ -221,14 +309,9 @@ class Supervisor:
 
     async def _keep_sampling(self) -> None:
         while self.status["phase"] == "running":
-            await asyncio.sleep(SETTLE)
-            await asyncio.to_thread(self.writes.sample)
+            await asyncio.sleep(SAMPLE_EVERY)
+            await asyncio.to_thread(self._open_files.sample)
             self._nccl.read_files()
-
-    def warn(self, text: str) -> None:
-        if text not in self.status["warnings"]:
-            self.status["warnings"].append(text)
-            self._log_writer.note(f"warning: {text}")
 
     def _ranks_succeeded(self) -> bool:
         return (
@@ -252,7 +335,7 @@ class Supervisor:
         grace = limits["grace"]
         if cause == "deadline":
             grace = limits["deadline_grace"] / 2  # the other half is for sending results
-        await asyncio.to_thread(self.writes.before_term)
+        await asyncio.to_thread(self._open_files.before_term)
         self.workers.terminate(min(grace, _SHORT_NOTICE.get(cause, grace) if cause else grace))
         await self._until(self.workers.has_stopped)
 
@@ -316,7 +399,7 @@ class Supervisor:
             oom = facts.oom_kills() > self._oom_kills
             found = causes.diagnose(self._name, rank, code, self._log_writer.tail(rank), oom)
             if code == -signal.SIGTERM and self.workers.stopping:
-                self.writes.died_of_term()
+                self._open_files.died_of_term()
             elif code < 0 or code in (137, 139) or found["cause"] == "disk_full":
-                self.writes.died_suddenly()
+                self._open_files.died_suddenly()
             self._fail(found)

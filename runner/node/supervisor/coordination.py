@@ -6,6 +6,7 @@ Both sides always send their whole state, so a message that is lost or repeated 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import TypedDict
 
 from ..causes import doubt
@@ -13,6 +14,27 @@ from ..protocol import Cause, FailureReport, Phase
 
 CAUSE_TIMEOUT = 3.0
 """How long failures that look like consequences wait for their cause to show itself."""
+
+
+class Stage(IntEnum):
+    """How far a node has got with the job's folder."""
+
+    WAITING = 0
+    TURN = 1
+    """No other job is using it."""
+    OPEN = 2
+    FILLED = 3
+
+
+class RoundState(TypedDict):
+    """A node's part in the rounds. A tick is a first listing, and news calls for a round."""
+
+    tick: int
+    round: int
+    news: bool
+    writing: dict[str, bool]
+    at_death: dict[str, bool]
+    deaths: int
 
 
 class NodeReport(TypedDict):
@@ -23,6 +45,9 @@ class NodeReport(TypedDict):
     silent_for: float
     daemon_over: bool
     """The MPI daemon that this node was asked to start has ended."""
+    stage: int
+    export: str
+    rounds: RoundState
 
 
 class Directive(TypedDict):
@@ -33,6 +58,15 @@ class Directive(TypedDict):
     sweep: bool
     """No rank is working anywhere, so launchers and services can go too."""
     over: bool
+    turn: str | None
+    """The node that is next to take the job's folder, or None once all have."""
+    stage: int
+    """The first node's."""
+    export: str
+    tick: int
+    round: int
+    settled: bool
+    """Every node has done that tick and that round, and none has news."""
 
 
 def pace(nodes: int) -> float:
@@ -41,7 +75,22 @@ def pace(nodes: int) -> float:
 
 
 def no_directive() -> Directive:
-    return Directive(go=False, stop=None, sweep=False, over=False)
+    return Directive(
+        go=False,
+        stop=None,
+        sweep=False,
+        over=False,
+        turn="",
+        stage=0,
+        export="",
+        tick=0,
+        round=0,
+        settled=False,
+    )
+
+
+def no_rounds() -> RoundState:
+    return RoundState(tick=0, round=0, news=False, writing={}, at_death={}, deaths=0)
 
 
 def decide(
@@ -56,12 +105,35 @@ def decide(
         likeliest = min(failures, key=doubt)
         if doubt(likeliest) == 0 or first_failure_age >= CAUSE_TIMEOUT:
             stop = likeliest["cause"]
-    return Directive(
-        go=previous["go"] or (not failures and all(phase == "ready" for phase in phases)),
-        stop=stop,
-        sweep=previous["sweep"] or all(phase in ("finished", "ended") for phase in phases),
-        over=all(phase == "ended" for phase in phases),
-    )
+    return {
+        **previous,
+        "go": previous["go"] or (not failures and all(phase == "ready" for phase in phases)),
+        "stop": stop,
+        "sweep": previous["sweep"] or all(phase in ("finished", "ended") for phase in phases),
+        "over": all(phase == "ended" for phase in phases),
+    }
+
+
+def decide_folder(
+    previous: Directive, names: Sequence[str], reports: Sequence[NodeReport | None]
+) -> Directive:
+    """Whose turn it is, and which tick and round is due. A lost node ends the rounds."""
+    first = reports[0]
+    assert first
+    waiting = (name for name, each in zip(names, reports) if not each or each["stage"] < Stage.TURN)
+    tick, number = first["rounds"]["tick"], previous["round"]
+    states = [each["rounds"] if each else no_rounds() for each in reports]
+    caught_up = all((each["tick"], each["round"]) == (tick, number) for each in states)
+    has_news = any(each["news"] for each in states)
+    return {
+        **previous,
+        "turn": min(waiting, default=None),
+        "stage": first["stage"],
+        "export": first["export"],
+        "tick": tick,
+        "round": number + (caught_up and has_news),
+        "settled": caught_up and not has_news,
+    }
 
 
 def is_hung(reports: Sequence[NodeReport | None], hang_timeout: float | None) -> bool:

@@ -15,14 +15,16 @@ from ..paths import AttemptDir
 from ..protocol import Cause, FailureReport, StartRequest, failure
 from ..workspace import snapshot
 from . import coordination
-from .coordination import Directive, NodeReport
+from .coordination import NodeReport
 
 if TYPE_CHECKING:
     from .tls import TlsConnection
 
 
 def _significant(report: NodeReport) -> object:
-    return report["phase"], len(report["failures"]), report["daemon_over"]
+    rounds = report["rounds"]
+    progress = report["stage"], rounds["tick"], rounds["round"], len(rounds["at_death"])
+    return report["phase"], len(report["failures"]), report["daemon_over"], progress
 
 
 class Heartbeat:
@@ -36,7 +38,7 @@ class Heartbeat:
         self._lost_after = self._task["limits"]["lost_after"]
         self.beat = min(coordination.pace(len(self._task["nodes"])), self._lost_after / 6)
         self._last_beat = 0.0
-        self._lost: set[int] = set()
+        self.lost: set[int] = set()
         self.failures: list[FailureReport] = []
         """Those to record in this node's status."""
         self.directive = coordination.no_directive()
@@ -53,9 +55,16 @@ class Heartbeat:
         """Shares this node's state, and brings `directive` and `failures` up to date."""
         raise NotImplementedError
 
+    def reports(self) -> dict[str, NodeReport]:
+        """The other nodes' last reports, which only the first node has."""
+        return {}
+
+    def silence(self, node_rank: int) -> float:
+        return 0.0
+
     def lose(self, node_rank: int, found: FailureReport) -> None:
-        if node_rank not in self._lost and node_rank != self._task["node_rank"]:
-            self._lost.add(node_rank)
+        if node_rank not in self.lost and node_rank != self._task["node_rank"]:
+            self.lost.add(node_rank)
             self._add([found])
 
     def _add(self, failures: list[FailureReport]) -> None:
@@ -102,6 +111,12 @@ class Leader(Heartbeat):
     async def get_code(self) -> None:
         """The runner has sent it here already."""
 
+    def reports(self) -> dict[str, NodeReport]:
+        return {name: each for name, each in zip(self._task["nodes"], self._reports) if each}
+
+    def silence(self, node_rank: int) -> float:
+        return time.monotonic() - self._heard[node_rank]
+
     def start_daemon(self, node_rank: int, command: str) -> None:
         self._daemons[node_rank] = command
         self.daemon_command = self._daemons.get(0)
@@ -122,10 +137,11 @@ class Leader(Heartbeat):
             self._first_failure = time.monotonic()
         directive = coordination.decide(
             self.directive,
-            [r["phase"] if r else None for i, r in enumerate(self._reports) if i not in self._lost],
+            [r["phase"] if r else None for i, r in enumerate(self._reports) if i not in self.lost],
             self.failures,
             time.monotonic() - (self._first_failure or time.monotonic()),
         )
+        directive = coordination.decide_folder(directive, self._task["nodes"], self._reports)
         if directive != self.directive or self._beat_is_due():
             self.directive = directive
             if directive["go"]:
@@ -225,11 +241,17 @@ class Follower(Heartbeat):
         elif time.monotonic() - self._heard > (
             self._lost_after if self._connection else 3 * self.beat
         ):
-            self._lost.add(0)  # it may simply have finished first
-        if 0 in self._lost:
+            self.lost.add(0)  # it may simply have finished first
+        if 0 in self.lost:
             stop = self.directive["stop"] or "node_lost"
             over = report["phase"] in ("finished", "ended")
-            self.directive = Directive(go=False, stop=stop, sweep=over, over=over)
+            self.directive = {
+                **self.directive,
+                "go": False,
+                "stop": stop,
+                "sweep": over,
+                "over": over,
+            }
 
     async def _connect(self) -> TlsConnection:
         from .tls import connect
@@ -253,11 +275,11 @@ class Follower(Heartbeat):
     async def _stay_in_touch(self) -> None:
         from .tls import BROKEN
 
-        while 0 not in self._lost:
+        while 0 not in self.lost:
             try:
                 self._connection, self._sent = await self._connect(), None
                 self._connection.send({"node_rank": self._task["node_rank"]})
-                while 0 not in self._lost:
+                while 0 not in self.lost:
                     message, _ = await self._connection.receive(self._timeout)
                     (self.directive, self.daemon_command), self._heard = message, time.monotonic()
                     self._refusals = 0

@@ -8,31 +8,35 @@ import shutil
 from contextlib import suppress
 
 from .. import claims, disk, logformat
-from ..outputs.uploader import Uploader
-from ..paths import AttemptDir
-from ..protocol import NodeStatus, StartRequest, Task, failure, new_status
-from ..workspace import snapshot, worktree
+from ..paths import AttemptDir, NodeDir
+from ..protocol import UNSTORED, NodeStatus, StartRequest, Task, failure, new_status
+from ..workspace import snapshot
 from ..workspace.prepare import protect_from_scale_in
+from . import upgrade
 from .attempt import Supervisor
 from .log_writer import LogWriter, Pipes
+from .uploader import Uploader
 
 
 def supervise(
     start: StartRequest, paths: AttemptDir, pipes: Pipes, slots: list[int], crash: str | None
 ) -> None:
     """`crash` says how an earlier supervisor of this attempt ended, if there was one."""
-    task = start["task"]
+    task = start["task"] = upgrade.upgraded(start["task"], paths)
     status: NodeStatus = disk.read_json(paths.status) or new_status()
     if crash and paths.log.exists():
         os.truncate(paths.log, logformat.whole_size(str(paths.log)))
     log_writer = LogWriter(paths.log, pipes, start["secrets"].values())
     log_writer.start()
-    uploader = Uploader(task, paths, lambda text: supervisor.warn(text))
+    uploader = Uploader(task, paths, log_writer.note, status)
     supervisor = Supervisor(start, paths, status, log_writer, uploader)
     # Not asyncio.run, which would wait for threads that are restoring files nobody needs now.
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
-    loop.run_until_complete(supervisor.run_after_crash(crash) if crash else supervisor.run(slots))
+    running = (
+        supervisor.run_after_crash(crash, long_ago=not pipes) if crash else supervisor.run(slots)
+    )
+    loop.run_until_complete(running)
 
     disk.remove(paths.ballast)
     log_writer.close()
@@ -40,52 +44,45 @@ def supervise(
     uploader.stop_repeating("status")
     uploader.retry(lambda: uploader.send_status(status))
     uploader.repeat("status", lambda: uploader.send_status(status))
-    uploader.stop_repeating("outputs")
-    keep_outputs = paths.restored.exists() and _send_outputs(
-        supervisor, uploader, paths, task, crash
-    )
-    if left := _tidy(paths, keep_outputs):
-        log_writer.note(f"The job left {left} in {paths.work}. Only $MUSTER_OUTPUT_DIR is stored.")
+    _store_folder(supervisor, uploader, paths, task, took_over=bool(crash))
+    disk.remove_tree(paths.scratch)
+    with suppress(OSError, ValueError):
+        snapshot.prune(paths.node)
     uploader.stop_repeating("status")
     status["phase"], status["log_size"] = "done", paths.log.stat().st_size
     if reason := uploader.retry(lambda: uploader.send_status(status)):
         status["warnings"].append(f"The log is not in the store ({reason}); it is in {paths.log}.")
     release(task, paths, status)
+    if task["store"] and not reason:
+        disk.remove(paths.log)
 
 
-def _send_outputs(
-    supervisor: Supervisor, uploader: Uploader, paths: AttemptDir, task: Task, crash: str | None
-) -> bool:
-    """Whether anything is left that the store lacks."""
-    unsent: set[str] = set()
-
-    def send() -> None:
-        if crash:
-            uploader.outputs.take_over()
-        unsent.update(uploader.outputs.send(lambda: supervisor.writes.unfinished, final=True))
-
-    if reason := uploader.retry(send):
-        text = f"The outputs could not be stored ({reason}). They are in {paths.output}."
-        supervisor.warn(text)
+def _store_folder(
+    supervisor: Supervisor, uploader: Uploader, paths: AttemptDir, task: Task, took_over: bool
+) -> None:
+    """Sends what is left of the job's folder, and gives the folder up."""
+    keeper, status = supervisor.keeper, supervisor.status
+    # Where all nodes have the one disk, the first node's last writes outlive it.
+    stands_in = (
+        supervisor.lost_first_node and task["folder"]["sharing"] == "one" and task["node_rank"] == 1
+    )
+    if stands_in and keeper.take_over():
+        took_over = True
+        uploader.use_results_of(NodeDir.named(task["nodes"][0]))
+        supervisor.rounds.failures.died_unwatched()
+    if keeper.is_ours:
+        keeper.detach()
+        keeper.folder.unexport()
+    has_files = keeper.is_ours and keeper.layout and supervisor.has_launched
+    if has_files and (reason := supervisor.rounds.finish(supervisor.all_succeeded, took_over)):
+        text = f"{UNSTORED} ({reason}). They are in {keeper.folder.set_aside()}."
+        uploader.warn(text)
         claims.note_unsent(paths.node, paths.job_id, True)
-        supervisor.status["failures"].append(failure(task["node"]["name"], "store", text))
-        return True
-    if unsent:
-        names = ", ".join(sorted(unsent)[:5]) + (", ..." if len(unsent) > 5 else "")
-        supervisor.warn(f"Possibly half-written or unreadable, so never restored: {names}")
-    return bool(unsent)
-
-
-def _tidy(paths: AttemptDir, keep_outputs: bool) -> str:
-    """Removes what is stored or can be made again. Describes what the job made and we keep."""
-    shutil.rmtree(paths.scratch, ignore_errors=True)
-    if not keep_outputs:
-        shutil.rmtree(paths.output, ignore_errors=True)
-    made = []
-    with suppress(OSError, ValueError):
-        made = worktree.retire(paths)
-        snapshot.prune(paths.node)
-    return ", ".join(made[:3]) + (f" and {len(made) - 3} more" if len(made) > 3 else "")
+        status["failures"].append(failure(task["node"]["name"], "store", text))
+    keeper.close(
+        may_restart=task["restarts_left"] > 0 and not supervisor.all_succeeded,
+        trusted=not took_over,
+    )
 
 
 def release(task: Task, paths: AttemptDir, status: NodeStatus) -> None:

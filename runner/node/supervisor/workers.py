@@ -7,13 +7,13 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from .. import disk, processes
 from ..logformat import NO_RANK, STDERR, STDOUT
-from ..outputs.writes import WriteTracker
+from ..outputs.writes import OpenFiles, Writing
 from ..paths import AttemptDir
 from ..protocol import ProcessSpec, Task
+from .folder_keeper import FolderKeeper
 
 _LEFTOVER_GRACE = 3.0
 
@@ -21,7 +21,8 @@ _LEFTOVER_GRACE = 3.0
 class Workers:
     """The launchers, services and ranks of one attempt on this node."""
 
-    def __init__(self, task: Task, paths: AttemptDir) -> None:
+    def __init__(self, task: Task, paths: AttemptDir, keeper: FolderKeeper) -> None:
+        self._keeper = keeper
         self._task = task
         self._paths = paths
         self._marker = processes.marker_of(paths)
@@ -35,13 +36,14 @@ class Workers:
         self._kill_at: float | None = None
         self.is_gone = False
         """It was told to stop and no process is left, so none can appear."""
-        self.writes = WriteTracker(self.being_written, paths.output)
+        self.open_files = OpenFiles(self.being_written)
 
     @property
     def stopping(self) -> bool:
         return self._kill_at is not None
 
-    def spawn(self, process: ProcessSpec, folder: Path) -> subprocess.Popen[bytes]:
+    def spawn(self, process: ProcessSpec) -> subprocess.Popen[bytes]:
+        """It enters the job's folder by itself, since a dead mount would block us here."""
         run = self._paths.run
         with (
             run.pipe(NO_RANK, STDOUT).open("wb") as out,
@@ -50,7 +52,7 @@ class Workers:
             return subprocess.Popen(
                 [_bytes(word) for word in process["argv"]],
                 env={_bytes(name): _bytes(value) for name, value in process["env"].items()},
-                cwd=folder,
+                cwd="/",
                 stdin=subprocess.DEVNULL,
                 stdout=out,
                 stderr=err,
@@ -58,9 +60,7 @@ class Workers:
             )
 
     def start(self, process: ProcessSpec, service: bool = False) -> None:
-        (self._services if service else self._launchers).append(
-            self.spawn(process, self._paths.work)
-        )
+        (self._services if service else self._launchers).append(self.spawn(process))
 
     def start_daemon(self, process: Callable[[], ProcessSpec]) -> None:
         """MPI's daemon for this node. The first node keeps asking, and it starts once."""
@@ -113,12 +113,13 @@ class Workers:
             return {}
         stopping = self.stopping  # before the look, which another thread may be taking
         # A container engine's monitors are adopted too, and must not be taken for the job.
-        found = processes.tree(self._marker, None if self._task["container"] else self._adopter())
+        adopter = None if self._task["container"] else self._adopter()
+        found = processes.tree(self._marker, adopter, self._keeper.folder.stuck)
         self.is_gone = stopping and not found
         return found
 
-    def being_written(self) -> set[str]:
-        return processes.open_for_writing(self.members(), str(self._paths.output))
+    def being_written(self) -> Writing:
+        return processes.open_for_writing(self.members(), self._keeper.real_path)
 
     def terminate(self, grace: float) -> None:
         """TERM now, and KILL after `grace`. Asking again can only bring the KILL forward."""
@@ -136,7 +137,7 @@ class Workers:
         assert self._kill_at is not None
         workers, late = self._workers(), time.monotonic() - self._kill_at
         if workers and late >= 0:
-            self.writes.unfinished |= processes.open_for_writing(workers, str(self._paths.output))
+            self.open_files.killed(processes.open_for_writing(workers, self._keeper.real_path))
             processes.send(workers, signal.SIGKILL)
         unreported = set(self._shims) - set(self._codes) and self.vanished_rank() is None
         return not (workers or unreported) or late > 5
@@ -152,7 +153,9 @@ class Workers:
                 pass  # with no engine there is no container
         elif self.is_gone:
             return []
-        return processes.sweep(self._marker, None if container else self._adopter())
+        return processes.sweep(
+            self._marker, None if container else self._adopter(), self._keeper.folder.stuck
+        )
 
     def _workers(self) -> set[int]:
         launchers = [each.pid for each in self._launchers + self._services]

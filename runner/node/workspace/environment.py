@@ -6,12 +6,14 @@ import json
 import os
 import shutil
 import sys
+from pathlib import Path
 
 from .. import facts
 from ..paths import CODE, AttemptDir
 from ..processes import MARKER, marker_of
 from ..protocol import ProcessSpec, StartRequest, fill
 from . import containers, snapshot
+from .job_folder import JobFolder
 
 # An SSH command reads no profile, so what a Deep Learning AMI offers has to be switched on.
 AUTOMATIC_ACTIVATION = """\
@@ -24,12 +26,12 @@ done
 """
 # The snippets travel as arguments, and leave before the user's text can see or shift them.
 _ACTIVATE_THEN_EXEC = """\
-muster_words=("${@:3}"); muster_automatic=$1; muster_activate=$2; set --
+cd -- "$1" || exit; muster_words=("${@:4}"); muster_automatic=$2; muster_activate=$3; set --
 eval "$muster_automatic"; eval "$muster_activate" || exit
 exec "${muster_words[@]}"
 """
 _ACTIVATE_THEN_SETUP = """\
-muster_automatic=$1; muster_activate=$2; muster_setup=$3; set --
+cd -- "$1" || exit; muster_automatic=$2; muster_activate=$3; muster_setup=$4; set --
 eval "$muster_automatic"; { eval "$muster_activate"; } 2>/dev/null
 set -e -o pipefail; eval "$muster_setup"
 """
@@ -57,9 +59,11 @@ def devices_for(slots: list[int], node_slots: int, devices: int) -> list[int]:
 class Environment:
     """The variables of one attempt, and the commands that start its processes with them."""
 
-    def __init__(self, start: StartRequest, paths: AttemptDir, slots: list[int]) -> None:
+    def __init__(
+        self, start: StartRequest, paths: AttemptDir, folder: JobFolder, slots: list[int]
+    ) -> None:
         self._task = task = start["task"]
-        self._paths = paths
+        self._paths, self._folder = paths, folder
         self._secrets = start["secrets"]
         self._slots = slots
         self._marker = {MARKER: marker_of(paths)}
@@ -68,8 +72,8 @@ class Environment:
             "python": "python3" if task["container"] else sys.executable,
             "code": str(CODE),
             "run_dir": str(paths.run.root),
-            "work_dir": str(paths.work),
-            "output_dir": str(paths.output),
+            "work_dir": str(folder.work),
+            "output_dir": str(folder.output),
             "scratch_dir": str(paths.scratch),
             "interface": facts.interface_of(task["node"]["address"]) or "",
         }
@@ -83,6 +87,9 @@ class Environment:
         (run.root / "muster-rsh").chmod(0o700)
         # Set again at the last moment, since launchers and activation rewrite variables.
         own = {**self._devices(), **self._task["env"]}
+        if setup := self._task["setup"]:  # for `hooks/sitecustomize.py`
+            own["MUSTER_SETUP_FOLDER"] = f"/setups/{setup['project']}/work"
+            own["MUSTER_WORK_DIR"] = str(self._folder.work)
         ranks = {
             "command": self._task["command"],
             "rank_variable": launch["rank_variable"],
@@ -101,20 +108,24 @@ class Environment:
         """`process` as it is really started: placeholders filled, activated, in its container."""
         argv = [fill(word, self._values) for word in process["argv"]]
         own = {**self._filled(process["env"]), **self._marker}
-        return self._wrap(self._bash(_ACTIVATE_THEN_EXEC, *argv), own)
+        return self._wrap(self._bash(_ACTIVATE_THEN_EXEC, self._folder.work, *argv), own)
 
     def shell_command(self, text: str) -> ProcessSpec:
-        return self._wrap(self._bash(_ACTIVATE_THEN_EXEC, "/bin/sh", "-c", text), self._marker)
+        return self._wrap(
+            self._bash(_ACTIVATE_THEN_EXEC, self._folder.work, "/bin/sh", "-c", text), self._marker
+        )
 
-    def setup_command(self, script: str) -> ProcessSpec:
+    def setup_command(self, script: str, folder: Path) -> ProcessSpec:
         """Activation is tried first, quietly, since setup may be what makes it possible."""
-        return self._wrap(self._bash(_ACTIVATE_THEN_SETUP, script), self._marker)
+        return self._wrap(self._bash(_ACTIVATE_THEN_SETUP, folder, script), self._marker)
 
     def container(self) -> containers.ContainerPlan:
         assert self._task["container"]
         self._engine = self._engine or containers.find_engine(self._task["container"]["engine"])
         paths = self._paths
-        mounts = [CODE, paths.node.root, paths.run.root, paths.scratch]
+        mounts = [CODE, paths.node.root, paths.run.root, paths.scratch, self._folder.path]
+        if (link := self._folder.setup_link).exists():  # on a shared home it is the first node's
+            mounts += [link, link.resolve()]
         return containers.ContainerPlan(
             engine=self._engine,
             container=self._task["container"],
@@ -127,10 +138,10 @@ class Environment:
             gpus=self._task["accelerator"] == "nvidia",
             devices=facts.devices("infiniband/uverbs*") + facts.devices("neuron*"),
             user=f"{os.getuid()}:{os.getgid()}",
-            workdir=str(paths.work),
+            workdir=str(self._folder.work),
         )
 
-    def _bash(self, script: str, *words: str) -> list[str]:
+    def _bash(self, script: str, folder: Path, *words: str) -> list[str]:
         automatic = "" if self._task["container"] else AUTOMATIC_ACTIVATION
         return [
             # Found now, since the job may set a PATH of its own.
@@ -139,6 +150,7 @@ class Environment:
             "-c",
             script,
             "muster",
+            str(folder),
             automatic,
             self._task["activate"] or "",
             *words,

@@ -12,10 +12,10 @@ from pathlib import Path
 from .. import disk
 from ..paths import AttemptDir
 from ..protocol import ProcessSpec, SetupSpec, Task
-from . import containers, snapshot, worktree
+from . import containers, snapshot
 from .environment import Environment
 
-Spawn = Callable[[ProcessSpec, Path], "subprocess.Popen[bytes]"]
+Spawn = Callable[[ProcessSpec], "subprocess.Popen[bytes]"]
 
 
 class StepFailed(Exception):
@@ -42,18 +42,23 @@ class Preparation:
         self._environment = environment
         self._spawn = spawn
         self._note = note
+        self._image = task["container"]["image"] if task["container"] else ""
+        self.folder: Path | None = None
+        """Where setup has run."""
 
-    async def run(self) -> None:
-        task, paths = self._task, self._paths
-        paths.scratch.mkdir(parents=True, exist_ok=True)
-        await asyncio.to_thread(worktree.lay_out, paths, task["snapshot"])
-        image = task["container"]["image"] if task["container"] else ""
-        if registry := containers.ecr_registry(image) if task["aws"] else None:
+    async def set_up(self) -> None:
+        task = self._task
+        self._paths.scratch.mkdir(parents=True, exist_ok=True)
+        if registry := containers.ecr_registry(self._image) if task["aws"] else None:
             await asyncio.to_thread(self._log_in, *registry)
         if task["setup"]:
-            image = await self._set_up(task["setup"]) or image
+            self._image = await self._set_up(task["setup"]) or self._image
+
+    async def start(self) -> None:
+        """Starts the container, or tries `activate`, once the job's folder is filled."""
+        task = self._task
         if task["container"]:
-            await self._engine(self._environment.container().start(image))
+            await self._engine(self._environment.container().start(self._image))
             await self._step("Looking for bash and python3 in the image", ["python3", "-c", ""])
         elif task["activate"]:
             await self._step("`activate`", ["true"])
@@ -74,7 +79,7 @@ class Preparation:
                 self._note("Running setup")
                 await self._run_setup(setup["script"], folder, image)
                 disk.write_json(record, setup["stamp"])
-            link_additions(folder, self._paths.work)
+            self.folder = folder
             return image
         finally:
             os.close(lock)
@@ -97,7 +102,7 @@ class Preparation:
         plan = self._environment.container() if image else None
         if plan:
             await self._engine(plan.start_for_setup(str(folder)))
-        await self._wait("`setup`", self._spawn(self._environment.setup_command(script), folder))
+        await self._wait("`setup`", self._spawn(self._environment.setup_command(script, folder)))
         if plan and image:
             await self._engine([plan.engine, "commit", plan.name, image])
             await asyncio.to_thread(containers.remove, plan.engine, plan.name)
@@ -120,11 +125,11 @@ class Preparation:
         quiet = ProcessSpec(
             argv=["sh", "-c", 'exec "$@" >/dev/null', "sh", *argv], env=dict(os.environ)
         )
-        await self._wait(f"`{Path(argv[0]).name} {argv[1]}`", self._spawn(quiet, self._paths.work))
+        await self._wait(f"`{Path(argv[0]).name} {argv[1]}`", self._spawn(quiet))
 
     async def _step(self, what: str, argv: list[str]) -> None:
         command = self._environment.command(ProcessSpec(argv=argv, env={}))
-        await self._wait(what, self._spawn(command, self._paths.work))
+        await self._wait(what, self._spawn(command))
 
     async def _wait(self, what: str, process: subprocess.Popen[bytes]) -> None:
         while (code := process.poll()) is None:
@@ -139,14 +144,3 @@ def protect_from_scale_in(task: Task, protected: bool) -> None:
         from .. import aws
 
         aws.protect(task["aws"]["region"], group, task["aws"]["instance_id"], protected)
-
-
-def link_additions(source: Path, work: Path) -> None:
-    """Shows a job what setup made beside the code, such as a virtual environment or data."""
-    for entry in os.scandir(source):
-        target = work / entry.name
-        if not os.path.lexists(target):
-            if entry.name != "__pycache__":
-                target.symlink_to(entry.path)
-        elif entry.is_dir(follow_symlinks=False) and target.is_dir() and not target.is_symlink():
-            link_additions(Path(entry.path), target)

@@ -89,6 +89,15 @@ def write_out(node: NodeDir, listing: dict[str, Any], work: Path) -> None:
             temporary.symlink_to(target)
 
 
+def write_outside(node: NodeDir, snapshot_id: str) -> None:
+    """Writes only what belongs outside the working directory."""
+    listing = listing_of(node, snapshot_id)
+    outside: dict[str, Any] = {"folders": [name for name in listing["folders"] if name[0] != "."]}
+    for kind in ("files", "links"):
+        outside[kind] = {name: each for name, each in listing[kind].items() if name[0] != "."}
+    write_out(node, outside, node.root)
+
+
 def _copy(blob: str, path: str, mode: int) -> None:
     with open(blob, "rb", buffering=0) as source, open(path, "wb") as copy:
         os.fchmod(copy.fileno(), mode)

@@ -1,124 +1,248 @@
-"""A job's own copy of its code. One that a job left as it was is handed on to the next job.
+"""What a job's folder holds when its ranks start: code, what setup made, and the outputs so far.
 
-Files are copies, never hard links, so a job may edit them without touching another's. Handing on
-makes a launch cost what has changed, and not what there is.
+Files are copies, never hard links, so a job may edit them without touching another's. What is
+already there and matches is kept, so a launch or a restart costs what has changed.
 """
 
 from __future__ import annotations
 
 import os
 import shutil
+import time
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from .. import disk
-from ..paths import AttemptDir
+from ..outputs import naming, restore
+from ..outputs.ignoring import is_environment
+from ..outputs.manifests import Files
+from ..outputs.scanner import DEEPEST, ROOTS, Seen
+from ..paths import NodeDir
 from . import snapshot
 
-_Laid = dict[str, list[Any]]
-"""Path in the listing → [hash, mode, inode]. A link has no hash."""
+_VERSION = 2
+_LARGEST_COPY = 16 << 20
+_MOST_COPIED = 256 << 20
+_LINKED_WHOLE = ("node_modules", "site-packages", ".git")
 
 
-def lay_out(paths: AttemptDir, snapshot_id: str) -> None:
-    listing, work = snapshot.listing_of(paths.node, snapshot_id), paths.work
-    laid: _Laid = {}
-    for name, was in _take_spare(paths).items():
-        if listing["files"].get(name) == was[:2]:
-            laid[name] = was
-        else:
-            (work / name).unlink(missing_ok=True)
-            with suppress(OSError):
-                os.removedirs((work / name).parent)
-    files = {name: file for name, file in listing["files"].items() if name not in laid}
-    snapshot.write_out(paths.node, {**listing, "files": files}, work)
-    for name in (*files, *listing["links"]):
-        if name.startswith("./"):
-            laid[name] = [*files.get(name, (None, None)), os.lstat(f"{work}/{name}").st_ino]
-    disk.write_json(paths.laid_out, {"version": 1, "mode": work.stat().st_mode, "files": laid})
+class Layout(NamedTuple):
+    """A folder as it was laid out. Its paths begin with `work/` or `output/`."""
+
+    given: dict[str, str]
+    """What was launched or made by setup, with the hash of each launched file."""
+    laid: dict[str, Seen]
+    replaced: list[str]
+    """The launched files in whose place an output was restored."""
+    started_ns: int = 0
+
+    def save(self, path: Path) -> None:
+        disk.write_json(path, {"version": _VERSION, **self._asdict()})
+
+    @classmethod
+    def load(cls, path: Path) -> Layout | None:
+        with suppress(ValueError):
+            if (fields := disk.read_json(path)) and fields.pop("version") == _VERSION:
+                return cls(**{**fields, "laid": {p: Seen(*s) for p, s in fields["laid"].items()}})
+        return None
+
+    def untouched_code(self) -> Callable[[str, Seen], str]:
+        """Gives the hash of a launched file that is still as it was laid out."""
+        replaced = set(self.replaced)
+        return lambda path, seen: (
+            self.given.get(path, "") if self.laid.get(path) == seen and path not in replaced else ""
+        )
 
 
-def retire(paths: AttemptDir) -> list[str]:
-    """Takes the code away. Returns what the job made or changed, which stays."""
-    record = disk.read_json(paths.laid_out)
-    if record is None or not paths.work.is_dir():
-        return []
-    changes = _Changes(paths, record)
-    changes.visit(".")
-    if changes.made or changes.disturbed:
-        for name in changes.untouched:
-            with suppress(OSError):
-                (paths.work / name).unlink()
-        disk.prune_empty(paths.work)
-    else:
-        _offer_spare(paths, {**record, "files": changes.untouched})
-    disk.remove(paths.laid_out)
-    return sorted(name[2:] for name in changes.made)
+class Worktree:
+    """Lays out one attempt's folder, in steps that setup and the restore run between."""
 
+    def __init__(self, root: Path, node: NodeDir, snapshot_id: str, outputs: Files) -> None:
+        self._root, self._node, self._outputs = root, node, outputs
+        self._listing = listing = snapshot.listing_of(node, snapshot_id)
+        self._code = {
+            _inside(name): file for name, file in listing["files"].items() if name[0] == "."
+        }
+        others = [name for name in (*listing["links"], *listing["folders"]) if name[0] == "."]
+        self._given = {path: file[0] for path, file in self._code.items()}
+        self._given.update(dict.fromkeys(map(_inside, others), ""))
+        self._given.update(dict.fromkeys(_parents(self._given), ""))
+        self._laid: dict[str, Seen] = {}
 
-class _Changes:
-    """Sorts what is in the folder, and removes what is neither the job's nor fit to hand on."""
+    def clear(self, earlier: Layout | None, trusted: bool) -> None:
+        """Removes whatever an earlier attempt or job left that is not to be there."""
+        code_hash = earlier.untouched_code() if earlier else lambda path, seen: ""
 
-    def __init__(self, paths: AttemptDir, record: dict[str, Any]) -> None:
-        self._work, self._setups = str(paths.work), str(paths.node.setups)
-        self._laid: _Laid = record["files"]
-        self._folder_mode = record["mode"]
-        self._since = paths.laid_out.stat().st_mtime_ns
-        self.made: list[str] = []
-        self.untouched: _Laid = {}
-        self.disturbed = False
+        def matches(path: str, seen: Seen) -> bool:
+            if entry := self._outputs.get(path):
+                return restore.is_there(entry, f"{self._root}/{path}", seen, trusted)
+            return self._code.get(path) == [code_hash(path, seen), seen.mode & 0o777]
 
-    def visit(self, folder: str) -> None:
-        path = f"{self._work}/{folder}"
-        try:
-            self.disturbed |= os.stat(path).st_mode != self._folder_mode
-            for entry in list(os.scandir(path)):
-                name = f"{folder}/{entry.name}"
-                if not entry.is_dir(follow_symlinks=False):
-                    self._sort(name, entry)
-                elif entry.name == "__pycache__":
-                    shutil.rmtree(entry)
+        self._laid = keep_only(self._root, matches)
+        for name in ROOTS:
+            (self._root / name).mkdir(parents=True, exist_ok=True)
+
+    def missing_outputs(self) -> Files:
+        return {path: entry for path, entry in self._outputs.items() if path not in self._laid}
+
+    def write_code(self, root: Path) -> None:
+        self._root = root
+
+        def wanted(name: str) -> bool:
+            return name[0] != "." or not (
+                _inside(name) in self._laid or self._is_replaced(_inside(name))
+            )
+
+        listing: dict[str, Any] = {"folders": list(filter(wanted, self._listing["folders"]))}
+        for kind in ("files", "links"):
+            listing[kind] = {
+                name: each for name, each in self._listing[kind].items() if wanted(name)
+            }
+        snapshot.write_out(self._node, listing, root / "work")
+
+    def add_setup(self, source: Path, link: Path) -> None:
+        """Shows the job what setup made. Environments and large files are links, through `link`.
+
+        Its folders are the job's own, so that what the job adds to them is shared and stored.
+        """
+        room, folders = _MOST_COPIED, [""]
+        while folders:
+            relative = folders.pop()
+            for entry in os.scandir(f"{source}{relative}"):
+                name = f"{relative}/{entry.name}"
+                path, target = f"work{name}", f"{self._root}/work{name}"
+                is_folder = entry.is_dir(follow_symlinks=False)
+                if entry.name == "__pycache__" or (path in self._given and not is_folder):
+                    continue
+                self._given.setdefault(path, "")
+                is_there = os.path.lexists(target)
+                if self._is_replaced(path) or (
+                    is_there and (os.path.islink(target) or not os.path.isdir(target))
+                ):
+                    continue
+                if is_folder and (is_there or not _is_linked_whole(entry)):
+                    os.makedirs(target, exist_ok=True)
+                    folders.append(name)
+                elif is_there:
+                    continue
+                elif entry.is_file(follow_symlinks=False) and _cost(entry) <= min(
+                    room, _LARGEST_COPY
+                ):
+                    room -= _cost(entry)
+                    shutil.copy2(entry.path, target)
                 else:
-                    self.visit(name)
-                    with suppress(OSError):
-                        os.rmdir(entry)
-        except OSError:
-            self.disturbed = True
+                    os.symlink(f"{link}{name}", target)
 
-    def _sort(self, name: str, entry: os.DirEntry[str]) -> None:
-        seen, laid = entry.stat(follow_symlinks=False), self._laid.get(name)
-        if laid and laid[2] == seen.st_ino and seen.st_mtime_ns <= self._since:
-            # No program can set the change time back, but one clock tick can hide a change.
-            if laid[0] and seen.st_ctime_ns < self._since:
-                self.untouched[name] = laid
+    def finish(self) -> Layout:
+        for path in {*self._given, *self._outputs} - self._laid.keys():
+            with suppress(OSError):
+                self._laid[path] = Seen.of(os.lstat(f"{self._root}/{path}"))
+        restore.set_folder_attributes(self._outputs, self._root)
+        for path in (path for path, entry in self._outputs.items() if entry.kind == "folder"):
+            with suppress(OSError):
+                self._laid[path] = Seen.of(os.lstat(f"{self._root}/{path}"))
+        replaced = sorted(self._code.keys() & self._outputs.keys())
+        return Layout(self._given, self._laid, replaced, time.time_ns())
+
+    def _is_replaced(self, path: str) -> bool:
+        """Whether the job has removed it, or put something else in its place or its folder's."""
+        if (entry := self._outputs.get(path)) and (entry.kind != "folder" or path in self._code):
+            return True
+        above = (self._outputs.get(each) for each in _parents([path])) if self._outputs else ()
+        return any(each and each.kind in ("file", "link") for each in above)
+
+
+def _inside(name: str) -> str:
+    return "work" + name[1:]
+
+
+def _parents(paths: Collection[str]) -> set[str]:
+    found: set[str] = set()
+    for path in paths:
+        while "/" in (path := naming.parent(path)) and path not in found:
+            found.add(path)
+    return found
+
+
+def _is_linked_whole(folder: os.DirEntry[str]) -> bool:
+    return folder.name in _LINKED_WHOLE or is_environment(os.listdir(folder))
+
+
+def _cost(file: os.DirEntry[str]) -> int:
+    return max(file.stat().st_size, 32 << 10)
+
+
+def keep_only(root: Path, keeps: Callable[[str, Seen], object]) -> dict[str, Seen]:
+    """Removes all but the files that `keeps` accepts and their folders, and returns those files."""
+    kept: dict[str, Seen] = {}
+    mask = os.umask(0o022)
+    os.umask(mask)
+
+    def visit(folder: str) -> None:
+        for entry in list(os.scandir(f"{root}/{folder}")):
+            path, before = f"{folder}/{entry.name}".lstrip("/"), len(kept)
+            seen = Seen.of(entry.stat(follow_symlinks=False))
+            if seen.is_folder:
+                if seen.mode & 0o777 != 0o777 & ~mask:
+                    with suppress(PermissionError):
+                        os.chmod(entry, 0o777 & ~mask)
+                if path.count("/") < DEEPEST and entry.name != "__pycache__":
+                    with suppress(PermissionError):
+                        visit(path)
+                if len(kept) == before:
+                    disk.remove_tree(Path(entry.path))
+            elif seen.is_file and keeps(path, seen):
+                kept[path] = seen
             else:
                 os.unlink(entry)
-        elif entry.is_symlink() and os.readlink(entry).startswith(self._setups):
-            os.unlink(entry)
-        elif entry.is_symlink() or entry.is_file():
-            self.made.append(name)
-        else:
-            os.unlink(entry)  # a socket or a pipe
+
+    if root.is_dir():
+        visit("")
+    return kept
 
 
-def _offer_spare(paths: AttemptDir, record: dict[str, Any]) -> None:
-    """One rename publishes it whole. A node keeps one, so a second is dropped."""
+def hand_on(root: Path, layout: Layout, spare: Path) -> None:
+    """Keeps the untouched code for the node's next job. A node keeps one copy, so a second goes."""
     with suppress(OSError):
-        disk.write_json(paths.handed_on / "laid-out", record)
-        paths.work.rename(paths.handed_on / "work")
-        paths.handed_on.rename(paths.node.spare)
-    for folder in (paths.handed_on, paths.work):
-        shutil.rmtree(folder, ignore_errors=True)
+        if not spare.exists():
+            kept = keep_only(root, layout.untouched_code())
+            Layout({path: layout.given[path] for path in kept}, kept, []).save(root / "laid-out")
+            root.rename(spare)
 
 
-def _take_spare(paths: AttemptDir) -> _Laid:
+def take_spare(spare: Path, root: Path) -> Layout | None:
     """One rename takes it, so two jobs never share it."""
-    laid: _Laid = {}
-    if not paths.work.exists():
-        with suppress(OSError, ValueError):
-            paths.node.spare.rename(paths.handed_on)
-            record = disk.read_json(paths.handed_on / "laid-out")
-            if record and record["version"] == 1:
-                (paths.handed_on / "work").rename(paths.work)
-                laid = record["files"]
-        shutil.rmtree(paths.handed_on, ignore_errors=True)
-    return laid
+    root.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(OSError):
+        spare.rename(root)
+        return Layout.load(root / "laid-out")
+    return None
+
+
+def copy_linked(folder: Path, scratch: Path) -> None:
+    """Copies, to `linked/` in a shared folder, what its links lead to in this node's scratch."""
+    pending = list(ROOTS) if scratch.is_dir() and os.listdir(scratch) else []
+    while pending:
+        for entry in os.scandir(folder / (parent := pending.pop())):
+            path = f"{parent}/{entry.name}"
+            if entry.is_dir(follow_symlinks=False):
+                pending += [path] * (not naming.is_dataset(path))
+            elif entry.is_symlink() and os.readlink(entry).startswith(f"{scratch}/"):
+                with suppress(OSError), disk.aside(folder / "linked" / os.urandom(8).hex()) as copy:
+                    copy.mkdir()
+                    (copy / "path").write_bytes(os.fsencode(path))
+                    if not entry.is_dir():
+                        shutil.copy2(entry.path, copy / "content")
+                    elif not naming.is_dataset(path):
+                        shutil.copytree(entry.path, copy / "content", symlinks=True)
+
+
+def take_linked(root: Path) -> None:
+    """Puts those copies in place of the links that lead nowhere on this node."""
+    for content in list(root.glob("linked/*/content")):
+        link = root / os.fsdecode(content.with_name("path").read_bytes())
+        if link.is_symlink() and not link.exists():
+            link.unlink()
+            content.rename(link)

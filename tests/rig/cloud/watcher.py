@@ -1,13 +1,15 @@
 """A real sshd for each running instance, started and killed as instances come and go."""
 
 import base64
-import shutil
 import threading
 import traceback
+from pathlib import Path
 
 from ..paths import NODE_PATH
 from ..sshd import Sshd
 from .metadata import Metadata
+
+_STAND_INS = ("systemctl", "sudo", "exportfs", "rpc.nfsd", "mount", "mount.nfs4", "umount")
 
 
 class Node(Sshd):
@@ -36,11 +38,17 @@ class Node(Sshd):
             f"{self.host_key} root@{instance.private_dns_name}\r\n"
             "-----END SSH HOST KEY KEYS-----\r\n"
         )
-        # The real one would install a node's services on the machine that runs the tests.
+        # The real ones would change the machine that runs the tests.
         tools.mkdir()
-        (tools / "systemctl").symlink_to(shutil.which("false"))
+        for name in _STAND_INS:
+            (tools / name).symlink_to(Path(__file__).with_name("stand_in.sh"))
         self.boot_dir.mkdir()
         self.boot(*cloud.next_boot())
+
+    def nfs_calls(self):
+        """The commands that have been stood in for, each as its words."""
+        record = self.boot_dir / "stood-in"
+        return [line.split() for line in record.read_text().splitlines()] if record.exists() else []
 
     @property
     def tags(self):

@@ -1,4 +1,4 @@
-"""Sends a node's log, status and outputs to the store while the job runs, and when it ends."""
+"""A node's link to the store: its log and status, and the threads and retries of all uploads."""
 
 from __future__ import annotations
 
@@ -10,51 +10,78 @@ from pathlib import Path
 
 from .. import disk
 from ..logformat import PAGE
-from ..paths import AttemptDir, JobKeys
+from ..outputs.folder_store import FolderObjects, ObjectStore
+from ..paths import AttemptDir, JobKeys, NodeDir
 from ..protocol import NodeStatus, Task
 from ..workspace import snapshot
-from .folder_store import FolderObjects, ObjectStore
-from .mirror import OutputMirror
 
 STATUS_EVERY = 30.0
 """A status is sent again this often, so that its age shows whether its node is alive."""
 _S3_RETRY_TIME = 600.0
 
 
-def open_store(url: str, region: str) -> ObjectStore:
+def open_store(url: str, region: str, give_way: Callable[[], object] = bool) -> ObjectStore:
     if url.startswith("s3://"):
-        from .s3_store import S3Objects
+        from ..outputs.s3_store import S3Objects
 
-        return S3Objects(url, region)
+        return S3Objects(url, region, give_way)
     return FolderObjects(Path(url))
 
 
 class Uploader:
     """One attempt's writes to the store, repeated while it runs and retried when it ends."""
 
-    def __init__(self, task: Task, paths: AttemptDir, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, task: Task, paths: AttemptDir, note: Callable[[str], None], status: NodeStatus
+    ) -> None:
         self._task = task
         self._paths = paths
-        self._warn = warn
+        self.note, self._status = note, status
+        self._warned: set[str] = set()
         self._keys = JobKeys(task["job_id"])
-        region = task["aws"]["store_region"] if task["aws"] else ""
-        self._store = open_store(task["store"] or str(paths.node.results), region)
-        self._remote = not isinstance(self._store, FolderObjects)
-        self.outputs = OutputMirror(self._store, paths, task["node_rank"])
+        self._url = task["store"] or str(paths.node.results)
+        self.store = self.open_store()
+        self._remote = not isinstance(self.store, FolderObjects)
+        self.interval = 5.0 if self._remote else 1.0
         self._log_sent = 0
         self._status_sent = (b"", 0.0)
         self._repeating: dict[str, tuple[threading.Event, threading.Thread]] = {}
 
-    def repeat(self, name: str, step: Callable[[], object]) -> None:
-        """Each step has a thread, so that a long upload never holds back the log."""
+    def open_store(self, give_way: Callable[[], object] = bool) -> ObjectStore:
+        aws = self._task["aws"]
+        return open_store(self._url, aws["store_region"] if aws else "", give_way)
+
+    def use_results_of(self, node: NodeDir) -> None:
+        """For a host that finishes the work of another, whose home folder it shares."""
+        if not self._task["store"]:
+            self.store = FolderObjects(node.results)
+
+    def warn(self, text: str, kind: str = "") -> None:
+        """Adds to the log and the verdict. Of one `kind` of warning, only the first is added."""
+        if (kind or text) not in self._warned and text not in self._status["warnings"]:
+            self._warned.add(kind or text)
+            self._status["warnings"].append(text)
+            self.note(f"warning: {text}")
+
+    def warn_of(self, error: OSError) -> None:
+        self.warn(f"Cannot write to the store, and will keep trying: {_reason(error)}", "store")
+
+    def repeat(self, name: str, step: Callable[[], object], share: float = 1.0) -> None:
+        """Each step has a thread, so that a long upload never holds back the log.
+
+        It pauses for long enough to take no more than `share` of a processor.
+        """
         enough = threading.Event()
 
         def loop() -> None:
-            while not enough.wait(5 if self._remote else 1):
+            spent = 0.0
+            while not enough.wait(max(self.interval, spent / share - spent)):
+                began = time.thread_time()
                 try:
                     step()
                 except OSError as error:
-                    self._warn(f"Cannot write to the store, and will keep trying: {_reason(error)}")
+                    self.warn_of(error)
+                spent = time.thread_time() - began
 
         self._repeating[name] = (enough, threading.Thread(target=loop, daemon=True))
         self._repeating[name][1].start()
@@ -78,7 +105,7 @@ class Uploader:
                 time.sleep(5)
 
     def is_cancelled(self) -> bool:
-        return self._store.get(self._keys.cancel) is not None
+        return self.store.get(self._keys.cancel) is not None
 
     def send_code(self) -> None:
         """For restarts, which may happen on new nodes and be started from another machine."""
@@ -90,7 +117,7 @@ class Uploader:
             snapshot.pack(file, [(name, node.blobs / name) for name in blobs])
             size = file.tell()
             file.seek(0)
-            self._store.upload(self._keys.code, file, size)
+            self.store.upload(self._keys.code, file, size)
 
     def _send_log(self) -> None:
         size = self._paths.log.stat().st_size
@@ -98,7 +125,7 @@ class Uploader:
             page = self._log_sent // PAGE
             data = disk.read_range(self._paths.log, page * PAGE, PAGE)
             key = self._keys.log_page(self._paths.attempt, self._task["node_rank"], page)
-            self._store.put(key, data)
+            self.store.put(key, data)
             self._log_sent = page * PAGE + len(data)
 
     def send_status(self, status: NodeStatus) -> None:
@@ -107,7 +134,7 @@ class Uploader:
         if not self._task["store"]:
             return
         if text != self._status_sent[0] or time.monotonic() - self._status_sent[1] > STATUS_EVERY:
-            self._store.put(self._keys.status(self._paths.attempt, self._task["node_rank"]), text)
+            self.store.put(self._keys.status(self._paths.attempt, self._task["node_rank"]), text)
             self._status_sent = (text, time.monotonic())
 
 

@@ -1,0 +1,82 @@
+"""The kernel's NFS, over which the first node on AWS shares a job's folder with the others."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from .paths import CODE, boot_dir
+
+
+class NeedsRoot(RuntimeError):
+    """A step that only root can take has failed."""
+
+
+def _command(action: str, *words: object) -> list[str]:
+    argv = ["bash", str(CODE / "bin" / "nfs.sh"), action, *map(str, words)]
+    return argv if os.geteuid() == 0 else ["sudo", "-n", *argv]
+
+
+def _run(what: str, action: str, *words: object, timeout: float = 120) -> None:
+    try:
+        result = subprocess.run(
+            _command(action, *words),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            cwd="/",
+            timeout=timeout,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        reason = getattr(error, "strerror", None) or f"no answer in {timeout:g} s"
+        raise NeedsRoot(f"Cannot {what} through sudo: {reason}.") from None
+    if result.returncode:
+        said = (result.stderr or result.stdout).decode(errors="replace").strip().splitlines()
+        raise NeedsRoot(f"Cannot {what}: {' '.join(said[-3:]) or f'status {result.returncode}'}")
+
+
+def make_own(folder: Path) -> None:
+    _run(f"make {folder}", "own", folder, os.getuid())
+
+
+def install() -> None:
+    _run("install NFS", "install", boot_dir(), timeout=900)
+
+
+def export(folder: Path, clients: Sequence[str]) -> None:
+    """An id of its own keeps an earlier attempt's handles from reaching it."""
+    owner = os.getuid(), os.getgid()
+    _run(f"export {folder} over NFS", "export", folder, *owner, os.urandom(16).hex(), *clients)
+
+
+def unexport(folder: Path, clients: Sequence[str]) -> None:
+    with suppress(NeedsRoot):  # after a reboot there is none
+        _run("end the export", "unexport", folder, *clients)
+
+
+def mount(server: str, folder: str, path: Path) -> None:
+    _run(f"mount {server}:{folder} over NFS", "mount", f"{server}:{folder}", path)
+
+
+def bind(folder: Path, path: Path) -> None:
+    _run(f"mount {folder}", "bind", folder, path)
+
+
+def unmount(path: Path, server_is_dead: bool) -> int | None:
+    """Detaches the mount. Returns `umount`'s process id if that goes on waiting for the server."""
+    with suppress(OSError):
+        process = subprocess.Popen(
+            _command("unmount", *["-f"] * server_is_dead, path),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            cwd="/",
+            start_new_session=True,
+        )
+        try:
+            process.wait(2 if server_is_dead else 20)
+        except subprocess.TimeoutExpired:
+            return process.pid
+    return None

@@ -1,0 +1,204 @@
+"""One attempt's use of the job's folder: taking it, sharing it, filling it, and giving it up."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+
+from .. import disk, shared_disk
+from ..outputs import manifests, naming, objects, restore
+from ..outputs.folder_store import FolderObjects, ObjectStore
+from ..outputs.manifests import Files
+from ..outputs.selection import latest_only, select
+from ..paths import AttemptDir, JobKeys
+from ..protocol import Task
+from ..workspace import job_folder, snapshot, worktree
+from ..workspace.job_folder import JobFolder
+from ..workspace.worktree import Layout, Worktree
+from .coordination import Directive, Stage
+
+Until = Callable[[Callable[[Directive], bool]], Awaitable[Directive]]
+
+
+class FolderKeeper:
+    """Takes this node's view of the job's folder through the stages, after the first node."""
+
+    def __init__(self, task: Task, paths: AttemptDir, note: Callable[[str], None]) -> None:
+        self._task, self._paths, self._note = task, paths, note
+        self._spec = task["folder"]
+        self.folder = JobFolder.of(self._spec)
+        self.is_shared = self._spec["sharing"] != "none"
+        self.holds_files = not self.is_shared or task["node_rank"] == 0
+        self.stage = Stage.WAITING
+        self.export = ""
+        self.real_path = str(self.folder.path)
+        self.layout: Layout | None = None
+        self.restored: Files = {}
+        self._tree: Worktree | None = None
+
+    async def open(
+        self, store: ObjectStore, until: Until, code: Awaitable[None], wake: Callable[[], None]
+    ) -> None:
+        """Returns once the folder exists at its real path, and holds nothing that it should not."""
+        over_nfs = self._spec["sharing"] == "nfs"
+        if self.holds_files or over_nfs:
+            await self._take_turn(until)
+        self.stage = Stage.TURN
+        wake()
+        installing = asyncio.to_thread(shared_disk.install) if over_nfs else asyncio.sleep(0)
+        await asyncio.gather(code, installing)
+        if self.holds_files:
+            await asyncio.to_thread(self._make, store)
+        else:
+            self.export = (await until(lambda said: said["stage"] >= Stage.OPEN))["export"]
+        if over_nfs:
+            await asyncio.to_thread(self._mount)
+        self.stage = Stage.OPEN
+        wake()
+
+    async def _take_turn(self, until: Until) -> None:
+        task, name = self._task, self._task["node"]["name"]
+        if task["attempt"] or not self._spec["name"].startswith(task["job_id"]):
+            # Nodes go in the order of their names, so two jobs never wait for each other.
+            await until(lambda said: said["turn"] is None or said["turn"] >= name)
+        is_first = True
+        while not await asyncio.to_thread(self.folder.try_turn):
+            if is_first and (state := self.folder.state):
+                self._note(f"Waiting for job {state['job_id']}, which is using {self.folder.path}")
+                is_first = False
+            await asyncio.sleep(0.2)
+
+    def _make(self, store: ObjectStore) -> None:
+        task, folder = self._task, self.folder
+        self.restored = self._to_restore(store)
+        earlier = folder.begin(
+            task["job_id"], task["attempt"], True, on_instance_storage=bool(task["aws"])
+        )
+        layout = (
+            Layout.load(folder.laid_out)
+            if earlier
+            else worktree.take_spare(self._spare(), folder.disk)
+        )
+        disk.remove(folder.laid_out)
+        self._tree = Worktree(folder.disk, self._paths.node, task["snapshot"], self.restored)
+        self._tree.clear(layout, trusted=bool(earlier and earlier["sent"]))
+        if isinstance(store, FolderObjects):
+            self._skip_absent_downloads(store)
+        if self._spec["sharing"] == "nfs":
+            folder.export(self._spec["clients"])
+            self.export = str(folder.disk)
+        else:
+            folder.show()
+            self.real_path = os.path.realpath(folder.path)
+
+    def _mount(self) -> None:
+        if not self.holds_files:
+            self.folder.begin(self._task["job_id"], self._task["attempt"], False, False)
+        # The first node's ranks too, since a local `flock` and an NFS client's ignore each other.
+        self.folder.mount(self._task["chief_address"], self.export)
+        self.real_path = os.path.realpath(self.folder.path)
+
+    def _to_restore(self, store: ObjectStore) -> Files:
+        selection = select(manifests.load(store, JobKeys(self._task["job_id"])))
+        if selection.withheld and self._task["node_rank"] == 0:
+            self._note(f"Not restored, since unfinished: {naming.listed(selection.withheld)}")
+        return (
+            latest_only(selection.files) if self._spec["restore"] == "latest" else selection.files
+        )
+
+    def _skip_absent_downloads(self, store: FolderObjects) -> None:
+        """One that stayed on a host may have gone with it. The script can download it again."""
+        assert self._tree
+        keys = JobKeys(self._task["job_id"])
+        trees = {
+            entry.download
+            for entry in self._tree.missing_outputs().values()
+            if entry.download
+            and not all(
+                store.path(objects.key_of(keys, part.object)).exists() for part in entry.parts
+            )
+        }
+        if trees:
+            self._note(f"Not restored, since its host is gone: {naming.listed(sorted(trees))}")
+            for path in [path for path, entry in self.restored.items() if entry.download in trees]:
+                del self.restored[path]
+            self._tree.clear(None, trusted=True)
+
+    def write_code(self) -> None:
+        if self._tree:
+            self._tree.write_code(self.folder.disk)
+        else:
+            snapshot.write_outside(self._paths.node, self._task["snapshot"])
+
+    def restore(self, store: ObjectStore) -> None:
+        if not self._tree:
+            return
+        missing = self._tree.missing_outputs()
+        restore.write_files(store, JobKeys(self._task["job_id"]), missing, self.folder.disk)
+        if count := sum(entry.kind in ("file", "link") for entry in self.restored.values()):
+            kept = len(self.restored) - len(missing)
+            there = f", of which {kept:,} were on this node's disk already" if kept else ""
+            self._note(f"Restored {count:,} output file{'s' * (count != 1)}{there}")
+
+    async def fill(self, setup: Path | None, until: Until) -> None:
+        """Adds what setup made, after which the folder is as the ranks will find it."""
+        if setup and self.folder.has_turn:
+            with disk.aside(self.folder.setup_link) as link:
+                link.symlink_to(setup)
+        if self._tree:
+            if setup:
+                await asyncio.to_thread(self._tree.add_setup, setup, self.folder.setup_link)
+            self.layout = await asyncio.to_thread(self._tree.finish)
+            await asyncio.to_thread(self.layout.save, self.folder.laid_out)
+        else:
+            await until(lambda said: said["stage"] >= Stage.FILLED)
+        self.stage = Stage.FILLED
+
+    def take_over(self) -> bool:
+        """Takes the folder of a supervisor that died, unless a later attempt has had it since."""
+        job_id, attempt = self._task["job_id"], self._task["attempt"]
+        if (
+            self.folder.is_of(job_id, attempt)
+            and self.folder.try_turn()
+            and self.folder.is_of(job_id, attempt)
+        ):
+            self.layout = Layout.load(self.folder.laid_out)
+            return True
+        self.folder.end_turn()
+        return False
+
+    def leave_links(self) -> None:
+        """Keeps what the job linked to in this node's scratch, which the first cannot see."""
+        if self.stage == Stage.FILLED and not self.holds_files:
+            with suppress(OSError):
+                worktree.copy_linked(self.folder.path, self._paths.scratch)
+
+    @property
+    def is_ours(self) -> bool:
+        return self.folder.has_turn and self.folder.is_of(
+            self._task["job_id"], self._task["attempt"]
+        )
+
+    def detach(self, server_is_dead: bool = False) -> None:
+        if self.is_ours:
+            self.folder.detach(server_is_dead)
+
+    def close(self, may_restart: bool, trusted: bool) -> None:
+        """Keeps the files for a restart, or else only the code, for the node's next job."""
+        folder = self.folder
+        with suppress(OSError):
+            if self.is_ours and self.layout and may_restart and folder.disk.is_dir():
+                folder.keep_for_restart(trusted)
+            elif self.is_ours:
+                if self.layout and folder.disk.is_dir():
+                    worktree.hand_on(folder.disk, self.layout, self._spare())
+                folder.remove()
+            folder.end_turn()
+            job_folder.remove_unused(folder.path.parent)
+
+    def _spare(self) -> Path:
+        is_on_root_disk = self.folder.disk.is_relative_to(self.folder.path.parent)
+        return self._paths.node.spare if is_on_root_disk else self.folder.disk.with_name("spare")
