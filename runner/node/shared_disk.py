@@ -68,7 +68,7 @@ def unmount(path: Path, server_is_dead: bool) -> int | None:
     """Detaches the mount. Returns `umount`'s process id if that goes on waiting for the server."""
     with suppress(OSError):
         process = subprocess.Popen(
-            _command("unmount", *["-f"] * server_is_dead, path),
+            _command("unmount", path, 15 if server_is_dead else 0),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -76,7 +76,7 @@ def unmount(path: Path, server_is_dead: bool) -> int | None:
             start_new_session=True,
         )
         try:
-            process.wait(2 if server_is_dead else 20)
+            process.wait(4 if server_is_dead else 20)
         except subprocess.TimeoutExpired:
             return process.pid
     return None

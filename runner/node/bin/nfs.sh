@@ -35,6 +35,16 @@ export_to() {
         "${@/%/:$folder}"
 }
 
+# Without -c and -i it would first ask the server about the path. Each -f ends the calls that are
+# waiting for a dead server, after which a dying process may make another.
+unmount() {
+    for _ in $(seq "$2"); do
+        umount -f -c -i "$1" && return
+        sleep 0.1
+    done
+    umount -l -c -i "$1"
+}
+
 action=$1
 shift
 case $action in
@@ -45,6 +55,5 @@ unexport) folder=$1 && shift && exportfs -u "${@/%/:$folder}" ;;
 # Without these a rank would miss, for up to a minute, what another has just written or removed.
 mount) mount -t nfs4 -o vers=4.2,nconnect=8,lookupcache=positive,actimeo=0,nosharecache,retry=0 "$1" "$2" ;;
 bind) mount --bind "$1" "$2" ;;
-# Without -c and -i it would first ask the server about the path.
-unmount) umount -l -c -i "$@" ;;
+unmount) unmount "$@" ;;
 esac

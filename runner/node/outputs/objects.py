@@ -25,7 +25,7 @@ _MOST_UNPACKED = 32
 """A pack is freed only with its last file, so a round with few files makes none."""
 _PACK_SIZE = 8 << 20
 _PACKED_DOWNLOAD = 2 << 20
-_LONGEST_POINTER = 1024
+LONGEST_POINTER = 1024
 
 
 def is_download(name: str) -> bool:
@@ -200,7 +200,7 @@ def _call(step: Callable[[], object]) -> None:
 
 def _describe(held: HeldFile) -> Entry:
     text = ""
-    if held.size <= _LONGEST_POINTER and naming.is_pointer(held.path):
+    if held.size <= LONGEST_POINTER and naming.is_pointer(held.path):
         with suppress(UnicodeDecodeError):
             text = held.read(held.size, 0).decode("ascii")
     return Entry(

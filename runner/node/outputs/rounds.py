@@ -23,7 +23,7 @@ from .downloads import BULK_FILES, is_bulky
 from .folder_store import ObjectStore
 from .held_files import Changed, HeldFile, HeldFiles
 from .manifests import INHERITED, PACK, Base, Entry, Files, Manifest
-from .objects import SMALLEST_INCREMENT_BASE, ObjectWriter
+from .objects import LONGEST_POINTER, SMALLEST_INCREMENT_BASE, ObjectWriter
 from .scanner import Scanner, Seen
 from .writes import SHRINK_WINDOW, Failures, Writing
 
@@ -296,6 +296,12 @@ class RoundSender:
             if path in origin.given:
                 files[path] = Entry("removed", sent=origin.given[path], node=origin.node)
         unfinished = {p: e and e._replace(node=origin.node) for p, e in self.unfinished.items()}
+        for path in fresh:  # a checkpoint that gained or lost a name between the listings
+            is_folder = path in self._changes.known and self._changes.known[path].is_folder
+            if (is_folder or path in removed) and (member := naming.member_of(path, is_folder)):
+                unfinished.update(
+                    {f"{path}/." if is_folder else path: None} if member.named else {}
+                )
         place = origin.attempt, self.round + 1, origin.node, origin.listers
         return Manifest(*place, files, removed, unfinished, self._unsent(), end)
 
@@ -310,7 +316,9 @@ class RoundSender:
     ) -> HeldFile | None:
         """The file, if this round is to send it whole or in part."""
         seen, known = pending.seen, self._changes.known.get(path)
-        is_open = not end and (path in writing or is_fresh)
+        # A pointer is written in one go, and must not fall behind the checkpoints that it names.
+        is_pointer = naming.is_pointer(path) and 0 < seen.size <= LONGEST_POINTER
+        is_open = not end and (path in writing or (is_fresh and not is_pointer))
         is_log = not naming.is_weights(path) and bool(naming.is_log(path) or writing.get(path))
         may_be_table = naming.is_table(path) and (path in writing or is_fresh)
         if not seen.is_file or (is_log and not end and not self._is_log_due(path, pending)):

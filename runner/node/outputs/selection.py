@@ -204,7 +204,6 @@ class History:
                 unfinished & group,
                 touched,
                 self._uncounted,
-                listed[0].listers,
                 succeeded,
             )
             self._override(group, listing)

@@ -27,7 +27,6 @@ class Listing(NamedTuple):
     touched: Collection[str]
     uncounted: Collection[str]
     """Changed in rounds for which another node's manifest never came."""
-    listers: int
     succeeded: bool
 
 
@@ -138,37 +137,57 @@ def _choose_among(
         each
         for each in present
         if not _is_broken(each)
-        # A script may look like a framework and never write its marker.
-        and (marked[each] is not False or (each is not present[-1] and True not in marked.values()))
+        and (
+            marked[each] is not False or (each is not present[-1] and _imitates(each, checkpoints))
+        )
     ]
+    chosen_before = [each for each in checkpoints if each.before]
     whole: dict[_Checkpoint, Versions] = {}
     for each in present:
-        earlier = [c for c in checkpoints if c.member.step < each.member.step]
-        models = [files for c in earlier if (files := c.before or whole.get(c))][-2:]
-        if (each.files == each.before and not each.unfinished) or (
-            each in closed
-            and not _looks_unfinished(each, models, each is closed[-1], marked[each], listing)
+        earlier = [c.before for c in chosen_before if c.member.step < each.member.step]
+        later = [c.before for c in chosen_before if c.member.step > each.member.step]
+        models = earlier[-2:] or later[:1] or list(whole.values())[-2:]
+        is_newest = each in closed[-1:]
+        if _regular(each.files).keys() < _regular(each.before).keys():
+            whole[each] = each.before
+        elif each.files == each.before or (
+            each in closed and not _looks_unfinished(each, models, is_newest, marked[each], listing)
         ):
             whole[each] = each.files
-        elif _was_whole(each, has_siblings=any(c.before for c in checkpoints if c is not each)):
+        elif _was_whole(each, has_siblings=bool(earlier or later)):
             whole[each] = each.before
 
-    abandoned = []
-    newest = next(reversed(whole), None)
+    abandoned, newest = [], next(reversed(whole), None)
     for each in present:
-        if (
-            newest
-            and each.member.step < newest.member.step
-            and _is_abandoned(each, newest, whole[newest])
-        ):
+        if not newest or each.member.step >= newest.member.step:
+            break
+        touched = any(path in listing.touched for path in (*each.files, *each.before))
+        # One that stays as it is until a newer member is whole has been pruned on purpose.
+        is_settled = not (touched or newest.before or listing.uncounted)
+        is_smaller = each.shape(each.files) != (model := newest.shape(whole[newest]))
+        is_smaller &= not each.shape(each.files) - model
+        if is_smaller and _is_abandoned(each, whole[newest]):
             abandoned.append(each)
             whole.pop(each, None)
-        elif each in whole and _is_being_removed(each, each is present[0], newest, whole, listing):
+        elif each in whole and each in closed and is_settled:
+            whole[each] = each.files
+        elif each in whole and is_smaller:  # it may be half removed
             whole[each] = each.before
     if not any(whole.values()):  # only success may remove the last one
         gone = [c for c in checkpoints if c.before and not c.exists]
         whole = {each: each.before for each in gone[-1:]}
     return {each.member.step: files for each, files in whole.items() if files}, abandoned
+
+
+def _imitates(checkpoint: _Checkpoint, series: list[_Checkpoint]) -> bool:
+    """Whether a script names its files as Trainer does, and never writes Trainer's marker."""
+    names = {base_name(path) for each in series for path in (*each.files, *each.before)}
+    is_own = min(_writers(checkpoint.files)) <= 0 and "trainer_state.json" not in names
+    return (
+        is_own
+        and base_name(checkpoint.member.path).startswith("checkpoint-")
+        and not any(name.endswith(".distcp") for name in names)
+    )
 
 
 def _is_broken(checkpoint: _Checkpoint) -> bool:
@@ -225,7 +244,7 @@ def _looks_unfinished(
     shape = checkpoint.shape(files)
     if not (checkpoint.shape(models[0]) & checkpoint.shape(models[-1])) - shape:
         return False
-    silent = {node for node in _writers(models[-1]) if node >= 0} - _writers(files)
+    silent = _writers(_regular(models[-1])) - _writers(_regular(files)) - {INHERITED}
     return newest or uncounted or bool(silent and INHERITED not in _writers(files))
 
 
@@ -245,36 +264,15 @@ def _was_whole(checkpoint: _Checkpoint, has_siblings: bool) -> bool:
     )
 
 
-def _is_abandoned(checkpoint: _Checkpoint, newest: _Checkpoint, files: Versions) -> bool:
+def _is_abandoned(checkpoint: _Checkpoint, newest: Versions) -> bool:
     """On separate disks, the first node removes only its own part of an old checkpoint."""
-    own, model = checkpoint.shape(checkpoint.files), newest.shape(files)
     return (
         min(_writers(checkpoint.files), default=0) > 0
-        and 0 in _writers(files)
-        and bool(model - own and not own - model)
+        and 0 in _writers(newest)
         and naming.is_checkpoint(checkpoint.member.path)
         and not checkpoint.unfinished
         and not any(entry.appended for entry in _entries(checkpoint.files))
     )
-
-
-def _is_being_removed(
-    checkpoint: _Checkpoint,
-    oldest: bool,
-    newest: _Checkpoint | None,
-    whole: Mapping[_Checkpoint, Versions],
-    listing: Listing,
-) -> bool:
-    """If it stays as it is until a newer member is whole, the script has pruned it on purpose."""
-    files, before = _regular(checkpoint.files), _regular(checkpoint.before)
-    assert newest
-    touched = any(path in listing.touched for path in (*files, *before))
-    if newest is not checkpoint and not newest.before and not touched:
-        return False
-    if before:
-        return files.keys() < before.keys()
-    own, model = checkpoint.shape(files), newest.shape(whole[newest])
-    return oldest and bool(model - own and not own - model)
 
 
 def _named_step(text: str, like: Member) -> tuple[_Step, re.Pattern[str]]:
@@ -309,12 +307,14 @@ def _pointers(
             continue
         entry, before = versions[0], listing.previous.get(path)
         step, pattern = _named_step(entry.text, like)
+        is_ours = any(each.member.step[-len(step) :] == step for each in checkpoints)
+        if not is_ours and entry.text.strip().isdigit() and base_name(path) not in _TRACKERS:
+            continue  # a bare number may count something else
         if base_name(path).lower().startswith("best"):  # no other member can stand in for it
             changed[path] = before if before and not names_none(before) else versions
         elif not restored:
-            is_ours = any(each.member.step[-len(step) :] == step for each in checkpoints)
-            changed[path] = () if is_ours else versions
-        elif step >= restored[0].step[-len(step) :]:
+            changed[path] = ()
+        else:
             last = restored[-1]
             name = str(last.step[-1]) if entry.text.strip().isdigit() else base_name(last.path)
             text = pattern.sub(name.replace("\\", r"\\"), entry.text, count=1)

@@ -10,7 +10,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from .. import causes, disk, facts, stacks
+from .. import causes, disk, facts, processes, stacks
 from ..logformat import NO_RANK
 from ..outputs.writes import SAMPLE_EVERY
 from ..paths import AttemptDir
@@ -198,8 +198,14 @@ class Supervisor:
             self._next_round = self.rounds.advance(heartbeat.directive)
         if 0 in heartbeat.lost and self.status["phase"] != "ended" and not self.lost_first_node:
             self.lost_first_node = True
-            if self._task["folder"]["sharing"] == "nfs":  # which frees whatever is blocked on it
-                self._detaching = asyncio.ensure_future(asyncio.to_thread(self.keeper.detach, True))
+            if self._task["folder"]["sharing"] == "nfs":
+                self.workers.terminate(0)  # with the folder gone, no rank can save anything
+                self._detaching = asyncio.ensure_future(asyncio.to_thread(self._cut_off))
+
+    def _cut_off(self) -> None:
+        """A killed process still waits to flush its files, until the unmount ends that wait."""
+        processes.send(self.workers.members(), signal.SIGKILL)
+        self.keeper.detach(server_is_dead=True)
 
     def _pause(self, waited: float) -> float:
         """News wakes us, but the end of a process that is not our child does not."""
