@@ -8,20 +8,27 @@ BUCKET, REGION = "checkpoints", "us-east-1"
 
 def with_muster(action: str, folder: Path) -> None:
     """What a supervisor does when an attempt ends, and when the next begins."""
-    from runner.node.outputs.mirror import OutputMirror
-
-    from runner.node.paths import NodeDir
+    from runner.node.outputs import manifests, restore
+    from runner.node.outputs.ignoring import IgnoreRules
+    from runner.node.outputs.rounds import Origin, RoundSender
+    from runner.node.outputs.scanner import Scanner
+    from runner.node.outputs.selection import select
+    from runner.node.outputs.writes import Failures
+    from runner.node.paths import JobKeys
     from runner.node.supervisor.uploader import open_store
 
-    paths = NodeDir(folder / "node").attempt("job", int(action == "restore"))
-    outputs = OutputMirror(open_store(f"s3://{BUCKET}/muster", REGION), paths, 0)
-    outputs.clear()
-    assert outputs.restore() == paths.attempt
+    store, keys = open_store(f"s3://{BUCKET}/muster", REGION), JobKeys("job")
+    root = folder / f"node-{action}"
+    checkpoint = root / "work" / "checkpoint.pt"
     if action == "save":
-        (paths.output / "weights").hardlink_to(folder / "weights")
-        assert not outputs.send(set, final=True)
+        checkpoint.parent.mkdir(parents=True)
+        checkpoint.hardlink_to(folder / "weights")
+        origin = Origin(keys, 0, 0, 1, str(root), str(root), {}, {}, {})
+        scanner = Scanner(str(root), str(root), "job", 0, IgnoreRules())
+        RoundSender(store, origin, scanner, Failures()).finish(succeeded=True)
     else:
-        (paths.output / "weights").rename(folder / "restored")
+        restore.write_files(store, keys, select(manifests.load(store, keys)).files, root)
+        checkpoint.rename(folder / "restored")
 
 
 def with_boto3(action: str, folder: Path) -> None:

@@ -4,9 +4,12 @@ import io
 import itertools
 import os
 import time
+from types import SimpleNamespace
 
 import pytest
 
+from runner.node.outputs.manifests import Entry
+from runner.node.outputs.restore import sha256_of
 from runner.node.paths import NodeDir
 from runner.node.workspace import snapshot, worktree
 from runner.remote import sync
@@ -23,18 +26,23 @@ class Project:
         (self.source / "empty").mkdir()
         (self.source / "link").symlink_to("top")
 
-    def start(self):
+    def start(self, outputs=None, root=None, earlier=None):
         taken, pack = take_snapshot(self.source, {}), io.BytesIO()
         sync.pack(taken, [taken.id, *taken.sources], pack)
         snapshot.unpack(self.node, io.BytesIO(pack.getvalue()))
-        paths = self.node.attempt(str(next(self._jobs)), 0)
-        paths.root.mkdir(parents=True)
-        worktree.lay_out(paths, taken.id)
-        for step in (paths.laid_out.touch, lambda: None):
-            time.sleep(0.012)  # file times move in ticks
-            step()
-        assert contents(paths.work) == contents(self.source)
-        return paths
+        if not root:
+            root = self.node.root / str(next(self._jobs))
+            earlier = worktree.take_spare(self.node.spare, root)
+        tree = worktree.Worktree(root, self.node, taken.id, outputs or {})
+        tree.clear(earlier, trusted=False)
+        tree.write_code(root)
+        job = SimpleNamespace(root=root, work=root / "work", tree=tree, layout=tree.finish())
+        time.sleep(0.012)  # file times move in ticks
+        assert outputs or contents(job.work) == contents(self.source)
+        return job
+
+    def end(self, job):
+        worktree.hand_on(job.root, job.layout, self.node.spare)
 
 
 def contents(folder):
@@ -57,7 +65,7 @@ def test_the_next_job_copies_only_what_changed_and_two_jobs_never_share(project)
     (first.work / "a" / "__pycache__").mkdir()
     (first.work / "a" / "__pycache__" / "x.pyc").touch()
     written = (first.work / "a/x").stat().st_mtime_ns
-    assert worktree.retire(first) == []
+    project.end(first)
     assert not first.work.exists()
     (project.source / "b/x").unlink()
     (project.source / "b").rmdir()
@@ -66,8 +74,6 @@ def test_the_next_job_copies_only_what_changed_and_two_jobs_never_share(project)
     second, third = project.start(), project.start()
     assert (second.work / "a/x").stat().st_mtime_ns == written
     assert (third.work / "a/x").stat().st_mtime_ns != written
-    assert worktree.retire(second) == worktree.retire(third) == []
-    assert [os.listdir(each.job) for each in (second, third)] == [["attempt-0"]] * 2
 
 
 def edit_and_hide(work):
@@ -82,24 +88,50 @@ def swap_folders(work):
 
 
 @pytest.mark.parametrize(
-    ("deed", "kept"),
+    "deed",
     [
-        (lambda work: (work / "a/new").write_text("result"), ["a/new"]),
-        (lambda work: (work / "top").write_text("edited"), ["top"]),
-        (lambda work: (work / "a/x").unlink(), []),
-        (lambda work: (work / "top").chmod(0o400), []),
-        (lambda work: (work / "a").chmod(0o711), []),
-        (lambda work: (work / "made/empty").mkdir(parents=True), []),
-        (lambda work: os.mkfifo(work / "pipe"), []),
-        (edit_and_hide, []),
-        (swap_folders, ["a/x", "b/x"]),
+        lambda work: (work / "a/new").write_text("result"),
+        lambda work: (work / "top").write_text("edited"),
+        lambda work: (work / "a/x").unlink(),
+        lambda work: (work / "top").chmod(0o400),
+        lambda work: (work / "a").chmod(0o711),
+        lambda work: (work / "made/empty").mkdir(parents=True),
+        lambda work: os.mkfifo(work / "pipe"),
+        edit_and_hide,
+        swap_folders,
     ],
 )
-def test_what_a_job_did_stays_with_it_and_never_reaches_the_next(project, deed, kept):
+def test_what_a_job_did_never_reaches_the_next(project, deed):
     first = project.start()
     deed(first.work)
-    assert worktree.retire(first) == kept
-    assert (
-        sorted(str(p.relative_to(first.work)) for p in first.work.rglob("*") if p.is_file()) == kept
-    )
-    project.start()
+    project.end(first)
+    assert contents(project.start().work) == contents(project.source)
+
+
+def test_a_restart_keeps_the_outputs_that_match_and_nothing_else(project):
+    first, outputs = project.start(), {"work/a/x": Entry("removed")}
+    for name in ("good", "damaged", "unstored"):
+        (path := first.work / name).write_text("content")
+        seen = path.stat()
+        outputs[f"work/{name}"] = Entry("file", 7, seen.st_mode, seen.st_mtime_ns, sha256_of(path))
+    del outputs["work/unstored"]
+    (first.work / "damaged").write_bytes(bytes(7))  # as a power cut can leave it
+    os.utime(first.work / "damaged", ns=(outputs["work/damaged"].mtime_ns,) * 2)
+    second = project.start(outputs, first.root, first.layout)
+    assert second.tree.missing_outputs().keys() == {"work/damaged", "work/a/x"}
+    assert contents(second.work).keys() == {"good", "top", "link", "empty", "b", "b/x"}
+
+
+def test_setups_folders_are_the_jobs_own_and_its_environments_and_large_files_are_links(
+    project, tmp_path
+):
+    job, setup = project.start(), tmp_path / "setup"
+    for name in (".venv/pyvenv.cfg", "a/built.so", "checkpoints/README", "data/large", "top"):
+        (setup / name).parent.mkdir(parents=True, exist_ok=True)
+        (setup / name).write_text("setup's")
+    os.truncate(setup / "data/large", 17 << 20)
+    job.tree.add_setup(setup, setup)
+    links = {str(path.relative_to(job.work)) for path in job.work.rglob("*") if path.is_symlink()}
+    assert links == {".venv", "data/large", "link"}
+    assert (job.work / "a/built.so").read_text() == "setup's"
+    assert "work/checkpoints/README" in job.tree.finish().laid
