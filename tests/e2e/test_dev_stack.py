@@ -138,6 +138,51 @@ Path(log).write_text("host:1:1 [0] NCCL INFO Using network Socket\\n")
     assert "EFA IS NOT IN USE" in outcome.report()
 
 
+def test_the_folder_is_exported_to_the_jobs_nodes_alone_and_only_while_it_runs(
+    cluster, shared_cloud, tmp_path
+):
+    def verbs(job):
+        before = [len(node.nfs_calls()) for node in shared_cloud.nodes()]
+        handle = cluster.launch(job)
+        assert handle.wait().succeeded
+        calls = {
+            n.id: n.nfs_calls()[at:] for n, at in zip(shared_cloud.nodes(), before, strict=True)
+        }
+        return handle, [calls[node.instance_id] for node in handle.info().nodes]
+
+    (code := tmp_path / "code").mkdir()
+    handle, (first, other) = verbs(script_job(code, "open('both', 'a').write('x')"))
+    assert [file.read_text() for file in handle.fetch(tmp_path / "out")] == ["xx"]
+    assert [call[0] for call in first] == [
+        "systemctl",
+        "rpc.nfsd",
+        "exportfs",
+        "mount",
+        "umount",
+        "exportfs",
+    ]
+    assert [call[0] for call in other] == ["mount", "umount"]
+    clients = sorted(node.address for node in shared_cloud.nodes())
+    assert sorted(word.partition(":")[0] for word in first[2][3:]) == clients
+    assert first[5] == ["exportfs", "-u", *first[2][3:]]
+    assert verbs(script_job(code, "pass", nodes=1))[1] == [[]]
+    assert verbs(script_job(code, "pass", shared_disk=False))[1] == [[], []]
+
+
+def test_a_folder_that_cannot_be_shared_fails_the_job_before_any_rank(
+    cluster, shared_cloud, tmp_path
+):
+    victim = shared_cloud.node(cluster.nodes[1].instance_id)
+    (broken := victim.boot_dir / "broken-mount").write_text("mount.nfs4: Connection timed out")
+    handle = cluster.launch(script_job(tmp_path, "print('a rank ran')", restarts=1))
+    outcome = handle.wait()
+    broken.unlink()
+    assert (outcome.failure.cause, outcome.attempts) == ("shared_disk", 1)
+    assert "Connection timed out" in outcome.report()
+    assert "a rank ran" not in handle.text()
+    assert shared_cloud.node(cluster.nodes[0].instance_id).nfs_calls()[-1][:2] == ["exportfs", "-u"]
+
+
 def test_a_node_killed_during_an_upload_leaves_the_last_whole_checkpoint(
     cluster, shared_cloud, tmp_path, monkeypatch
 ):
@@ -147,7 +192,7 @@ if ATTEMPT:
     found = sorted((f.name, f.read_bytes().count(b"1")) for f in OUT.iterdir())
     print("restored", len(os.environ["TOKEN"]), *found)
     sys.exit()
-if RANK == 1:
+if RANK == 0:
     (OUT / "step-1").write_bytes(b"1" * 20_000_000)
     until("go")
     (OUT / "step-1").unlink()
@@ -160,7 +205,7 @@ time.sleep(1000)
     )
     monkeypatch.delenv("TOKEN")
     wait_for(lambda: handle.fetch(tmp_path / "early"), "the first checkpoint to be stored")
-    victim = shared_cloud.node(handle.info().nodes[1].instance_id)
+    victim = shared_cloud.node(handle.info().nodes[0].instance_id)
     s3, bucket = shared_cloud.client("s3"), f"muster-{shared_cloud.account}-{shared_cloud.region}"
     (victim.home / "go").touch()
     wait_for(

@@ -3,6 +3,7 @@
 import gzip
 import random
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -100,6 +101,28 @@ def test_a_node_becomes_ready_with_every_setting_and_its_text_intact(host, tmp_p
     ssh += ["-o", f"UserKnownHostsFile={tmp_path / 'known'}", f"trainer@{host.address}"]
     subprocess.run([*ssh, f"touch {STATE}/scratch/file"], check=True)
     assert host.path("/mnt/instance-storage/muster/file").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_nfs_is_installed_after_ready_and_only_where_a_job_can_span_nodes(host, nodes):
+    apt = f'[ -e {STATE}/ready ] || exit 0; echo "$*" >>/after-ready'
+    boot = host.boot(render({"nodes": nodes, "max_nodes": nodes}), {"apt-get": apt})
+    assert boot.exit_code == 0
+    installs = [call for call in boot.calls if "nfs-kernel-server" in call]
+    assert len(installs) == nodes - 1
+    assert host.path("/after-ready").exists() == (nodes > 1)
+
+
+@pytest.mark.slow
+def test_a_node_that_booted_without_nfs_gets_it_at_first_use(host):
+    host.boot(render({"nodes": 1, "max_nodes": 1}), {"apt-get": 'echo "E: no route" >&2; exit 100'})
+    install = "from runner.node import shared_disk; shared_disk.install()"
+    failed = host.run([sys.executable, "-c", install])
+    assert "Cannot install NFS: E: no route" in failed.stderr
+    host.path("/var/lib/rig/stand-ins/apt-get").write_text('echo "$*" >>/asked')
+    host.run([sys.executable, "-c", install], check=True)
+    assert read(host, "/asked").splitlines()[-1].endswith("install nfs-kernel-server")
 
 
 @pytest.mark.slow
