@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import subprocess
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -64,8 +65,8 @@ def bind(folder: Path, path: Path) -> None:
     _run(f"mount {folder}", "bind", folder, path)
 
 
-def unmount(path: Path, server_is_dead: bool) -> int | None:
-    """Detaches the mount. Returns `umount`'s process id if that goes on waiting for the server."""
+def unmount(path: Path, server_is_dead: bool, running: list[int]) -> None:
+    """Detaches the mount. `umount` may go on waiting for a dead server, and stays in `running`."""
     with suppress(OSError):
         process = subprocess.Popen(
             _command("unmount", path, 15 if server_is_dead else 0),
@@ -75,8 +76,16 @@ def unmount(path: Path, server_is_dead: bool) -> int | None:
             cwd="/",
             start_new_session=True,
         )
-        try:
-            process.wait(4 if server_is_dead else 20)
-        except subprocess.TimeoutExpired:
-            return process.pid
-    return None
+        running.append(process.pid)
+        running.append(process.pid)
+        give_up = time.monotonic() + 20
+        while process.poll() is None:
+            if time.monotonic() > give_up or (server_is_dead and not _is_mounted(path)):
+                return
+            time.sleep(0.01)
+        running.remove(process.pid)
+
+
+def _is_mounted(path: Path) -> bool:
+    """Without touching the path, which would wait for its server."""
+    return f" {path} " in Path("/proc/self/mounts").read_text(errors="replace")

@@ -148,11 +148,9 @@ class JobFolder:
 
     def detach(self, server_is_dead: bool) -> None:
         if (state := self.state) and state["mounted"]:
-            if stuck := shared_disk.unmount(self.path, server_is_dead):
-                self.stuck.append(stuck)
-            else:
-                with suppress(OSError):
-                    self.path.rmdir()
+            shared_disk.unmount(self.path, server_is_dead, self.stuck)
+            with suppress(OSError):
+                self.path.rmdir()
             self._update(mounted=False)
 
     def unexport(self) -> None:
