@@ -32,6 +32,7 @@ SHELL = {
     "importing.md#your-own-machines sh": {"-- train.py": "--launcher env -- train.py"},
     "queues.md#queues console": {},
     "jobs.md#jobs console": {"--detach": "--detach | xargs muster wait --hosts hosts"},
+    "files.md#a-jobs-files-checkpoints-and-resuming console": {},
     "ci.md#by-hand sh": {},
 }
 """Block → what is replaced in it. Each command must succeed, and print what is shown under it."""

@@ -57,7 +57,7 @@ def test_training_on_two_nodes_of_two_ranks_matches_one_process(dev, tmp_path):
     (job,) = jobs_of(dev)
     assert {node["instance_type"] for node in job["nodes"]} != {None}
     dev.runner("fetch", job["id"], tmp_path, *STACK, check=True)
-    assert_matches_reference(tmp_path / "final.pt")
+    assert_matches_reference(tmp_path / "out" / "final.pt")
 
 
 def test_the_mpi_job(dev):
@@ -250,5 +250,5 @@ def test_destroy_leaves_nothing_but_the_results(dev, shared_cloud, tmp_path):
     training = jobs_of(dev)[0]
     assert_loss_falls(dev.runner("logs", training["id"], *STACK, check=True).stdout)
     dev.runner("fetch", training["id"], tmp_path, *STACK, check=True)
-    assert (tmp_path / "final.pt").exists()
+    assert (tmp_path / "out" / "final.pt").exists()
     assert "is not up" in dev.runner("launch", *STACK).stderr

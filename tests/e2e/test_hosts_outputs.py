@@ -159,7 +159,8 @@ def test_a_user_who_is_not_root_keeps_unreadable_and_read_only_folders(
     hosts.ssh_config.write_text("User ubuntu\n" + hosts.ssh_config.read_text())
     drill = drill_on(hosts)
     script = """
-        print(os.getuid() > 0, [oct(os.stat(name).st_mode)[-3:] for name in sorted(os.listdir()) if os.path.isdir(name)])
+        folders = sorted(filter(os.path.isdir, os.listdir()))
+        print(os.getuid() > 0, [oct(os.stat(name).st_mode)[-3:] for name in folders])
         if ATTEMPT == 0:
             for name, mode in (("hidden", 0), ("frozen", 0o555)):
                 os.mkdir(name)

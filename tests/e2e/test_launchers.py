@@ -112,7 +112,7 @@ def test_torchrun_trains_across_isolated_hosts(apart, drill_on, tmp_path):
     assert drill.finish(handle).succeeded, handle.text()
     assert_loss_falls(handle.text())
     handle.fetch(tmp_path / "out")
-    assert_matches_reference(tmp_path / "out" / "final.pt")
+    assert_matches_reference(tmp_path / "out" / "out" / "final.pt")
 
 
 @pytest.mark.parametrize(("activate", "library"), [(None, "Open MPI"), (MPICH, "MPICH")])

@@ -83,7 +83,8 @@ def test_what_ranks_write_is_shared_kept_and_resumed_at_the_same_path(cluster, s
     (cluster.code / "notes").write_text("edited since")
     script = """
         print(os.getcwd(), os.path.realpath(OUT))
-        print(*map(Path.read_text, map(Path, ("config", "notes", "final.pt"))), Path("todo").exists(), sep="|")
+        texts = [Path(name).read_text() for name in ("config", "notes", "final.pt")]
+        print(*texts, Path("todo").exists(), sep="|")
     """
     second = cluster.start(script, resume=first.id)
     assert second.wait().succeeded
@@ -196,15 +197,16 @@ def test_the_first_nodes_last_save_outlives_it(cluster, stack, tmp_path):
         if RANK == 0:
             Path("saved.json").write_text("[1]")
             print("saved", os.getppid(), flush=True)
-            attempt = next(HOME.glob(f".muster/nodes/*/jobs/{os.environ['MUSTER_JOB_ID']}/*/supervisor.pid"))
-            supervisor = int(attempt.read_text())
-            guardian = int(Path(f"/proc/{supervisor}/stat").read_text().rpartition(")")[2].split()[1])
+            job = next(HOME.glob(f".muster/nodes/*/jobs/{os.environ['MUSTER_JOB_ID']}"))
+            supervisor = int((job / "attempt-0/supervisor.pid").read_text())
+            about = Path(f"/proc/{supervisor}/stat").read_text()
+            guardian = int(about.rpartition(")")[2].split()[1])
             for pid in (guardian, supervisor):
                 os.kill(pid, signal.SIGKILL)
         time.sleep(1000)
     """
     handle = cluster.start(script, lost_after="2s")
-    manifests = stack.muster_home.glob(f"store/*/*/jobs/{handle.id}").__next__() / "manifests"
+    manifests = next(stack.muster_home.glob(f"store/*/*/jobs/{handle.id}")) / "manifests"
     wait_for(
         lambda: any("saved.json" in each.read_text() for each in manifests.glob("*.json")), "node 1"
     )

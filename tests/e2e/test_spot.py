@@ -33,4 +33,4 @@ def test_training_that_loses_a_spot_node_ends_with_the_same_weights(
         log = handle.text()
         assert log.count(" loss ") == len(losses(log)) == 40
         handle.fetch(tmp_path)
-    assert_matches_reference(tmp_path / "final.pt")
+    assert_matches_reference(tmp_path / "out" / "final.pt")

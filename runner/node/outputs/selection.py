@@ -222,7 +222,7 @@ class History:
 
     def _override(self, group: set[str], listing: series.Listing) -> None:
         is_small = len(group) <= _LARGEST_GROUP
-        choice = series.choose(listing) if is_small else series.Choice(listing.current, [])
+        choice = series.choose(listing) if is_small else series.Chosen(listing.current, [])
         for path, files in itertools.product(choice.abandoned, self._disks.values()):
             files.pop(path, None)
         for path in list(group):

@@ -30,7 +30,7 @@ class Listing(NamedTuple):
     succeeded: bool
 
 
-class Choice(NamedTuple):
+class Chosen(NamedTuple):
     """What a restore gets, and the shards whose checkpoint the first node has removed."""
 
     files: Versions
@@ -55,7 +55,7 @@ class _Checkpoint:
         return Counter(naming.masked(path[skip:]) for path in _regular(files))
 
 
-def choose(listing: Listing) -> Choice:
+def choose(listing: Listing) -> Chosen:
     chosen, abandoned, judged = dict(listing.current), [], set()
     for checkpoints in _find_series(listing):
         whole, dropped = _choose_among(checkpoints, listing)
@@ -74,7 +74,7 @@ def choose(listing: Listing) -> Choice:
         _hold_unnumbered(chosen, listing, judged)
     for path in abandoned:
         chosen.pop(path, None)
-    return Choice({path: versions for path, versions in chosen.items() if versions}, abandoned)
+    return Chosen({path: versions for path, versions in chosen.items() if versions}, abandoned)
 
 
 def _regular(files: Versions) -> Versions:

@@ -237,7 +237,6 @@ def test_a_restore_holds_only_whole_checkpoints_and_a_recent_one(tmp_path, seeds
 
 
 def test_the_histories_notice_a_restore_of_whatever_arrived(tmp_path, monkeypatch):
-    monkeypatch.setattr(series, "choose", lambda listing: series.Choice(listing.current, []))
+    monkeypatch.setattr(series, "choose", lambda listing: series.Chosen(listing.current, []))
     with pytest.raises(AssertionError):
-        for seed in range(40):
-            outcome(tmp_path / "job", seed)
+        [outcome(tmp_path / "job", seed) for seed in range(40)]

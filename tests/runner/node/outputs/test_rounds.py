@@ -221,9 +221,9 @@ def test_an_open_database_is_stored_with_what_it_has_committed(job, journal, tmp
 def test_what_is_no_output(tmp_path, store):
     job = StoredJob(tmp_path, store, patterns=ignore_patterns(["*.tmp", "cache/", "!keep.tmp"]))
     ignored = (
-        "__pycache__/a.pyc env/pyvenv.cfg env/bin/python conda/conda-meta/x hub/CACHEDIR.TAG hub/blob "
-        ".env .env.local .aws/credentials .ssh/id_rsa .netrc a.lock server.pid rendezvous_ab "
-        ".nfs000000000001 a.tmp sub/cache/x"
+        "__pycache__/a.pyc env/pyvenv.cfg env/bin/python conda/conda-meta/x hub/CACHEDIR.TAG "
+        "hub/blob .env .env.local .aws/credentials .ssh/id_rsa .netrc a.lock server.pid "
+        "rendezvous_ab .nfs000000000001 a.tmp sub/cache/x"
     )
     kept = "keep.tmp core.py .gitignore ignored-by-git.bin public.pem"
     for name in f"{ignored} {kept}".split():
