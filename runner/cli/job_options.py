@@ -89,3 +89,13 @@ def job_from(options: dict[str, Any]) -> "runner.Job":
     if "git" in keys and "git" in base and "workdir" in base:
         keys.setdefault("workdir", base["workdir"])
     return runner.Job(**JobSettings.parse(keys, "The command line").given()).over(base)
+
+
+def sweep_from(texts: tuple[str, ...]) -> dict[str, list[str]]:
+    values = {
+        key: text.split(",") if text else []
+        for key, text in common.assignments("--sweep", texts).items()
+    }
+    if len(values) < len(texts):
+        raise BadInput("--sweep names one key twice.", "Give all its values at once: KEY=a,b,c.")
+    return values

@@ -2,7 +2,7 @@
 
 import shlex
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -10,11 +10,8 @@ import runner
 from infra.model.errors import BadInput
 from runner.cli import common
 from runner.cli.display import has_colour, progress
-from runner.cli.job_options import job_from, job_options
-from runner.domain.stack_dumps import ranks_text
-
-if TYPE_CHECKING:
-    from runner.node.protocol import Task
+from runner.cli.dry_run import print_dry_run
+from runner.cli.job_options import job_from, job_options, sweep_from
 
 _resume_option = click.option("--resume", metavar="JOB", help="Start from that job's outputs.")
 
@@ -36,8 +33,7 @@ def launch(
     output = runner.LabelledOutput(sys.stderr.buffer if as_json else None, colour=has_colour())
     with common.open_cluster(**options) as cluster:
         if dry_run:
-            tasks = cluster.dry_run(job, resume=resume)
-            common.print_json(tasks) if as_json else _print_tasks(tasks)
+            print_dry_run(cluster, job, resume, as_json)
             return 0
         handle = cluster.launch(job, resume=resume, down=down)
         outcome = None if detach else _follow(handle, output)
@@ -82,36 +78,6 @@ def _ask() -> str:
     return {"c": "cancel", "d": "detach"}.get(answer.strip().lower()[:1], "continue")
 
 
-def _print_tasks(tasks: "list[Task]") -> None:
-    def shown(argv: list[str], env: dict[str, str]) -> str:
-        # Braces are ours, and are left bare to be read as placeholders.
-        words = [*(f"{name}={value}" for name, value in env.items()), *argv]
-        return " ".join(shlex.quote(word) if " " in word else word for word in words)
-
-    first = tasks[0]
-    lines = [f"Each rank runs: {shlex.join(first['command'])}"]
-    lines += [f"  with {shlex.quote(f'{name}={value}')}" for name, value in first["env"].items()]
-    if first["setup"]:
-        lines.append(f"Setup: {first['setup']['script']}")
-    if first["container"]:
-        lines.append(f"Container: {first['container']['image']}")
-    for task in tasks:
-        launch = task["launch"]
-        ranks = (
-            ranks_text(rank["rank"] for rank in launch["ranks"]) if launch["ranks"] else "no rank"
-        )
-        lines.append(
-            f"\n{task['node']['name']} ({task['node']['address']}): {ranks}, {task['slots']} of "
-            f"{task['node_slots']} slots"
-        )
-        lines += [
-            f"  {shown(**process)}" for process in (*launch["services"], *launch["launchers"])
-        ]
-    lines.append("\nHostfile:\n" + first["launch"]["files"]["hostfile"])
-    lines.append("Nothing was started. Each node fills in the {placeholders}.")
-    click.echo("\n".join(lines).encode("utf-8", "surrogateescape"))
-
-
 @click.command(context_settings=common.TAKES_A_COMMAND)
 @common.cluster_options
 @click.option("--priority", type=int, default=0, help="Higher goes first [0].")
@@ -137,12 +103,7 @@ def submit(
 ) -> None:
     """Queue a job, and print its id. For a sweep, print the id of its group."""
     job = job_from(options)
-    values = {
-        key: text.split(",") if text else []
-        for key, text in common.assignments("--sweep", sweep).items()
-    }
-    if len(values) < len(sweep):
-        raise BadInput("--sweep names one key twice.", "Give all its values at once: KEY=a,b,c.")
+    values = sweep_from(sweep)
     with common.open_cluster(**options) as cluster:
         if dry_run:
             records = cluster.dry_submit(job, values, priority=priority)
