@@ -33,11 +33,10 @@ def start(tmp_path):
                 "WORLD_SIZE": str(count),
                 "MASTER_ADDR": "127.0.0.1",
                 "MASTER_PORT": str(port),
-                "MUSTER_OUTPUT_DIR": str(tmp_path / str(rank)),
                 "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
                 "CUDA_VISIBLE_DEVICES": "",
             }
-            command = [sys.executable, TRAIN, *arguments]
+            command = [sys.executable, TRAIN, f"--out={tmp_path / str(rank)}", *arguments]
             ranks.append(subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True))
             cleanup.enter_context(ranks[-1])
             cleanup.callback(ranks[-1].kill)

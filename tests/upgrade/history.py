@@ -6,7 +6,6 @@ import tempfile
 from pathlib import Path
 
 from tests.rig import wait_for
-from tests.rig.paths import NODE_PATH
 
 SECRET = "hunter2 'quoted' $dollar"
 WORK = {"nodes": 2, "slots": 2}
@@ -32,7 +31,7 @@ PRELUDE = """
 set -e
 out=$MUSTER_OUTPUT_DIR
 reach() { touch "$MARKS/$1"; }
-await() { until [ -e "$MARKS/$1" ]; do sleep 0.1; done; }
+await() { until [ -e "$MARKS/$1" ]; do sleep 0.1 || true; done; }
 """
 SCRIPTS = {
     "succeeded": r"""
@@ -78,14 +77,6 @@ SCRIPTS = {
         sha256sum latest "step 1"/*/weights
     """,
 }
-
-
-def without_systemd(cloud):
-    """Keeps `submit` from installing a controller on the gateway, which would take the queue."""
-    tools = cloud.folder / "tools"
-    tools.mkdir()
-    (tools / "systemctl").symlink_to("/bin/false")
-    cloud.node_env["PATH"] = f"{tools}:{NODE_PATH}"
 
 
 def python_files(folder):

@@ -10,7 +10,7 @@ import pytest
 from tests import rig
 from tests.rig import wait_for
 from tests.rig.paths import ROOT
-from tests.upgrade.history import SECRET, History, Stack, without_systemd
+from tests.upgrade.history import SECRET, History, Stack
 from tests.upgrade.released import ReleasedProject, destructive
 
 pytestmark = pytest.mark.slow
@@ -28,8 +28,6 @@ COMPONENTS = {
 def stack(request):
     with contextlib.ExitStack() as made:
         cloud = made.enter_context(rig.SimulatedEC2()) if request.param == "aws" else None
-        if cloud:
-            without_systemd(cloud)
         yield Stack(made.enter_context(ReleasedProject(cloud)), request.param)
         assert not (cloud and cloud.faults), "\n".join(cloud.faults)
 

@@ -51,6 +51,7 @@ def host():
     if reason := unavailable():
         pytest.skip(reason)
     with rig.IsolatedHosts(1) as hosts:
+        hosts[0].path("/usr/sbin/exportfs").unlink(missing_ok=True)  # this machine's own
         yield hosts[0]
 
 

@@ -9,7 +9,17 @@ from ..paths import NODE_PATH
 from ..sshd import Sshd
 from .metadata import Metadata
 
-_STAND_INS = ("systemctl", "sudo", "exportfs", "rpc.nfsd", "mount", "mount.nfs4", "umount")
+_STAND_INS = (
+    "systemctl",
+    "sudo",
+    "exportfs",
+    "rpc.nfsd",
+    "mount",
+    "mount.nfs4",
+    "umount",
+    "apt-get",
+    "yum",
+)
 
 
 class Node(Sshd):
@@ -24,12 +34,15 @@ class Node(Sshd):
         self.boot_dir = cloud.folder / instance.id / "boot"
         tools = self.boot_dir.with_name("bin")
         env = {
-            "PATH": f"{tools}:{NODE_PATH}",
             "MUSTER_BOOT_DIR": self.boot_dir,
             "AWS_EC2_METADATA_SERVICE_ENDPOINT": self.metadata.url,
             "AWS_ENDPOINT_URL": cloud.url,
             **cloud.node_env,
         }
+        # Whatever a test puts first, the stand-ins come before this machine's own programs.
+        env["PATH"] = cloud.node_env.get("PATH", NODE_PATH).replace(
+            NODE_PATH, f"{tools}:{NODE_PATH}"
+        )
         super().__init__(self.boot_dir.parent, addresses_of(instance), cloud.port, env)
         if key_pair := region.ec2.key_pairs.get(instance.key_name):
             self.authorize(key_pair.public_key)
