@@ -1,5 +1,6 @@
 """The flags for job keys, and the `Job` built from flags, job file and command."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import click
 import runner
 from infra.model.errors import BadInput
 from runner.cli import common
+from runner.cli.display import progress
 
 _SINGLE = {
     "name": ("TEXT", "A name to know the job by."),
@@ -50,7 +52,8 @@ def job_options(command: common.Command) -> common.Command:
             *flags, key, metavar=metavar, type=kind, help=help, multiple=key in _REPEATED
         )
         command = add(command)
-    add = common.file_option("--file", "-f", help="The job file [./job.yaml, with no command].")
+    command = click.option("--no-file", is_flag=True, help="Leave ./job.yaml out.")(command)
+    add = common.file_option("--file", "-f", help="The job file [./job.yaml].")
     return add(command)
 
 
@@ -68,14 +71,7 @@ def job_from(options: dict[str, Any]) -> "runner.Job":
         raise BadInput("There are two commands: --run, and the words after `--`.", "Give one.")
     if words:
         keys["run"] = list(words)
-    if file is None and "run" not in keys:
-        file = "job.yaml"
-        if not Path(file).exists():
-            raise BadInput(
-                "There is no command, and no job.yaml here.",
-                "Give a command after `--`, or a file with -f.",
-            )
-    base = runner.Job.from_file(file).given() if file is not None else {}
+    base = _from_file(file, options.pop("no_file"), has_command="run" in keys)
     for key in ("env", "files"):
         if key in keys:
             keys[key] = common.assignments(f"--{key}", keys[key])
@@ -91,9 +87,50 @@ def job_from(options: dict[str, Any]) -> "runner.Job":
     return runner.Job(**JobSettings.parse(keys, "The command line").given()).over(base)
 
 
+def _from_file(file: str | None, no_file: bool, has_command: bool) -> dict[str, Any]:
+    if file is not None and no_file:
+        raise BadInput("--file names a job file, and --no-file wants none.", "Give one of them.")
+    if file is not None:
+        return runner.Job.from_file(file).given()
+    if no_file or not Path("job.yaml").exists():
+        if has_command:
+            return {}
+        raise BadInput(
+            "There is no command" + ("." if no_file else ", and no job.yaml here."),
+            "Give a command after `--`, or a file with -f.",
+        )
+    keys = runner.Job.from_file("job.yaml").given()
+    if has_command:
+        keys = {key: keys[key] for key in keys if key not in ("run", "launcher", "name")}
+        progress().note(
+            "job.yaml applies, with your command in place of its own. --no-file leaves it out."
+        )
+    return keys
+
+
+def _sweep_values(key: str, text: str) -> list[str]:
+    """Splits at commas outside brackets and quotes. Quotes around a whole value are dropped."""
+    values, depth = [""], 0
+    # A quote after a letter is an apostrophe.
+    for piece in re.findall(r"""(?<!\w)(?:"[^"]*"|'[^']*')|.""", text, re.DOTALL):
+        depth += (piece in "([{") - (piece in ")]}")
+        if depth < 0:
+            break
+        if piece == "," and not depth:
+            values.append("")
+        else:
+            values[-1] += piece
+    if depth:
+        raise BadInput(
+            f"The brackets in the values of --sweep {key} do not match.",
+            "Put such a value in quotes.",
+        )
+    return [re.sub(r"""\A(?:"([^"]*)"|'([^']*)')\Z""", r"\1\2", value) for value in values]
+
+
 def sweep_from(texts: tuple[str, ...]) -> dict[str, list[str]]:
     values = {
-        key: text.split(",") if text else []
+        key: _sweep_values(key, text) if text else []
         for key, text in common.assignments("--sweep", texts).items()
     }
     if len(values) < len(texts):

@@ -1,56 +1,93 @@
 """What a job will run, and everything that can be refused before a node is touched. Pure."""
 
 import hashlib
+import itertools
 import json
 import posixpath
 import re
-import shlex
 from collections.abc import Callable, Collection, Mapping
 
 from infra.model.errors import BadInput, suggest
 from runner.domain.job import Job
+from runner.jobs import bash_text
+from runner.node.workspace.shell import STRICT
 
 _LAUNCHERS = re.compile(
-    r"(\S*/)?(torchrun|deepspeed|mpirun|mpiexec|horovodrun|accelerate launch"
-    r"|python[\d.]* -m (torch\.distributed\.(run|launch)|accelerate\.commands\.launch))( |$)"
+    r"(?:\S*/)?(torchrun|deepspeed|mpirun|mpiexec|horovodrun|accelerate launch"
+    r"|python[\d.]* (?:-\w )*-m "
+    r"(?:torch\.distributed\.(?:run|launch)|accelerate\.commands\.launch))(?: |$)"
 )
-_PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg", "uv.lock", "poetry.lock")
+_PREFIXES = re.compile(
+    r"(\S*/)?(env|exec|time|nohup|nice|timeout|stdbuf|uvx?|poetry|pixi|pdm|conda)"
+)
 _LONGEST_VALUE = 128 * 1024 - 1  # Linux's limit on one argument or variable
 _SHORTEST_FINDABLE_SECRET = 8
 
 
+def _commands(job: Job) -> list[list[str]]:
+    if isinstance(job.run, str):
+        return [words for _, words in bash_text.commands(job.run)]
+    return [job.run] if job.run else []
+
+
 def _words(job: Job) -> list[str]:
-    if not isinstance(job.run, str):
-        return job.run or []
-    lexer = shlex.shlex(job.run, posix=True, punctuation_chars=True)
-    lexer.whitespace_split = True
-    words: list[str] = []
-    try:
-        while len(words) < 4 and (word := lexer.get_token()) is not None:
-            words.append(word)
-    except ValueError:
-        pass  # bash will judge the rest
-    return words
+    return next(iter(_commands(job)), [str(job.run)])
+
+
+def may_start_launchers(job: Job) -> bool:
+    """Whether the command runs once on a node, with no launcher's variables in its way."""
+    return job.launcher == "shell" or (job.launcher == "env" and job.nproc_per_node == 1)
+
+
+def _launcher_in(words: list[str]) -> str | None:
+    """The launcher that a command starts, also behind `VAR=1`, `uv run` and the like."""
+    words = list(itertools.dropwhile(lambda word: re.match(r"\w+=", word), words))
+    is_prefixed = bool(words and _PREFIXES.fullmatch(words[0]))
+    if is_prefixed and words[0].endswith(("uv", "poetry", "pixi", "pdm", "conda")):
+        is_prefixed = "run" in words
+    for at, word in enumerate(words if is_prefixed else words[:1]):
+        is_value = at and words[at - 1] in ("--with", "--extra", "--group", "-n", "--name")
+        if not is_value and (found := _LAUNCHERS.match(" ".join(words[at : at + 5]))):
+            return found[1]
+        if re.fullmatch(r".*\.(py|sh)|python[\d.]*", word):
+            break
+    return None
+
+
+def _check_backslashes(key: str, script: str) -> None:
+    if re.search(r"(?<!\S)\\[ \t]", bash_text.unquoted(script)):
+        raise BadInput(
+            f"`{key}` has a backslash before a space, which would become part of an argument.",
+            f"For several lines write `{key}: |`, since `>` joins them. End each at its backslash.",
+        )
 
 
 def command_of(job: Job) -> list[str]:
     words = _words(job)
-    if not job.run or not words or not words[0]:
+    is_blank = isinstance(job.run, str) and not bash_text.unquoted(job.run).strip()
+    if not job.run or is_blank or not words[0]:
         raise BadInput(
             "The job has nothing to run.", "Set `run` in job.yaml, or give a command after `--`."
         )
-    if job.launcher != "shell" and (found := _LAUNCHERS.match(" ".join(words[:4]))):
+    for key, text in (("run", job.run), ("setup", job.setup), ("activate", job.activate)):
+        if isinstance(text, str):
+            _check_backslashes(key, text)
+    if not may_start_launchers(job) and (
+        found := next(filter(None, map(_launcher_in, _commands(job))), None)
+    ):
         raise BadInput(
-            f"`{found[2]}` is a launcher itself, and `{job.launcher}` would start it once per "
+            f"`{found}` is a launcher itself, and `{job.launcher}` would start it once per "
             "process.",
             "Give just the script, or use `--launcher shell`, which runs the command once per "
             "node.",
         )
-    script = words[0].endswith(".py") and "=" not in words[0]
+    is_script = words[0].endswith(".py") and "=" not in words[0]
     if isinstance(job.run, str):
-        command = ["bash", "--norc", "-c", f"python3 {job.run.lstrip()}" if script else job.run]
+        at = next((at for at, _ in bash_text.commands(job.run)), 0)
+        is_first = is_script and job.run[at:].lstrip("'\"").startswith(words[0][0])
+        command = [*STRICT, f"{job.run[:at]}python3 {job.run[at:]}" if is_first else job.run]
     else:
-        command = ["python3", *job.run] if script else list(job.run)
+        command = ["python3", *job.run] if is_script else list(job.run)
     for text in (*command, *(f"{name}={value}" for name, value in job.env.items())):
         if len(text.encode("utf-8", "surrogateescape")) > _LONGEST_VALUE:
             raise BadInput(
@@ -105,31 +142,21 @@ def secrets_of(job: Job, environ: Mapping[str, str]) -> dict[str, str]:
     return secrets
 
 
-def setup_of(
-    job: Job, project: str, hashes: Mapping[str, str], read: Callable[[str], str]
-) -> dict[str, str] | None:
-    """Its stamp changes when the script does, or a file that it names, or one that those name."""
-    if not job.setup:
-        return None
-    named: set[str] = set()
-    pending = [("", job.setup)]
-    while pending:
-        folder, text = pending.pop()
-        words = re.findall(r"[^\s'\"=;&|()<>\[\]]+", re.sub(r"(?<!\S)-[rc](?=\S)", " ", text))
-        paths = {posixpath.normpath(posixpath.join(folder, word)) for word in words}
-        if re.search(r"\b(uv|poetry) ", text):
-            paths.add(".")
-        paths |= {posixpath.normpath(f"{path}/{name}") for path in paths for name in _PROJECT_FILES}
-        for path in paths & hashes.keys() - named:
-            named.add(path)
-            if path.endswith((".txt", ".in")):
-                pending.append((posixpath.dirname(path), read(path)))
-            elif path.endswith(".sh"):
-                pending.append(("", read(path)))
-    image = job.container.image if job.container else None
-    inputs = [job.setup, job.activate, image, sorted((path, hashes[path]) for path in named)]
-    return {"script": job.setup, "project": _digest(project)[:12], "stamp": _digest(inputs)}
+def check_line_ends(job: Job, read: Callable[[str], bytes]) -> None:
+    """`read` gives the start of a file that will be sent, and nothing for any other name."""
+    setup = [words for _, words in bash_text.commands(job.setup or "")]
+    for words in (*_commands(job), *setup):
+        is_sourced = words[0] in ("bash", "sh", "source", ".")
+        name = next((word for word in words[is_sourced:] if not re.match(r"-|\w+=", word)), "")
+        head = read(posixpath.normpath(name)) if is_sourced or "/" in name else b""
+        # A `.py` file goes to python3, which does not mind.
+        if b"\r\n" in head and (is_sourced or head.startswith(b"#!")) and not name.endswith(".py"):
+            raise BadInput(
+                f"{name} has Windows line ends (CRLF), which a shell takes for part of each line.",
+                f"Save it with LF line ends, as `dos2unix {name}` does.",
+            )
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+def setup_of(job: Job, project: str, *_: object) -> dict[str, str] | None:
+    name = hashlib.sha256(json.dumps(project).encode()).hexdigest()[:12]
+    return {"script": job.setup, "project": name} if job.setup else None

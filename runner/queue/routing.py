@@ -3,18 +3,23 @@
 import itertools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from infra.model.errors import BadInput, suggest
 from runner.domain.backend import Pool
 from runner.domain.job import Job
 from runner.domain.node import Node
+from runner.jobs import bash_text
 from runner.jobs.placement import share_of
+from runner.node.workspace import shell
 from runner.text import plural
 
 DEFAULT_QUEUE = "default"
 LARGEST_SWEEP = 1000
+_PLACEHOLDER = re.compile(r"(?<!\$)\{([^{}]+)\}")
+"""`${KEY}` is a variable."""
 
 
 def queues_of(
@@ -74,11 +79,14 @@ def check_fits(job: Job, queue: str, pools: Sequence[Pool], nodes: Sequence[Node
 def sweep(job: Job, values: Mapping[str, Sequence[object]]) -> list[Job]:
     """A job for every combination, with `{KEY}` filled in its command, `env` values and name."""
     keys = job.given()
-    fillable = str([keys.get(key) for key in ("run", "env", "name")])
+    run = keys.get("run", [])
+    texts = [*([run] if isinstance(run, str) else run), *job.env.values(), job.name or ""]
+    used = {found[1] for text in texts for found in _PLACEHOLDER.finditer(text)}
     for key, choices in values.items():
-        if f"{{{key}}}" not in fillable:
+        if key not in used:
             raise BadInput(
-                f"The sweep's key {key} is not used.", f"Write {{{key}}} in the command."
+                f"The sweep's key {key} is not used.",
+                f"Write {{{key}}}, with no $ before it, in the command or in `env`.",
             )
         if isinstance(choices, str) or not choices:
             raise BadInput(f"The sweep's key {key} needs a list of values.", f"Write {key}=a,b,c.")
@@ -91,23 +99,28 @@ def sweep(job: Job, values: Mapping[str, Sequence[object]]) -> list[Job]:
 
 
 def _filled(keys: dict[str, Any], values: Mapping[str, str]) -> dict[str, Any]:
-    def fill(text: str) -> str:
-        return re.sub(r"\{([^{}]+)\}", lambda match: values.get(match[1], match[0]), text)
+    def fill(text: str, write: Callable[[str], str]) -> str:
+        return _PLACEHOLDER.sub(lambda m: write(values[m[1]]) if m[1] in values else m[0], text)
+
+    def in_bash(found: re.Match[str]) -> str:
+        if (value := values.get(found[1])) is None:
+            return found[0]
+        quoting = bash_text.quoting_at(found.string, found.start())
+        if (written := bash_text.quoted_for(quoting, value)) is None:
+            raise BadInput(
+                f"The value {value!r} of the sweep's key {found[1]} would be read as bash there.",
+                "Give the command as a list, or pass the value in `env`.",
+            )
+        return written
 
     filled = dict(keys)
     if isinstance(run := keys.get("run"), str):
-        # Quoting would be wrong wherever the user has quoted it already, so only plain words pass.
-        for key, value in values.items():
-            if f"{{{key}}}" in run and not re.fullmatch(r"[\w@%+=:,./-]*", value):
-                raise BadInput(
-                    f"The sweep's value {value!r} would be read as bash.",
-                    "Give the command as a list, or pass the value in `env`.",
-                )
-        filled["run"] = fill(run)
+        filled["run"] = _PLACEHOLDER.sub(in_bash, run)
     elif run:
-        filled["run"] = [fill(word) for word in run]
+        filled["run"] = [fill(word, shell.escaped) for word in run]
     if "env" in keys:
-        filled["env"] = {name: fill(value) for name, value in keys["env"].items()}
+        env = keys["env"].items()
+        filled["env"] = {name: fill(text, partial(shell.escaped, name=name)) for name, text in env}
     if "name" in keys:
-        filled["name"] = fill(keys["name"])
+        filled["name"] = fill(keys["name"], str)
     return filled

@@ -11,6 +11,7 @@ from runner.domain.backend import Pool
 from runner.domain.records import JobRecord
 from runner.jobs import checks, placement
 from runner.jobs.tasks import LAUNCHERS, tasks_for
+from runner.node.workspace.shell import STRICT
 
 POOLS = {
     name: Pool(name, nodes, 0, most, Node(name, name, ""))
@@ -48,7 +49,12 @@ def test_every_rank_is_on_exactly_one_node_and_no_launcher_sees_the_users_text(l
     )
     nodes = [Node(f"n{n}", "p", f"10.0.0.{n}", slots=count) for n, count in enumerate(slots)]
     tasks = tasks_for(
-        record, 0, [placement.share_of(job, node) for node in nodes], None, [None] * len(nodes)
+        record,
+        0,
+        [placement.share_of(job, node) for node in nodes],
+        None,
+        [None] * len(nodes),
+        [{}] * len(nodes),
     )
     ranks = [rank for task in tasks for rank in task["launch"]["ranks"]]
     world = {"ray": 1, "shell": len(slots)}.get(launcher, sum(slots))
@@ -64,8 +70,14 @@ def test_every_rank_is_on_exactly_one_node_and_no_launcher_sees_the_users_text(l
     ("run", "command"),
     [
         (["t.py", "a b"], ["python3", "t.py", "a b"]),
-        ("t.py --lr $LR", ["bash", "--norc", "-c", "python3 t.py --lr $LR"]),
-        ("CONFIG=a.py make", ["bash", "--norc", "-c", "CONFIG=a.py make"]),
+        ("t.py --lr $LR", [*STRICT, "python3 t.py --lr $LR"]),
+        ("# it's\nt.py", [*STRICT, "# it's\npython3 t.py"]),
+        (
+            "pip install deepspeed; t.py --with torchrun",
+            [*STRICT, "pip install deepspeed; t.py --with torchrun"],
+        ),
+        ("uv run --with deepspeed t.py", [*STRICT, "uv run --with deepspeed t.py"]),
+        ("CONFIG=a.py make", [*STRICT, "CONFIG=a.py make"]),
     ],
 )
 def test_commands(run, command):
@@ -73,12 +85,23 @@ def test_commands(run, command):
 
 
 @pytest.mark.parametrize(
-    "run", ["torchrun t.py", ["python", "-m", "torch.distributed.run"], ["/bin/mpirun", "x"]]
+    "run",
+    [
+        "torchrun t.py",
+        ["python", "-m", "torch.distributed.run"],
+        ["/bin/mpirun", "x"],
+        "uv run --frozen torchrun t.py",
+        "VAR=1 torchrun t.py",
+        "cd sub &&\n  exec accelerate launch t.py",
+        ["conda", "run", "-n", "env", "deepspeed", "t.py"],
+        "if true; then python -u -m torch.distributed.run t.py; fi",
+    ],
 )
 def test_one_launcher_in_another_is_refused(run):
     with pytest.raises(BadInput, match="--launcher shell"):
         checks.command_of(Job(run=run))
     assert checks.command_of(Job(run=run, launcher="shell"))
+    assert checks.command_of(Job(run=run, launcher="env", nproc_per_node=1))
 
 
 def test_a_script_must_be_among_what_is_sent():
@@ -111,17 +134,23 @@ def test_a_secret_written_into_the_job_is_refused():
         )
 
 
-def test_setup_depends_on_the_files_that_it_names_and_on_no_other():
-    files = {"req/a.txt": "-rb.txt", "req/b.txt": "torch", "pyproject.toml": "", "t.py": ""}
+@pytest.mark.parametrize(
+    "run", ["./go.sh", ["bash", "-x", "go.sh"], "cd . && A=1 ./go.sh x", "source go.sh; t.py"]
+)
+def test_a_shell_script_with_windows_line_ends_is_named(run):
+    files = {"go.sh": b"#!/bin/sh\r\necho\r\n", "t.py": b"#!/usr/bin/python3\r\n"}
+    with pytest.raises(BadInput, match=r"go\.sh has Windows line ends"):
+        checks.check_line_ends(Job(run=run), lambda name: files.get(name, b""))
+    checks.check_line_ends(Job(run=["./t.py", "go.sh"]), lambda name: files.get(name, b""))
 
-    def stamp(changed=None):
-        hashes = {name: str(name == changed) for name in files}
-        return checks.setup_of(
-            Job(setup="pip install -r req/a.txt -e '.[dev]'"), "p", hashes, files.get
-        )["stamp"]
 
-    assert [name for name in files if stamp(name) != stamp()] == [
-        "req/a.txt",
-        "req/b.txt",
-        "pyproject.toml",
-    ]
+@pytest.mark.parametrize("key", ["run", "setup"])
+def test_backslashes_in_a_folded_string_are_refused(tmp_path, key):
+    def command(style):
+        keys = {"run": "true", key: f"{style}\n  python t.py \\\n  --lr '1 \\ 2'"}
+        (tmp_path / "job.yaml").write_text("".join(f"{k}: {v}\n" for k, v in keys.items()))
+        return checks.command_of(Job.from_file(tmp_path / "job.yaml"))
+
+    assert command("|")
+    with pytest.raises(BadInput, match=rf"write `{key}: \|`"):
+        command(">-")

@@ -1,0 +1,114 @@
+"""The bash around a job's `run`, `setup` and `activate`, and the variables that are filled in."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+
+STRICT = ["bash", "--norc", "-e", "-o", "pipefail", "-c"]
+"""How a `run` string is run."""
+
+# A pipeline whose writer only met SIGPIPE has not failed. Bash looks at -e again after its ERR
+# trap, so the trap switches that off until the next command.
+_FORGIVE_SIGPIPE = r"""muster_met_sigpipe() { local all=" ${*:3}"; [[ $1 == 141 && $- == *e* ]] &&
+[[ $all =~ ^(\ (0|141))+\ 0$ || $all$2 == " 141"*"|"* || $2 == "${muster_forgave-}" ]] &&
+muster_forgave=$2; }; set -E; trap 'if muster_met_sigpipe $? "$BASH_COMMAND" "${PIPESTATUS[@]}";
+then set +e -T; trap "trap - DEBUG; set -e +T" DEBUG; fi' ERR;
+muster_end() { [[ $- == *e* ]] || exit "${@: -1}"; [[ $1 == 141 && ${muster_forgave-} ]] && exit 0;
+exit "$1"; };
+""".replace("\n", " ")  # on the script's first line, so that its lines keep their numbers
+_END = '\n\nmuster_end $? "${PIPESTATUS[@]}"'
+_RUN_SCRIPTS = """command_not_found_handle() { [[ $1 == *.py && -f $1 ]] && exec python3 "$@";
+echo "$1: command not found" >&2; return 127; };
+""".replace("\n", " ")
+
+# The snippets travel as arguments, and leave before the user's text can see or shift them.
+_ENTER = """\
+cd -- "$1" || exit; muster_words=("${@:4}"); muster_before=$2; muster_activate=$3; set --
+eval "$muster_before"
+"""
+# Only its own lines are judged: what it sources, such as conda's scripts, was not written for -e.
+ACTIVATE_THEN_EXEC = (
+    _ENTER
+    + """\
+muster_failed() {
+  [[ $2 == 0 && $muster_activate != *"set +e"* ]] || return 0
+  local line=$(($3 - muster_line + 1)) text
+  while ((line-- > 0)) && IFS= read -r text; do :; done <<<"$muster_activate"
+  echo "\\`activate\\` failed with status $1 at: $text" >&2
+  exit "$1"
+}
+trap 'muster_failed $? ${#BASH_SOURCE[@]} $LINENO' ERR
+muster_line=$LINENO; eval "$muster_activate"
+trap - ERR
+exec "${muster_words[@]}"
+"""
+)
+# Activation is tried quietly, since setup may be what makes it possible.
+ACTIVATE_THEN_SETUP = (
+    _ENTER
+    + """\
+{ eval "$muster_activate"; } 2>/dev/null
+set -e -o pipefail; eval "${muster_words[0]}"
+"""
+)
+
+
+def forgiving(script: str) -> str:
+    """A script for `bash -e -o pipefail` in which `yes | head` is no failure."""
+    return _FORGIVE_SIGPIPE + script + _END if "|" in script.replace("||", "") else script
+
+
+def as_run(command: Sequence[str], variables: Mapping[str, str]) -> list[str]:
+    """The words that a rank really runs. Bash fills in a string's variables by itself."""
+    if list(command[:-1]) == STRICT:
+        is_plain = ".py" not in command[-1] or re.fullmatch(r"python[^\n;&|]*\n?", command[-1])
+        return [*STRICT, ("" if is_plain else _RUN_SCRIPTS) + forgiving(command[-1])]
+    if list(command[:3]) == ["bash", "--norc", "-c"]:
+        return list(command)
+    return [filled(word, variables) for word in command]
+
+
+def _references(names: str) -> re.Pattern[str]:
+    return re.compile(rf"\$(\$?)(?:({names})\b|\{{({names})\}})")
+
+
+def filled(text: str, variables: Mapping[str, str]) -> str:
+    """With Muster's own variables filled in. `$$MUSTER_…` gives `$MUSTER_…`."""
+
+    def value(found: re.Match[str]) -> str:
+        return found[0][1:] if found[1] else variables.get(found[2] or found[3], found[0])
+
+    return _references(r"MUSTER_\w+").sub(value, text)
+
+
+def split_env(env: Mapping[str, str], variables: Mapping[str, str]) -> tuple[dict[str, str], str]:
+    """The job's plain variables, and the bash that sets those which refer to themselves.
+
+    That runs once for each process, on the node or in its container, where the old value is known.
+    """
+    plain, lines = {}, []
+    for name, value in env.items():
+        pieces, at = [""], 0
+        for found in _references(name).finditer(value) if not name.startswith("MUSTER_") else ():
+            pieces[-1] += filled(value[at : found.start()], variables) + found[0][1:] * len(
+                found[1]
+            )
+            pieces += [""] * (not found[1])
+            at = found.end()
+        pieces[-1] += filled(value[at:], variables)
+        if len(pieces) == 1:
+            plain[name] = pieces[0]
+        else:
+            lines.append(f"export {name}=" + f'"${name}"'.join(map(shlex.quote, pieces)))
+    return plain, "".join(f"{line}\n" for line in lines)
+
+
+def escaped(value: str, name: str = "") -> str:
+    """`value` as it must be written in a list, or in the variable `name`, to arrive unchanged."""
+    return re.sub(
+        rf"\$(?=\{{?MUSTER_\w|{name}\b|\{{{name}\}})" if name else r"\$(?=\{?MUSTER_\w)",
+        "$$",
+        value,
+    )

@@ -1,0 +1,86 @@
+"""The bash that Muster puts around a job's text, run by bash itself."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from runner.node.workspace import shell
+
+OURS = {"MUSTER_OUTPUT_DIR": "/o ut", "MUSTER_NODE": "n0"}
+
+
+def bash(words, **options):
+    return subprocess.run(words, capture_output=True, text=True, **options)
+
+
+@pytest.mark.parametrize(
+    ("script", "status"),
+    [
+        ("false\necho no", 1),
+        ("sh -c 'exit 3' | tee /dev/null", 3),
+        ("false || true; false | cat || true", 0),
+        ("set +e\nfalse\nfalse | cat", 0),
+        ("yes | head -1", 0),
+        ("set -u; yes | head -1 | cat; echo on", 0),
+        ("x=$(yes | head -1); test $x = y", 0),
+        ("f() { yes | head -1; }; f; (yes | head -1); for i in 1 2; do f; done", 0),
+        ("yes | head -1; false; echo no", 1),
+        ("yes | head -1; (false; echo no); echo no", 1),
+        ("f() { yes | head -1; false; echo no; }; f", 1),
+        ("yes | head -1; false | cat; echo no", 1),
+        ("yes | sh -c 'exit 3'", 3),
+        ("sh -c 'kill -PIPE $$'; echo no | cat", 141),
+        ("true | true # a comment", 0),
+        ("true\ntrain.py 4", 4),
+        ("A=1 missing.py", 127),
+    ],
+)
+def test_a_run_string_fails_exactly_when_a_command_does(script, status, tmp_path):
+    (tmp_path / "train.py").write_text("import sys; sys.exit(int(sys.argv[1]))")
+    result = bash(shell.as_run([*shell.STRICT, script], OURS), cwd=tmp_path)
+    assert (result.returncode, "no" in result.stdout) == (status, False), result.stderr
+
+
+@pytest.mark.parametrize(
+    ("activate", "line"),
+    [
+        ("source /no/env\nexport A=1", "source /no/env"),
+        ("true\n\n# then\nsource ./fails\ntrue", "source ./fails"),
+        ("source ./tolerant\nf() { false; true; }; f\nfalse || true", None),
+        ("set +e\nfalse\ntrue", None),
+        ("[ -e /no/env ] && source /no/env\ntrue", None),
+    ],
+)
+def test_a_failing_line_of_activate_is_named(activate, line, tmp_path):
+    (tmp_path / "tolerant").write_text("false\nexport A=1\n")
+    (tmp_path / "fails").write_text("true\nfalse\n")
+    result = bash(
+        ["bash", "-c", shell.ACTIVATE_THEN_EXEC, "m", tmp_path, "", activate, "echo", "ran"]
+    )
+    assert (result.stdout, result.returncode) == (("", 1) if line else ("ran\n", 0))
+    assert not line or result.stderr.endswith(f"failed with status 1 at: {line}\n")
+
+
+@pytest.mark.parametrize(
+    ("word", "arrives"),
+    [
+        ("--out=$MUSTER_OUTPUT_DIR/a", "--out=/o ut/a"),
+        ("${MUSTER_NODE}x", "n0x"),
+        ("$$MUSTER_NODE $${MUSTER_NODE}", "$MUSTER_NODE ${MUSTER_NODE}"),
+        ("$MUSTER_NODEX $HOME $$ $(id) \\1", "$MUSTER_NODEX $HOME $$ $(id) \\1"),
+    ],
+)
+def test_only_musters_own_variables_are_filled_in(word, arrives):
+    assert shell.as_run(["echo", word], OURS) == ["echo", arrives]
+    assert shell.split_env({"A": word}, OURS) == ({"A": arrives}, "")
+
+
+def test_a_variable_may_refer_to_itself():
+    env = {"PATH": "/x y:$PATH", "FLAGS": "${FLAGS} '$(id)' $PATH $MUSTER_NODE $$FLAGS"}
+    plain, exports = shell.split_env(env, OURS)
+    show = [sys.executable, "-c", "import os; print(os.environ['PATH'], os.environ['FLAGS'])"]
+    words = ["bash", "-c", shell.ACTIVATE_THEN_EXEC, "m", "/", exports, "", *show]
+    printed = bash(words, env={**os.environ, "FLAGS": "-g"}).stdout
+    assert (plain, printed) == ({}, f"/x y:{os.environ['PATH']} -g '$(id)' $PATH n0 $FLAGS\n")
