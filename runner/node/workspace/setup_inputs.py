@@ -1,0 +1,100 @@
+"""What a run of setup depended on, and whether another job would give it the same. Pure."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, TypedDict
+
+from ..protocol import Task
+
+# Nothing can observe a look for a file that is not there, and tools look for these.
+_LOOKED_FOR = re.compile(
+    r"pyproject\.toml|setup\.(py|cfg)|MANIFEST\.in|(uv|poetry|pixi)\.(lock|toml)|\.python-version"
+    r"|GNUmakefile|Makefile|CMakeLists\.txt"
+)
+_READ_BY_TOOLS = re.compile(
+    r"(PIP|UV|CONDA|CMAKE)_\w+|C(XX)?|(C|CXX|LD)FLAGS|CUDA_HOME|TORCH_CUDA_ARCH_LIST|PATH"
+)
+
+
+class Inputs(TypedDict):
+    """What setup has been seen to depend on."""
+
+    paths: list[str] | None
+    """The files that it read or edited, and the folders that it listed. None stands for all."""
+    words: list[str]
+    """Those of its script and of the scripts that it ran, which may name a file or a variable."""
+
+
+class Code:
+    """A job's files and all else that it gives setup."""
+
+    def __init__(self, listing: Mapping[str, Any], recipe: object, env: Mapping[str, str]) -> None:
+        everything = {
+            **listing["files"],
+            **listing["links"],
+            **dict.fromkeys(listing["folders"], ""),
+        }
+        self.entries = {path: each for path, each in everything.items() if path[0] == "."}
+        """Path → a file's hash and mode, a link's target, or "" for an empty folder."""
+        self.outside = {path: each for path, each in everything.items() if path[0] != "."}
+        self._recipe, self._env = recipe, env
+        self.folders: dict[str, set[str]] = defaultdict(set, {".": set()})
+        for path, each in self.entries.items():
+            if each == "":
+                self.folders[path] |= set()
+            while path != ".":
+                path, name = posixpath.split(path)
+                if name in self.folders[path]:
+                    break
+                self.folders[path].add(name)
+
+    @property
+    def files(self) -> list[str]:
+        return [path for path, each in self.entries.items() if isinstance(each, list)]
+
+    def signature(self, inputs: Inputs) -> str:
+        """It is the same for two jobs if setup would do the same for both."""
+        words = set(inputs["words"])
+        paths = [*self.entries, *self.folders] if inputs["paths"] is None else inputs["paths"]
+        read = {
+            path: [self.entries.get(path), sorted(self.folders.get(path, ()))] for path in paths
+        }
+        links = {path: each for path, each in self.entries.items() if isinstance(each, str)}
+        named = sorted(
+            path
+            for path in (*self.entries, *self.folders)
+            if (name := posixpath.basename(path)) in words or _LOOKED_FOR.fullmatch(name)
+        )
+        env = {
+            n: value for n, value in self._env.items() if n in words or _READ_BY_TOOLS.fullmatch(n)
+        }
+        return digest([self._recipe, self.outside, read, links, named, env])
+
+
+def code_of(task: Task, listing: Mapping[str, Any]) -> Code:
+    image = task["container"] and task["container"]["image"]
+    return Code(
+        listing, [task["setup"] and task["setup"]["script"], task["activate"], image], task["env"]
+    )
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def is_script(path: str) -> bool:
+    return path.endswith((".sh", ".bash", "/Makefile", "/setup.py"))
+
+
+def combined(earlier: Inputs | None, paths: Collection[str] | None, texts: Iterable[str]) -> Inputs:
+    """Earlier runs count too, since `make` does not read again what it has built from."""
+    words = {word for text in texts for word in re.findall(r"[\w.-]+", text)}
+    before = earlier["paths"] if earlier else []
+    known = None if paths is None or before is None else sorted({*before, *paths})
+    return Inputs(paths=known, words=sorted(words.union(earlier["words"] if earlier else ())))

@@ -1,0 +1,149 @@
+"""Getting a workspace in which a job's setup has run, by running it only if that is needed."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+from .. import disk
+from ..outputs.scanner import Seen
+from ..paths import NodeDir
+from ..protocol import Task
+from . import setup_inputs, sites, workspaces
+from .reads import ReadObserver
+from .setup_inputs import Code
+from .workspaces import Workspace
+
+
+class SetupSteps(Protocol):
+    """The parts of setup that start processes."""
+
+    def is_installed(self, workspace: Workspace) -> bool:
+        """Whether what setup left outside the workspace, such as an image, is still there."""
+
+    def run_setup(self, workspace: Workspace, poll: Callable[[], None]) -> Awaitable[bool]:
+        """Returns whether it left a process running."""
+
+    def active_sites(self, workspace: Workspace) -> Awaitable[list[str]]: ...
+
+
+class SetupRun:
+    """One job's way to a workspace. A project's setups run one at a time on a node."""
+
+    def __init__(
+        self, task: Task, node: NodeDir, root: Path, state: Path, code: Code, steps: SetupSteps
+    ) -> None:
+        assert task["setup"]
+        self._task, self._node, self._code, self._steps = task, node, code, steps
+        self._script, self._project = task["setup"]["script"], root / task["setup"]["project"]
+        self._installs = state / f"{task['setup']['project']}.installs"
+
+    async def workspace(self) -> Workspace:
+        self._project.mkdir(parents=True, exist_ok=True)
+        while (lock := disk.try_lock(self._project / "setup.lock")) is None:
+            await asyncio.sleep(0.05)
+        try:
+            workspace = await asyncio.to_thread(self._choose)
+            if not workspace.state["signature"]:
+                await self._run(workspace)
+            workspace.use()
+            await asyncio.to_thread(workspaces.remove_old, self._project)
+            return workspace
+        finally:
+            os.close(lock)
+
+    def _choose(self) -> Workspace:
+        """One with this job's code in it. Its signature is empty if setup must run."""
+        found, snapshot_id = workspaces.workspaces_in(self._project), self._task["snapshot"]
+        intact = {each: each.is_as_setup_left_it() for each in found if self._is_current(each)}
+        ready = [each for each in found if intact.get(each)]
+        if same := [each for each in ready if each.state["snapshot"] == snapshot_id]:
+            return same[0]
+        workspace = workspaces.take_unused(self._project, ready + found)
+        if (
+            workspace not in ready
+            and workspace.state["signature"]
+            and not workspace.is_as_setup_left_it()
+        ):
+            workspace.clear()  # a job has changed it through a link, which must not reach this one
+        if not workspace.update(self._node, snapshot_id, self._code, workspace not in ready):
+            workspace.update(self._node, snapshot_id, self._code, for_setup=True)
+        return workspace
+
+    def _is_current(self, workspace: Workspace) -> bool:
+        """Whether its setup suits this job, and no other has since installed over it."""
+        installs = disk.read_json(self._installs) or {}
+        return (
+            workspace.suits(self._code)
+            and all(installs.get(place) == mark for place, mark in self._marks(workspace).items())
+            and self._steps.is_installed(workspace)
+        )
+
+    def _marks(self, workspace: Workspace) -> dict[str, list[str]]:
+        """What its setup has left in each place outside it."""
+        state = workspace.state
+        marks = {
+            site: [state["signature"], workspace.home.name * to_it]
+            for site, to_it in state["sites"].items()
+        }
+        # Without an environment of its own, it has likely changed the node in ways that we miss.
+        if not state["has_environment"] and not self._task["container"]:
+            marks[self._node.root.name] = [state["signature"]]
+        return marks
+
+    async def _run(self, workspace: Workspace) -> None:
+        folder, code = workspace.folder, self._code
+        self._note_installs({place: [] for place in self._marks(workspace)})  # it may fail halfway
+        observer = await asyncio.to_thread(ReadObserver, folder, code.files, code.folders)
+        before = await asyncio.to_thread(self._versions, folder)
+        began = (workspace.home / "state.json").stat().st_mtime_ns
+        try:
+            left_running = await self._steps.run_setup(workspace, observer.poll)
+        finally:
+            read = await asyncio.to_thread(observer.finish)
+            after = await asyncio.to_thread(self._versions, folder)
+            edited = sorted(path for path in before if after.get(path) != before[path])
+            scripts = filter(
+                setup_inputs.is_script, (set(code.files) & (read or set())).difference(edited)
+            )
+            texts = [
+                self._script,
+                *((folder / path).read_text(errors="replace") for path in scripts),
+            ]
+            inputs = setup_inputs.combined(
+                workspace.state["inputs"], None if read is None else read | set(edited), texts
+            )
+            workspace.save(inputs=inputs, edited=edited)
+        listed = await self._steps.active_sites(workspace)
+        named = [*texts, self._task["activate"] or "", *self._task["command"]]
+        known = disk.read_json(self._installs) or {}
+        outside = {
+            str(site): sites.leads_to(site, folder)
+            for site in ([] if self._task["container"] else sites.candidates(named, listed))
+            if not site.is_relative_to(folder.resolve())
+            and (str(site) in known or site.stat().st_mtime_ns >= began)
+        }
+        fingerprint, has_environment = await asyncio.to_thread(workspace.survey)
+        signature = "" if left_running else code.signature(inputs)
+        workspace.save(
+            signature=signature,
+            fingerprint=fingerprint,
+            sites=outside,
+            has_environment=has_environment,
+        )
+        self._note_installs(self._marks(workspace))
+
+    def _note_installs(self, marks: dict[str, list[str]]) -> None:
+        with disk.locked(self._installs.with_name("installs.lock")):
+            disk.write_json(self._installs, {**(disk.read_json(self._installs) or {}), **marks})
+
+    def _versions(self, folder: Path) -> dict[str, object]:
+        found: dict[str, object] = {}
+        for path in (path for path, each in self._code.entries.items() if each != ""):
+            with suppress(OSError):  # without the change time, which a hard link moves
+                found[path] = Seen.of(os.lstat(f"{folder}/{path}"))._replace(ctime_ns=0)
+        return found
