@@ -26,7 +26,7 @@ def main_frames(dump: str) -> tuple[str, ...]:
 
 def short_paths(traceback: str) -> str:
     """The user's files as they know them. Each node has them in a different, long folder."""
-    return re.sub(r'(?<=File ")[^"\n]*/\.muster/nodes/[^"\n]*?/jobs/[^/"]+/work/', "", traceback)
+    return re.sub(r'(?<=File ")[^"\n]*?/(runs|jobs)/\d{8}-[^/"]+/work/', "", traceback)
 
 
 def describe_stacks(stacks: Mapping[int, str]) -> str:

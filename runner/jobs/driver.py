@@ -122,7 +122,9 @@ class JobDriver:
         ours, stored = outcome_of(self.record.id, verdict, len(ran), time.time()), []
         with suppress(Damaged):  # `fetch` will say so, and the job must still end
             stored = await asyncio.to_thread(outputs.load, self.job_store) if ran else []
-            ours = with_outputs(ours, await asyncio.to_thread(select, stored))
+            ours = with_outputs(
+                ours, await asyncio.to_thread(select, stored), bool(self._job.secrets)
+            )
         outcome = await self.job_store.conclude(ours)
         # A lost node may yet come back, and send what it had.
         if outcome is ours and not verdict.lost:

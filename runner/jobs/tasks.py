@@ -5,6 +5,7 @@ from typing import cast
 
 from runner.domain.job import Job
 from runner.domain.records import JobRecord
+from runner.jobs.checks import may_start_launchers
 from runner.launchers import deepspeed, env, mpi, ray, shell, torchrun
 from runner.launchers.base import Share
 from runner.node.protocol import (
@@ -52,12 +53,14 @@ def tasks_for(
     )
     names = [share.node.name for share in shares]
     wants_nccl_log = job.env.get("NCCL_DEBUG", "").upper() in ("INFO", "TRACE")
-    tasks = []
+    tasks, has_peers = [], sum(share.processes for share in shares) > 1
     for node_rank, launch in enumerate(LAUNCHERS[job.launcher](shares)):
         node = shares[node_rank].node
         # One node's ranks have no use for the network.
         efa_interfaces = node.efa_interfaces if len(shares) > 1 else 0
         launch["env"].update(MUSTER_JOB_ID=record.id, MUSTER_ATTEMPT=str(attempt))
+        if has_peers and job.launcher != "ray" and not may_start_launchers(job):
+            launch["env"]["MUSTER_LAUNCHER"] = job.launcher  # for `hooks/sitecustomize.py`
         checks_nccl = efa_interfaces and node.accelerator == "nvidia" and not wants_nccl_log
         if checks_nccl:  # to a file that the supervisor reads, and from which it passes warnings on
             launch["env"].update(NCCL_DEBUG_SUBSYS="INIT,NET", NCCL_DEBUG_FILE="{run_dir}/nccl/%p")

@@ -7,6 +7,7 @@ from runner.node import protocol
 from runner.node.causes import blame, doubt
 from runner.node.outputs import naming
 from runner.node.outputs.selection import Selection
+from runner.text import plural
 
 _EXIT_STATUS = {"cancelled": 130, "timeout": 124, "hang": 124, "deadline": 124}
 _NEVER_RESTARTED = (
@@ -16,6 +17,7 @@ _NEVER_RESTARTED = (
     "setup",
     "shared_disk",
     "disk_full",
+    "shm_full",
     "store",
     "launcher",
 )
@@ -95,12 +97,17 @@ def outcome_of(job_id: str, verdict: Verdict, attempts: int, now: float) -> Outc
     )
 
 
-def with_outputs(outcome: Outcome, kept: Selection) -> Outcome:
+def with_outputs(outcome: Outcome, kept: Selection, has_secrets: bool) -> Outcome:
+    """A file's name may hold a secret, which only the nodes can mask. Their logs have the names."""
+
+    def listed(paths: list[str]) -> str:
+        return f"{plural(len(paths), 'path')}; see the log" if has_secrets else naming.listed(paths)
+
     warnings, sizes = list(outcome.warnings), kept.sizes
     if kept.withheld:
-        warnings.append(f"Unfinished, so never restored: {naming.listed(kept.withheld)}")
+        warnings.append(f"Unfinished, so never restored: {listed(kept.withheld)}")
     if kept.unsent:
-        warnings.append(f"Not stored: {naming.listed(sorted(kept.unsent))}")
+        warnings.append(f"Not stored: {listed(sorted(kept.unsent))}")
     return outcome.model_copy(
         update={"output_files": len(sizes), "output_bytes": sum(sizes), "warnings": warnings}
     )

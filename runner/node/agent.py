@@ -200,12 +200,10 @@ class Agent(Requests):
 
     def forget(self, job_id: str, root: str) -> None:
         from .host_results import forget
-        from .workspace.job_folder import remove_unused, root_of
+        from .workspace.removal import remove_job
 
         forget(self._node, job_id, downloads_too=True)
-        remove_unused(root_of(root), job_id)
-        disk.remove_tree(self._node.jobs / job_id)
-        claims.note_unsent(self._node, job_id, False)
+        remove_job(self._node, job_id, root)
 
     def locate_copy(self, destination: str, name: str) -> str:
         path = _from_home(destination)

@@ -5,20 +5,35 @@ from __future__ import annotations
 import re
 import signal
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from .protocol import Cause, FailureReport
+from .workspace.shell import STRICT
 
 _TRACEBACK = "Traceback (most recent call last):"
 _EXCERPT_LINES = 40
 
 _GPU_OOM = re.compile(
-    r"(CUDA|HIP)( error:)? out of memory|OutOfMemoryError: CUDA|CUBLAS_STATUS_ALLOC_FAILED"
+    r"(CUDA|HIP)( driver)?( error:)? out of memory|OutOfMemoryError: CUDA"
+    r"|\[(CUDA|HIP)\]: out of memory"
+    r"|CU(BLAS|DNN|SPARSE|SOLVER)_STATUS_(INTERNAL_ERROR_DEVICE_)?ALLOC(ATION)?_FAILED|CUFFT_ALLOC_FAILED"
+    r"|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation"
     r"|RESOURCE_EXHAUSTED: Out of memory|OOM when allocating tensor|Cuda failure.*out of memory"
 )
 _HOST_OOM = re.compile(
     r"\bMemoryError|ArrayMemoryError|std::bad_alloc|can(not|'t) allocate memory", re.I
 )
+_SHM_FULL = re.compile(
+    r"(insufficient|out of) shared memory"
+    r"|unable to (write to|resize|allocate shared memory\S*( for)?) file </torch_"
+    r"|Error while creating shared memory segment"
+    r"|No space left on device.*/dev/shm|/dev/shm.*No space left"
+)
 DISK_FULL = re.compile(r"No space left on device|Dis[ck] quota exceeded")  # macOS says "Disc"
+_WAITED = re.compile(
+    r"Watchdog caught collective operation timeout"
+    r"|gloo.*Timed out waiting \d+ms for (recv|send) operation"
+)
 _BLAMES_A_PEER = re.compile(
     r"gloo.*(Connection (reset|closed) by peer|Read error|Broken pipe|Timed out|Socket closed)"
     r"|ncclRemoteError|remote process exited|NCCL communicator was aborted"
@@ -26,53 +41,161 @@ _BLAMES_A_PEER = re.compile(
     r"|RendezvousConnectionError|ORTE (has lost|was unable)|PRTE has lost communication"
     r"|mca_btl_tcp.*(reset by peer|Broken pipe)|another task died",
 )
+_ONLY_WRAPS = re.compile(
+    r"^\S*(CalledProcessError|ChildFailedError|ProcessExitedException)\b", re.M
+)
+_FRAME = re.compile(
+    r"frame #\d+:|Exception raised from .*most recent call first|#\d+ +0x[0-9a-f]+ "
+)
+_FATAL = (
+    signal.SIGILL,
+    signal.SIGABRT,
+    signal.SIGBUS,
+    signal.SIGFPE,
+    signal.SIGKILL,
+    signal.SIGSEGV,
+)
 
 
-def excerpt_of(stdout: str, stderr: str) -> str:
-    """The last traceback if there is one, else the last lines."""
-    text = next((text for text in (stderr, stdout) if _TRACEBACK in text), None)
-    if text:
-        text = text[text.rfind("\n", 0, text.rindex(_TRACEBACK)) + 1 :]
-    else:
-        text = "\n".join(stdout.rstrip().split("\n")[-5:] + stderr.rstrip().split("\n")[-15:])
+class Crash(NamedTuple):
+    """A Python process of a rank that died of an uncaught exception."""
+
+    text: str
+    in_background: bool = False
+    program: str = ""
+    rank: str = ""
+    """Its own, which a launcher under `shell` gave it."""
+
+
+class Ending(NamedTuple):
+    """All that is known of how a process ended. `code` is negative for a signal."""
+
+    code: int
+    stdout: str
+    stderr: str
+    last_lines: str
+    """What it wrote just before it ended."""
+    crashes: Sequence[Crash] = ()
+    oom: bool = False
+    """The kernel has just killed for memory."""
+    under_shell: bool = False
+
+
+def _tidy(text: str) -> str:
     # Of a progress bar, only what was last drawn.
     lines = [line.rstrip("\r").rpartition("\r")[2] for line in text.strip("\n").split("\n")]
     lines = [re.sub(r"^\[rank\d+\]: ?", "", line)[:400] for line in lines]
+    lines = [line for line in lines if not _FRAME.match(line)]
     if len(lines) > _EXCERPT_LINES:
         lines = [*lines[:10], "  ...", *lines[11 - _EXCERPT_LINES :]]
-    plain = re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", "\n".join(lines))
+    plain = re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", "\n".join(lines)).rstrip()
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", plain)
 
 
-def diagnose(
-    node: str, rank: int | None, code: int, tails: tuple[str, str], oom: bool
-) -> FailureReport:
-    """`code` is negative for a signal. `oom` says that the kernel has just killed for memory."""
-    excerpt = excerpt_of(*tails)
+def _from_line_of(text: str, mark: str) -> str:
+    return text[text.rfind("\n", 0, text.rindex(mark)) + 1 :]
+
+
+def _signal_of(ending: Ending) -> int | None:
+    """A shell reports its command's death by a signal as 128 more."""
+    if ending.under_shell and ending.code - 128 in _FATAL:
+        return ending.code - 128
+    return -ending.code if ending.code < 0 else None
+
+
+def _fatal_crash(ending: Ending) -> Crash | None:
+    """The exception that the rank ended of. A wrapper's says only that its child failed."""
+    crashes = list(ending.crashes)
+    if not crashes or (ending.code != 1 and not _ONLY_WRAPS.search(crashes[-1].text)):
+        return None
+    if not _ONLY_WRAPS.search(crashes[-1].text):
+        return crashes[-1]
+    real = [each for each in crashes if not _ONLY_WRAPS.search(each.text)]
+    # A launcher's ranks come before what the script tried, and passed over, on its way there.
+    own = [each for each in real if not _BLAMES_A_PEER.search(each.text)] or real
+    ranked = [each for each in own if each.rank != crashes[-1].rank]
+    return next(iter(ranked or own[::-1]), crashes[-1])
+
+
+def _reason(ending: Ending) -> tuple[str, bool]:
+    """The text that says why it ended, and whether it is an exception's."""
+    if _signal_of(ending) == signal.SIGABRT and "what():" in ending.stderr:
+        return _from_line_of(ending.stderr, "what():"), True
+    if crash := _fatal_crash(ending):
+        # Above a launcher's own traceback is its account of a child that was killed.
+        killed = re.findall(r"^.*(?:what\(\):|exitcode: -\d+).*$", ending.stderr, re.M)
+        return "\n".join([crash.text, *killed[:2] * bool(_ONLY_WRAPS.search(crash.text))]), True
+    for text in (ending.stderr, ending.stdout):
+        last = text.rstrip().rpartition("\n")[2]
+        if _TRACEBACK in text and ending.code in (1, -signal.SIGABRT, -signal.SIGTERM):
+            after = re.split(r"\n(?:\[rank\d+\]: ?)?(?=\S)", _from_line_of(text, _TRACEBACK))
+            error = next(
+                (line for line in after[1:] if not re.match(r"(\[rank\d+\]:)? ", line)), last
+            )
+            if ending.code < 0 or error.partition("\n")[0] in ending.last_lines:
+                return _from_line_of(text, _TRACEBACK), True
+    out, err = (_tidy(text[-8000:]).split("\n") for text in (ending.stdout, ending.stderr))
+    return "\n".join(out[-5:] + err[-15:]), False
+
+
+def diagnose(node: str, rank: int | None, ending: Ending) -> FailureReport:
+    (text, is_exception), killed_by = _reason(ending), _signal_of(ending)
+    excerpt = _tidy(text)
+    # What a program printed before it chose a status of its own, or was killed, is not why.
+    says_why = is_exception or ending.code == 1 or killed_by in (signal.SIGABRT, signal.SIGBUS)
+    said = text if is_exception else ending.last_lines * says_why
+    said = (
+        said.rpartition(_TRACEBACK)[2]
+        if "During handling" in said and not _GPU_OOM.search(said)
+        else said
+    )
+    was_killed = killed_by == signal.SIGKILL or ending.code == 137
     cause: Cause
-    if code < 0 and -code != signal.SIGABRT:
-        # Killed from outside: whatever it printed earlier is not why.
-        cause = "host_oom" if oom and -code == signal.SIGKILL else "signal"
-    elif _GPU_OOM.search(excerpt):
-        cause = "gpu_oom"
-    elif _HOST_OOM.search(excerpt) or (oom and (code == 137 or "signal: Killed" in excerpt)):
+    if ending.oom and (was_killed or re.search(r"signal: Killed|SIGKILL|exitcode: -9", said)):
         cause = "host_oom"
-    elif DISK_FULL.search(excerpt):
-        cause = "disk_full"
-    elif code < 0:
+    elif killed_by and killed_by not in (signal.SIGABRT, signal.SIGBUS):
         cause = "signal"
+    elif _GPU_OOM.search(said):
+        cause = "gpu_oom"
+    elif _SHM_FULL.search(said):
+        cause = "shm_full"
+    elif _HOST_OOM.search(said):
+        cause = "host_oom"
+    elif DISK_FULL.search(said):
+        cause = "disk_full"
     else:
-        cause = "exception" if _TRACEBACK in excerpt else "exit"
+        cause = "signal" if killed_by else "exception" if is_exception else "exit"
+    crash = _fatal_crash(ending)
+    if crash and crash.rank not in ("", str(rank)):
+        excerpt = f"In the process that its launcher made rank {crash.rank}:\n{excerpt}"
+    clues = text + ending.stderr[-16_000:] * (killed_by == signal.SIGTERM)
     return FailureReport(
         node=node,
         rank=rank,
         cause=cause,
-        exit_code=128 - code if code < 0 else code,
-        signal=-code if code < 0 else None,
+        exit_code=128 - ending.code if ending.code < 0 else ending.code,
+        signal=killed_by,
         excerpt=excerpt,
-        echo=cause in ("exception", "exit", "signal") and bool(_BLAMES_A_PEER.search(excerpt)),
+        echo=cause in ("exception", "exit", "signal") and bool(_BLAMES_A_PEER.search(clues)),
         after_stop=False,
     )
+
+
+def hidden_status(command: Sequence[str], crashes: Sequence[Crash]) -> int:
+    """1 if the command's own bare `wait`, which always succeeds, has hidden a crash."""
+    is_strict = list(command[:-1]) == STRICT and "set +e" not in command[-1]
+    waits = is_strict and re.search(r"(^|[;&])\s*wait\s*(;|&&|$)", command[-1], re.M)
+    return int(bool(waits and any(each.in_background for each in crashes)))
+
+
+def unexplained(crashes: Sequence[Crash], failure: FailureReport | None) -> list[str]:
+    """How the processes died that the rank's own failure, if it has one, does not show."""
+    if failure and failure["cause"] not in ("exit", "signal"):
+        return []
+    shown = (
+        f"died of an uncaught exception, in {each.program}:\n{_tidy(each.text)}" for each in crashes
+    )
+    return list(dict.fromkeys(shown))[-3:]
 
 
 def doubt(failure: FailureReport) -> int:
@@ -87,5 +210,17 @@ def doubt(failure: FailureReport) -> int:
 
 
 def blame(failures: Sequence[FailureReport]) -> FailureReport:
-    """The earliest of the least doubtful. The order is one of arrival, never of clocks."""
-    return min(failures, key=doubt)
+    """The earliest of the least doubtful. The order is one of arrival, never of clocks.
+
+    A rank that timed out in a collective only waited. One that had to be stopped kept it waiting.
+    """
+    first = min(failures, key=doubt)
+    waited = {each["rank"] for each in failures if each["echo"]}
+    absent = [
+        each for each in failures if each["after_stop"] and each["rank"] not in (None, *waited)
+    ]
+    if first["echo"] and absent and _WAITED.search(first["excerpt"]):
+        culprit = min(absent, key=lambda each: each["rank"] or 0)
+        why = f"Rank {first['rank']} gave up waiting for it:\n{first['excerpt']}"
+        return {**culprit, "cause": "hang", "excerpt": why, "signal": None}
+    return first

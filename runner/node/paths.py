@@ -67,6 +67,7 @@ class RunDir:
         self.running = root / "running"
         self.identity = root / "identity.pem"
         self.stacks = root / "stacks"
+        self.crashes = root / "crashes"
         self.nccl = root / "nccl"
         self.spawn = root / "spawn"
 

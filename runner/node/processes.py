@@ -8,11 +8,13 @@ the guardian itself was killed.
 from __future__ import annotations
 
 import os
+import re
 import signal
 import sys
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from .facts import output_of
 from .paths import AttemptDir
@@ -20,6 +22,59 @@ from .paths import AttemptDir
 MARKER = "MUSTER_TREE"
 _PR_SET_CHILD_SUBREAPER = 36
 _KERNEL_THREAD = 0x20_0000
+
+
+class Process(NamedTuple):
+    """What decides whether a process is the one to be told to stop."""
+
+    pid: int
+    parent: int
+    command: str
+    name: str = ""
+    catches_term: bool = False
+    traps_term: bool = False
+    """It is a shell whose script has a trap for TERM."""
+    in_background: bool = False
+    stdin: str = ""
+    """The pipe that it reads, if it reads one."""
+    stdout: str = ""
+
+    @property
+    def program(self) -> str:
+        return os.path.basename(self.command.partition(" ")[0])
+
+
+def describe(parents: dict[int, int]) -> dict[int, Process]:
+    """Those of these processes that are still there."""
+    if sys.platform != "linux":
+        lines = output_of(["ps", "-ww", "-o", "pid=,command=", "-p", ",".join(map(str, parents))])
+        listed = (line.split(None, 1) for line in lines.splitlines())
+        return {int(pid): Process(int(pid), parents[int(pid)], text) for pid, text in listed}
+    found = {}
+    for pid, parent in parents.items():
+        with suppress(OSError, KeyError):
+            found[pid] = _describe(pid, parent)
+    return found
+
+
+def _describe(pid: int, parent: int) -> Process:
+    lines = _read(f"/proc/{pid}/status").decode(errors="replace").splitlines()
+    status = dict(line.partition(":\t")[::2] for line in lines)
+    command = os.fsdecode(_read(f"/proc/{pid}/cmdline").replace(b"\0", b" "))
+    catches = bool(int(status["SigCgt"], 16) >> signal.SIGTERM - 1 & 1)
+    # Bash also catches TERM for a trap on EXIT, and then with it every other fatal signal.
+    traps = catches and not int(status["SigCgt"], 16) >> signal.SIGVTALRM - 1 & 1
+    pipes, script = ["", ""], command
+    for stream in (0, 1):
+        with suppress(OSError):
+            target = os.readlink(f"/proc/{pid}/fd/{stream}")
+            pipes[stream] = target * target.startswith("pipe:")
+    if catches and not traps:
+        with suppress(OSError):
+            script += os.fsdecode(_read(f"/proc/{pid}/fd/255"))
+        traps = bool(re.search(r"\btrap\s.*\b(SIG)?(TERM|15)\b", script))
+    background = bool(int(status["SigIgn"], 16) >> signal.SIGQUIT - 1 & 1)
+    return Process(pid, parent, command, status["Name"], catches, traps, background, *pipes)
 
 
 def marker_of(paths: AttemptDir) -> str:
@@ -121,10 +176,13 @@ def sweep(marker: str, adopter: int | None, spared: Sequence[int] = ()) -> list[
     return sorted(members)
 
 
-def open_for_writing(pids: Iterable[int], folder: str) -> dict[str, bool]:
+def open_for_writing(
+    pids: Iterable[int], folder: str, offsets: dict[str, int] | None = None
+) -> dict[str, bool]:
     """The files under `folder` that any of `pids` may be writing, and whether only at their end.
 
     `folder` is a real path. It is never touched, since it may be a mount whose server has died.
+    `offsets` gets how far each has been written.
     """
     prefix = folder + "/"
     found: dict[str, bool] = {}
@@ -147,4 +205,6 @@ def open_for_writing(pids: Iterable[int], folder: str) -> dict[str, bool]:
                         appends = int(about.partition(b"flags:")[2].split()[0], 8) & os.O_APPEND
                         name = target[len(prefix) :]
                         found[name] = bool(appends) and found.get(name, True)
+                        if offsets is not None:
+                            offsets[name] = int(about.split()[1])
     return found

@@ -21,6 +21,7 @@ Cause = Literal[
     "gpu_oom",
     "signal",
     "disk_full",
+    "shm_full",
     "setup",
     "shared_disk",
     "launcher",
@@ -80,11 +81,10 @@ class Peer(TypedDict):
 
 
 class SetupSpec(TypedDict):
-    """A job's setup script, and the stamp that says whether it must run again."""
+    """A job's setup script, and the project whose workspaces it runs in."""
 
     script: str
     project: str
-    stamp: str
 
 
 class ContainerSpec(TypedDict):

@@ -35,10 +35,11 @@ def _become(run: str, rank: int, command: list[str], env: dict[str, str]) -> Non
     for stream in (1, 2):
         # Read-write, so that the pipe never breaks under the command.
         os.dup2(os.open(f"{run}/pipe.{rank}.{stream}", os.O_RDWR), stream)
-    for signum in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGTERM, signal.SIGINT):
+    for signum in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
         signal.signal(signum, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     environment = {**os.environb, **{_bytes(name): _bytes(text) for name, text in env.items()}}
+    environment[b"MUSTER_RANK"] = b"%d" % rank
     hooks = _bytes(os.path.join(os.path.dirname(os.path.abspath(__file__)), "hooks"))
     environment[b"PYTHONPATH"] = b":".join(filter(None, [hooks, environment.get(b"PYTHONPATH")]))
     try:

@@ -7,7 +7,7 @@ import json
 import os
 import signal
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
 from .. import causes, disk, facts, processes, stacks
@@ -18,12 +18,14 @@ from ..protocol import Cause, Event, FailureReport, NodeStatus, ProcessSpec, Sta
 from ..shared_disk import NeedsRoot
 from ..workspace.environment import Environment
 from ..workspace.prepare import Preparation, StepFailed, protect_from_scale_in
-from . import efa
+from ..workspace.workspaces import Workspace
+from . import crashes, efa
 from .coordination import Directive, NodeReport
 from .folder_keeper import FolderKeeper
 from .heartbeat import Follower, Leader
 from .log_writer import LogWriter
 from .round_runner import RoundRunner
+from .shared_memory import SharedMemory
 from .uploader import Uploader
 from .workers import Workers
 
@@ -52,6 +54,7 @@ class Supervisor:
         self.rounds = RoundRunner(self._task, self.keeper, uploader, self._open_files, self._wake)
         self.warn = uploader.warn
         self.has_launched = self.lost_first_node = False
+        self._workspace: Workspace | None = None
         self._next_round = float("inf")
         self._noted: tuple[int, set[int]] = (0, set())
         self._detaching: asyncio.Future[None] | None = None
@@ -80,8 +83,6 @@ class Supervisor:
         self._nccl.read_files()
         self.status["phase"] = "finished"
         await self._until(lambda: self._heartbeat.directive["sweep"] or self._is_leaving())
-        await asyncio.to_thread(self._open_files.before_term)
-        self._open_files.died_of_term()  # whatever still writes is about to be cut short
         self.workers.terminate_leftovers()
         await self._until(self.workers.has_stopped)
         await self._end()
@@ -111,6 +112,13 @@ class Supervisor:
         """Whether every rank of the attempt did, as far as this node has heard."""
         return self.status["succeeded"] and not self.status["failures"]
 
+    def release_workspace(self) -> None:
+        """Before the claim is freed, so that the next job finds it unused."""
+        if self._workspace:
+            self._workspace.unlock()
+        if self.keeper.reservation:
+            self.keeper.reservation.release()
+
     def _wake(self) -> None:
         self._woken.set()
 
@@ -137,7 +145,9 @@ class Supervisor:
         await asyncio.sleep(0.01)  # lets the last message leave
 
     def _leave_folder(self) -> None:
+        self.workers.shared_memory.free()
         if not self.lost_first_node:
+            self.workers.settle_writes()
             self.keeper.leave_links()
         if not self.keeper.holds_files:
             disk.remove_tree(self._paths.scratch)
@@ -234,15 +244,20 @@ class Supervisor:
     async def _prepare(self) -> None:
         """Setup and a restore can each take minutes, and neither needs the other."""
         spawn, note = self.workers.spawn, self._log_writer.note
-        preparation = Preparation(self._task, self._paths, self._environment, spawn, note)
+        preparation = Preparation(
+            self._task, self._paths, self._environment, spawn, note, self.workers.members
+        )
         code = asyncio.ensure_future(self._succeeds("setup", self._get_code()))
 
         async def set_up() -> None:
             await asyncio.to_thread(self.keeper.write_code)
-            await preparation.set_up()
+            await preparation.set_up(self.keeper.code, self.keeper.folder.laid_out.parent)
+            self._workspace = preparation.workspace
+            if self._workspace and self.keeper.reservation:
+                self.keeper.reservation.note_workspace(self._workspace)
 
         async def finish() -> None:
-            await self.keeper.fill(preparation.folder, self._directed)
+            await self.keeper.fill(preparation.workspace, self._directed)
             self._wake()
             await preparation.start()
 
@@ -272,9 +287,7 @@ class Supervisor:
             await work
             return True
         except StepFailed as step:
-            found = causes.diagnose(
-                self._name, None, step.code, self._log_writer.tail(NO_RANK), False
-            )
+            found = causes.diagnose(self._name, None, self._ending(NO_RANK, step.code))
             cause = "disk_full" if found["cause"] == "disk_full" else cause
             self._fail(failure(self._name, cause, f"{found['excerpt']}\n{step}".strip(), step.code))
         except NeedsRoot as error:
@@ -307,6 +320,7 @@ class Supervisor:
         self.status["phase"] = "running"
         self._log_writer.last_output = time.monotonic()
         self.has_launched = True
+        self.workers.shared_memory = SharedMemory()
         self.rounds.start()
         self._sampler = asyncio.ensure_future(self._keep_sampling())
         for kind in ("services", "launchers"):
@@ -317,6 +331,7 @@ class Supervisor:
         while self.status["phase"] == "running":
             await asyncio.sleep(SAMPLE_EVERY)
             await asyncio.to_thread(self._open_files.sample)
+            await asyncio.to_thread(self.workers.shared_memory.note, self.workers.last_members)
             self._nccl.read_files()
 
     def _ranks_succeeded(self) -> bool:
@@ -337,11 +352,11 @@ class Supervisor:
     async def _stop(self) -> None:
         cause, limits = self._stop_cause(), self._task["limits"]
         if cause == "hang":
-            self.status["stacks"] = await asyncio.to_thread(stacks.collect, self._paths)
+            found = await asyncio.to_thread(stacks.collect, self._paths)
+            self.status["stacks"] = {r: self._log_writer.masked(text) for r, text in found.items()}
         grace = limits["grace"]
         if cause == "deadline":
             grace = limits["deadline_grace"] / 2  # the other half is for sending results
-        await asyncio.to_thread(self._open_files.before_term)
         self.workers.terminate(min(grace, _SHORT_NOTICE.get(cause, grace) if cause else grace))
         await self._until(self.workers.has_stopped)
 
@@ -355,6 +370,7 @@ class Supervisor:
 
     def _fail(self, found: FailureReport) -> None:
         found["after_stop"] = self.workers.stopping
+        found["excerpt"] = self._log_writer.masked(found["excerpt"])
         self._own.append(found)
         self._woken.set()
 
@@ -369,7 +385,7 @@ class Supervisor:
         if vanished is not None and not self.workers.has_exited(vanished):
             self._on_exit(vanished, -signal.SIGKILL)
         if code is not None and all(each["cause"] != "launcher" for each in self._own):
-            found = causes.diagnose(self._name, None, code, self._log_writer.tail(NO_RANK), False)
+            found = causes.diagnose(self._name, None, self._ending(NO_RANK, code))
             self._fail(FailureReport(**{**found, "cause": "launcher"}))
 
     def _read_events(self) -> None:
@@ -400,12 +416,27 @@ class Supervisor:
             )
 
     def _on_exit(self, rank: int, code: int) -> None:
+        died = crashes.of_rank(self._paths, rank)
+        if not code and not self.workers.stopping:
+            code = causes.hidden_status(self._task["command"], died)
         self.workers.rank_exited(rank, code)
-        if code:
-            oom = facts.oom_kills() > self._oom_kills
-            found = causes.diagnose(self._name, rank, code, self._log_writer.tail(rank), oom)
-            if code == -signal.SIGTERM and self.workers.stopping:
-                self._open_files.died_of_term()
-            elif code < 0 or code in (137, 139) or found["cause"] == "disk_full":
+        ending = self._ending(rank, code, died)
+        found = causes.diagnose(self._name, rank, ending) if code else None
+        for each in causes.unexplained(died, found) if not self.workers.stopping else ():
+            self.warn(f"A process of rank {rank} on {self._name} {each}", kind=f"crash {each}")
+        if found:
+            if (
+                found["cause"] in ("signal", "host_oom", "disk_full")
+                and found["signal"] != signal.SIGTERM
+            ):
                 self._open_files.died_suddenly()
             self._fail(found)
+
+    def _ending(self, rank: int, code: int, died: Sequence[causes.Crash] = ()) -> causes.Ending:
+        return causes.Ending(
+            code,
+            *self._log_writer.tail(rank),
+            crashes=died,
+            oom=facts.oom_kills() > self._oom_kills,
+            under_shell=self._task["command"][0].endswith("sh"),
+        )

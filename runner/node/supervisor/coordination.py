@@ -20,10 +20,11 @@ class Stage(IntEnum):
     """How far a node has got with the job's folder."""
 
     WAITING = 0
-    TURN = 1
-    """No other job is using it."""
-    OPEN = 2
-    FILLED = 3
+    QUEUED = 1
+    TURN = 2
+    """No other job is using it, or anything else that this one needs."""
+    OPEN = 3
+    FILLED = 4
 
 
 class RoundState(TypedDict):
@@ -127,7 +128,7 @@ def decide_folder(
     has_news = any(each["news"] for each in states)
     return {
         **previous,
-        "turn": min(waiting, default=None),
+        "turn": min(waiting, default=None) if first["stage"] >= Stage.QUEUED else "",
         "stage": first["stage"],
         "export": first["export"],
         "tick": tick,

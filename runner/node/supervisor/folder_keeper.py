@@ -17,6 +17,9 @@ from ..paths import AttemptDir, JobKeys
 from ..protocol import Task
 from ..workspace import job_folder, snapshot, worktree
 from ..workspace.job_folder import JobFolder
+from ..workspace.reservations import Reservation
+from ..workspace.setup_inputs import Code, code_of
+from ..workspace.workspaces import Workspace
 from ..workspace.worktree import Layout, Worktree
 from .coordination import Directive, Stage
 
@@ -38,18 +41,16 @@ class FolderKeeper:
         self.layout: Layout | None = None
         self.restored: Files = {}
         self._tree: Worktree | None = None
+        self.code: Code
+        self.reservation: Reservation | None = None
 
     async def open(
         self, store: ObjectStore, until: Until, code: Awaitable[None], wake: Callable[[], None]
     ) -> None:
         """Returns once the folder exists at its real path, and holds nothing that it should not."""
         over_nfs = self._spec["sharing"] == "nfs"
-        if self.holds_files or over_nfs:
-            await self._take_turn(until)
-        self.stage = Stage.TURN
-        wake()
         installing = asyncio.to_thread(shared_disk.install) if over_nfs else asyncio.sleep(0)
-        await asyncio.gather(code, installing)
+        await asyncio.gather(self._reserve(until, code, wake), installing)
         if self.holds_files:
             await asyncio.to_thread(self._make, store)
         else:
@@ -59,11 +60,34 @@ class FolderKeeper:
         self.stage = Stage.OPEN
         wake()
 
-    async def _take_turn(self, until: Until) -> None:
-        task, name = self._task, self._task["node"]["name"]
-        if task["attempt"] or not self._spec["name"].startswith(task["job_id"]):
-            # Nodes go in the order of their names, so two jobs never wait for each other.
+    async def _reserve(self, until: Until, code: Awaitable[None], wake: Callable[[], None]) -> None:
+        """Takes all that another job may have. Every job does so in one order, so none deadlock."""
+        task, name, sharing = self._task, self._task["node"]["name"], self._spec["sharing"]
+        if sharing == "one" and self.holds_files:
+            await self._take_turn()
+        self.stage = Stage.QUEUED
+        wake()
+        await code
+        listing = await asyncio.to_thread(snapshot.listing_of, self._paths.node, task["snapshot"])
+        self.code = code_of(task, listing)
+        self.reservation = Reservation(self.folder.path.parent, task, self.code)
+        is_alone = task["aws"] and task["slots"] == task["node_slots"]
+        is_new = not task["attempt"] and self._spec["name"].startswith(task["job_id"])
+        if not is_alone and (self.reservation.is_needed or not is_new):
             await until(lambda said: said["turn"] is None or said["turn"] >= name)
+        if sharing != "one":
+            await self._take_turn()
+        told = None
+        while self.reservation.is_needed and (
+            why := await asyncio.to_thread(self.reservation.try_take)
+        ):
+            if why != told:
+                self._note(f"Waiting for {(told := why)}")
+            await asyncio.sleep(0.2)
+        self.stage = Stage.TURN
+        wake()
+
+    async def _take_turn(self) -> None:
         is_first = True
         while not await asyncio.to_thread(self.folder.try_turn):
             if is_first and (state := self.folder.state):
@@ -143,14 +167,15 @@ class FolderKeeper:
             there = f", of which {kept:,} were on this node's disk already" if kept else ""
             self._note(f"Restored {count:,} output file{'s' * (count != 1)}{there}")
 
-    async def fill(self, setup: Path | None, until: Until) -> None:
+    async def fill(self, setup: Workspace | None, until: Until) -> None:
         """Adds what setup made, after which the folder is as the ranks will find it."""
         if setup and self.folder.has_turn:
             with disk.aside(self.folder.setup_link) as link:
-                link.symlink_to(setup)
+                link.symlink_to(setup.folder)
         if self._tree:
             if setup:
-                await asyncio.to_thread(self._tree.add_setup, setup, self.folder.setup_link)
+                made = setup.folder, self.folder.setup_link, setup.state["edited"]
+                await asyncio.to_thread(self._tree.add_setup, *made)
             self.layout = await asyncio.to_thread(self._tree.finish)
             await asyncio.to_thread(self.layout.save, self.folder.laid_out)
         else:

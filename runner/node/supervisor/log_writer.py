@@ -20,7 +20,8 @@ from .masking import Masker
 BALLAST = 16 << 20
 """Disk space set aside, so that a full disk still takes the last lines and the status."""
 _UNWRITTEN_LIMIT = BALLAST // 2
-_TAIL = 16_000
+_TAIL = 64_000
+_RECENT, _LAST_LINES = 1.5, 12
 _READ = 256 << 10
 _F_SETPIPE_SZ = 1031
 
@@ -49,6 +50,7 @@ class LogWriter:
         self._secrets = list(secrets)
         self._maskers = {source: Masker(self._secrets) for source in pipes}
         self._tails = dict.fromkeys(pipes, b"")
+        self._wrote = dict.fromkeys(pipes, 0.0)
         self._unwritten = b""
         self._lock = threading.RLock()
         self._closed = False
@@ -60,18 +62,32 @@ class LogWriter:
         threading.Thread(target=self._pump, daemon=True).start()
 
     def note(self, text: str) -> None:
-        masker = Masker(self._secrets)
-        data = masker.feed(text.encode("utf-8", "replace") + b"\n") + masker.finish()
+        data = self.masked(text).encode("utf-8", "replace") + b"\n"
         with self._lock:
             self._write(logformat.encode(NOTE, NO_RANK, data))
 
-    def tail(self, rank: int) -> tuple[str, str]:
-        """The end of the rank's stdout and stderr, with all that it has written so far."""
+    def masked(self, text: str) -> str:
+        masker = Masker(self._secrets)
+        data = masker.feed(text.encode("utf-8", "surrogateescape")) + masker.finish()
+        return data.decode(errors="replace")
+
+    def tail(self, rank: int) -> tuple[str, str, str]:
+        """The end of the rank's stdout and stderr, and what it wrote on either just now."""
         with self._lock:
             for stream in (STDOUT, STDERR):
                 self._drain((rank, stream))
             out, err = self._tails[rank, STDOUT], self._tails[rank, STDERR]
-        return out.decode(errors="replace"), err.decode(errors="replace")
+            recent = [
+                self._tails[rank, s]
+                for s in (STDOUT, STDERR)
+                if time.monotonic() - self._wrote[rank, s] < _RECENT
+            ]
+        last = b"\n".join(b"\n".join(each.rstrip().split(b"\n")[-_LAST_LINES:]) for each in recent)
+        return (
+            out.decode(errors="replace"),
+            err.decode(errors="replace"),
+            last.decode(errors="replace"),
+        )
 
     def close(self) -> None:
         """Call it once the writers are gone."""
@@ -113,6 +129,7 @@ class LogWriter:
     def _record(self, source: tuple[int, int], data: bytes) -> None:
         if data:
             self._tails[source] = (self._tails[source] + data[-_TAIL:])[-_TAIL:]
+            self._wrote[source] = time.monotonic()
             self._write(logformat.encode(source[1], source[0], data))
             if self.observer:
                 self.observer(data)

@@ -28,7 +28,7 @@ def supervise(
         os.truncate(paths.log, logformat.whole_size(str(paths.log)))
     log_writer = LogWriter(paths.log, pipes, start["secrets"].values())
     log_writer.start()
-    uploader = Uploader(task, paths, log_writer.note, status)
+    uploader = Uploader(task, paths, log_writer, status)
     supervisor = Supervisor(start, paths, status, log_writer, uploader)
     # Not asyncio.run, which would wait for threads that are restoring files nobody needs now.
     loop = asyncio.new_event_loop()
@@ -45,6 +45,7 @@ def supervise(
     uploader.retry(lambda: uploader.send_status(status))
     uploader.repeat("status", lambda: uploader.send_status(status))
     _store_folder(supervisor, uploader, paths, task, took_over=bool(crash))
+    supervisor.release_workspace()
     disk.remove_tree(paths.scratch)
     with suppress(OSError, ValueError):
         snapshot.prune(paths.node)

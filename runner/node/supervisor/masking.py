@@ -2,18 +2,37 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterable
+from urllib.parse import quote
 
 MASK = b"***"
 _SHORTEST_LINE = 8
+
+
+def _forms(secret: str) -> set[str]:
+    """As it is, and as a printed dict, JSON, a URL or `set -x` shows it."""
+    once = {
+        *(json.dumps(secret, ensure_ascii=only_ascii)[1:-1] for only_ascii in (True, False)),
+        *(repr(secret + quotes)[1 : -1 - len(repr(quotes)[1:-1])] for quotes in ("", "'\"")),
+    }
+    twice = {json.dumps(form)[1:-1] for form in once}
+    return {
+        secret,
+        quote(secret, safe="", errors="surrogateescape"),
+        secret.replace("'", "'\\''"),
+        *once,
+        *twice,
+    }
 
 
 class Masker:
     """A filter that replaces secrets in one stream."""
 
     def __init__(self, secrets: Iterable[str]) -> None:
-        values = {secret.encode("utf-8", "surrogateescape").strip() for secret in secrets} - {b""}
+        forms = (form for secret in secrets for form in _forms(secret.strip()))
+        values = {form.encode("utf-8", "surrogateescape") for form in forms} - {b""}
         # A key file's lines are secret one by one, however the program joins them.
         lines = {line.strip() for value in values for line in value.splitlines()}
         values |= {line for line in lines if len(line) >= _SHORTEST_LINE}

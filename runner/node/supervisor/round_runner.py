@@ -179,6 +179,8 @@ class RoundRunner:
             rest = partial(sender.finish_downloads, succeeded, uploader.store, uploader.note)
             if reason := reason or uploader.retry(rest):
                 return reason
+        if unfinished := sorted(sender.unfinished):
+            uploader.note(f"Still being written, so kept as .partial: {naming.listed(unfinished)}")
         if unreadable := sender.unreadable:
             path = min(unreadable)
             return f"{naming.listed(sorted(unreadable))} cannot be read: {unreadable[path]}"

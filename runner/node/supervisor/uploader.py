@@ -14,6 +14,7 @@ from ..outputs.folder_store import FolderObjects, ObjectStore
 from ..paths import AttemptDir, JobKeys, NodeDir
 from ..protocol import NodeStatus, Task
 from ..workspace import snapshot
+from .log_writer import LogWriter
 
 STATUS_EVERY = 30.0
 """A status is sent again this often, so that its age shows whether its node is alive."""
@@ -31,12 +32,10 @@ def open_store(url: str, region: str, give_way: Callable[[], object] = bool) -> 
 class Uploader:
     """One attempt's writes to the store, repeated while it runs and retried when it ends."""
 
-    def __init__(
-        self, task: Task, paths: AttemptDir, note: Callable[[str], None], status: NodeStatus
-    ) -> None:
+    def __init__(self, task: Task, paths: AttemptDir, log: LogWriter, status: NodeStatus) -> None:
         self._task = task
         self._paths = paths
-        self.note, self._status = note, status
+        self.note, self._masked, self._status = log.note, log.masked, status
         self._warned: set[str] = set()
         self._keys = JobKeys(task["job_id"])
         self._url = task["store"] or str(paths.node.results)
@@ -58,6 +57,7 @@ class Uploader:
 
     def warn(self, text: str, kind: str = "") -> None:
         """Adds to the log and the verdict. Of one `kind` of warning, only the first is added."""
+        text = self._masked(text)
         if (kind or text) not in self._warned and text not in self._status["warnings"]:
             self._warned.add(kind or text)
             self._status["warnings"].append(text)

@@ -7,15 +7,21 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from .. import disk, processes
 from ..logformat import NO_RANK, STDERR, STDOUT
 from ..outputs.writes import OpenFiles, Writing
 from ..paths import AttemptDir
 from ..protocol import ProcessSpec, Task
+from . import stopping
 from .folder_keeper import FolderKeeper
+from .shared_memory import SharedMemory
 
 _LEFTOVER_GRACE = 3.0
+_DRAIN = 0.3
+"""How long a program's helpers get to end by themselves once it has gone."""
+_TRACKER_GRACE = 1.5
 
 
 class Workers:
@@ -34,6 +40,14 @@ class Workers:
         self._stand_ins: list[int] = []
         self._codes: dict[int, int] = {}
         self._kill_at: float | None = None
+        self._members: dict[int, int] = {}
+        self._told: set[int] = set()
+        self._paused: set[int] = set()
+        self._next_at: float | None = None
+        self._all_at_once = False
+        self._open_at_term: dict[str, bool] = {}
+        self._sizes_at_term: dict[str, int] = {}
+        self.shared_memory = SharedMemory()
         self.is_gone = False
         """It was told to stop and no process is left, so none can appear."""
         self.open_files = OpenFiles(self.being_written)
@@ -77,8 +91,6 @@ class Workers:
 
     def rank_started(self, rank: int, shim: int) -> None:
         self._shims[rank] = shim
-        if self.stopping:
-            processes.send(processes.family(self.members(), [shim]), signal.SIGTERM)
 
     def rank_exited(self, rank: int, code: int) -> None:
         self._codes[rank] = code
@@ -111,36 +123,101 @@ class Workers:
     def members(self) -> dict[int, int]:
         if self.is_gone:
             return {}
-        stopping = self.stopping  # before the look, which another thread may be taking
+        is_stopping = self.stopping  # before the look, which another thread may be taking
         # A container engine's monitors are adopted too, and must not be taken for the job.
         adopter = None if self._task["container"] else self._adopter()
         found = processes.tree(self._marker, adopter, self._keeper.folder.stuck)
-        self.is_gone = stopping and not found
+        self.is_gone, self._members = is_stopping and not found, found
         return found
 
+    def last_members(self) -> dict[int, int]:
+        return self._members
+
     def being_written(self) -> Writing:
-        return processes.open_for_writing(self.members(), self._keeper.real_path)
+        """Also what was open at TERM, until `settle_writes` has said what became of it."""
+        found = processes.open_for_writing(self.members(), self._keeper.real_path)
+        return {**self._open_at_term, **found}
+
+    def settle_writes(self) -> None:
+        """A file that a TERM handler did not add to was only closed by its process's end."""
+        for path, size in self._sizes_at_term.items():
+            with suppress(OSError):
+                if os.path.getsize(f"{self._keeper.real_path}/{path}") <= size:
+                    self.open_files.killed({path: self._open_at_term[path]})
+        self._open_at_term = {}
 
     def terminate(self, grace: float) -> None:
-        """TERM now, and KILL after `grace`. Asking again can only bring the KILL forward."""
-        first = not self.stopping
+        """TERM for the programs now, and KILL after `grace`. Asking again can only hasten that."""
         self._kill_at = min(self._kill_at or float("inf"), time.monotonic() + grace)
-        if first:
-            disk.remove(self._paths.run.running)
-            processes.send(self._workers(), signal.SIGTERM)
+        disk.remove(self._paths.run.running)
 
     def terminate_leftovers(self) -> None:
+        """For what outlives the ranks: what they left behind, and the children of services."""
+        self._all_at_once, self._kill_at = True, None
         self.terminate(min(_LEFTOVER_GRACE, self._task["limits"]["grace"]))
 
     def has_stopped(self) -> bool:
-        """Whether the user's processes are gone, or have had all the time that they get."""
+        """Takes the next step. True once the user's processes are gone, or have had their time."""
         assert self._kill_at is not None
-        workers, late = self._workers(), time.monotonic() - self._kill_at
+        members, late = self.members(), time.monotonic() - self._kill_at
+        workers = self._workers(members)
+        described = processes.describe({pid: members[pid] for pid in workers})
+        if workers and not self._told.issuperset(workers):
+            self._tell_next(described)
         if workers and late >= 0:
-            self.open_files.killed(processes.open_for_writing(workers, self._keeper.real_path))
-            processes.send(workers, signal.SIGKILL)
+            # Python's resource tracker frees the others' shared memory as soon as they are gone.
+            spared = {pid for pid, each in described.items() if stopping.is_resource_tracker(each)}
+            doomed = workers - spared if late < _TRACKER_GRACE else workers
+            self.shared_memory.note(lambda: workers, last=True)
+            self.open_files.killed(processes.open_for_writing(doomed, self._keeper.real_path))
+            processes.send(doomed, signal.SIGKILL)
         unreported = set(self._shims) - set(self._codes) and self.vanished_rank() is None
         return not (workers or unreported) or late > 5
+
+    def _tell_next(self, described: dict[int, processes.Process]) -> None:
+        """Signals each rank's program, and what is left of the rank once that has gone."""
+        parents = {pid: each.parent for pid, each in described.items()}
+        roots = {pid: parent for pid, parent in parents.items() if parent not in described}
+        ranks = [pid for pid, parent in roots.items() if parent in self._shims.values()]
+        waiting = self._told & described.keys()
+        if self._all_at_once:
+            return self._tell(described, set(described) - self._told)
+        # A rank that has only now started has had no signal yet.
+        new = [
+            pid
+            for pid in ranks
+            if not processes.family(parents, [pid]) & (self._told | self._paused)
+        ]
+        if not new and any(
+            not stopping.is_shell(described[pid]) or described[pid].traps_term for pid in waiting
+        ):
+            self._next_at = None
+            return
+        if not new and self._told:
+            self._next_at = self._next_at or time.monotonic() + _DRAIN
+            if time.monotonic() < self._next_at:
+                return
+        order = stopping.programs(described, new or roots)
+        self._paused |= order.pause
+        processes.send(order.pause, signal.SIGSTOP)
+        self._tell(described, order.term - self._told or set(described) - self._told)
+
+    def _tell(self, described: dict[int, processes.Process], pids: set[int]) -> None:
+        folder = self._keeper.real_path
+        self.shared_memory.note(lambda: described, last=True)
+        handling = {pid for pid in pids if described[pid].catches_term and not self._all_at_once}
+        self.open_files.killed(processes.open_for_writing(pids - handling, folder))
+        sizes: dict[str, int] = {}
+        self._open_at_term = {
+            **self._open_at_term,
+            **processes.open_for_writing(handling, folder, sizes),
+        }
+        self._sizes_at_term.update(sizes)
+        self._told |= pids
+        self._next_at = None
+        shells_first = sorted(pids, key=lambda pid: not stopping.is_shell(described[pid]))
+        processes.send(shells_first, signal.SIGTERM)
+        processes.send(pids & self._paused, signal.SIGCONT)
 
     def sweep(self) -> list[int]:
         if container := self._task["container"]:
@@ -157,11 +234,14 @@ class Workers:
             self._marker, None if container else self._adopter(), self._keeper.folder.stuck
         )
 
-    def _workers(self) -> set[int]:
+    def _workers(self, members: dict[int, int]) -> set[int]:
         launchers = [each.pid for each in self._launchers + self._services]
-        return processes.workers(
-            self.members(), launchers, [*self._shims.values(), *self._stand_ins]
-        )
+        found = processes.workers(members, launchers, [*self._shims.values(), *self._stand_ins])
+        if self._all_at_once:
+            return found
+        # Ray's actors serve the driver while it saves, and a launcher may have a shim on its way.
+        under_ranks = processes.family(members, self._shims.values())
+        return found - (processes.family(members, launchers) - under_ranks)
 
     def _adopter(self) -> int:
         return self._guardian if os.getppid() == self._guardian else os.getpid()

@@ -12,7 +12,7 @@ from .. import facts
 from ..paths import CODE, AttemptDir
 from ..processes import MARKER, marker_of
 from ..protocol import ProcessSpec, StartRequest, fill
-from . import containers, snapshot
+from . import containers, shell, snapshot
 from .job_folder import JobFolder
 
 # An SSH command reads no profile, so what a Deep Learning AMI offers has to be switched on.
@@ -23,17 +23,6 @@ done
 for muster_env in /opt/pytorch /opt/aws_neuronx_venv_pytorch_[0-9]_[0-9]; do
   if [ -f "$muster_env/bin/activate" ]; then . "$muster_env/bin/activate"; break; fi
 done
-"""
-# The snippets travel as arguments, and leave before the user's text can see or shift them.
-_ACTIVATE_THEN_EXEC = """\
-cd -- "$1" || exit; muster_words=("${@:4}"); muster_automatic=$2; muster_activate=$3; set --
-eval "$muster_automatic"; eval "$muster_activate" || exit
-exec "${muster_words[@]}"
-"""
-_ACTIVATE_THEN_SETUP = """\
-cd -- "$1" || exit; muster_automatic=$2; muster_activate=$3; muster_setup=$4; set --
-eval "$muster_automatic"; { eval "$muster_activate"; } 2>/dev/null
-set -e -o pipefail; eval "$muster_setup"
 """
 
 
@@ -78,6 +67,11 @@ class Environment:
             "interface": facts.interface_of(task["node"]["address"]) or "",
         }
         self._engine = ""
+        self._ours = self._filled(task["launch"]["env"])
+        self._env, self._exports = shell.split_env(task["env"], self._ours)
+        self.defaults: dict[str, str] = {}
+        self.workspaces = folder.path.with_name(".workspaces") if task["aws"] else paths.node.setups
+        """Where the node keeps them. On AWS that is one path on all nodes."""
 
     def write_files(self) -> None:
         run, launch = self._paths.run, self._task["launch"]
@@ -86,44 +80,47 @@ class Environment:
         shutil.copyfile(CODE / "bin" / "rsh.sh", run.root / "muster-rsh")
         (run.root / "muster-rsh").chmod(0o700)
         # Set again at the last moment, since launchers and activation rewrite variables.
-        own = {**self._devices(), **self._task["env"]}
+        own = {**self._devices(), **self._env}
         if setup := self._task["setup"]:  # for `hooks/sitecustomize.py`
-            own["MUSTER_SETUP_FOLDER"] = f"/setups/{setup['project']}/work"
+            own["MUSTER_SETUP_FOLDER"] = f"/{setup['project']}/"
             own["MUSTER_WORK_DIR"] = str(self._folder.work)
         ranks = {
-            "command": self._task["command"],
+            "command": shell.as_run(self._task["command"], self._ours),
             "rank_variable": launch["rank_variable"],
             "env": {rank["rank"]: {**own, **self._filled(rank["env"])} for rank in launch["ranks"]},
         }
+        run.crashes.mkdir(exist_ok=True)
         (run.root / "ranks.json").write_text(json.dumps(ranks))
 
     def variables(self) -> dict[str, str]:
         """The job's own. The node's settings beat our defaults, and the job's beat both."""
-        defaults = self._filled(self._task["launch"]["defaults"])
+        defaults = {**self._filled(self._task["launch"]["defaults"]), **self.defaults}
         defaults = {name: os.environ.get(name, value) for name, value in defaults.items()}
-        ours = self._filled(self._task["launch"]["env"])
-        return {**defaults, **self._devices(), **self._task["env"], **self._secrets, **ours}
+        return {**defaults, **self._devices(), **self._env, **self._secrets, **self._ours}
 
     def command(self, process: ProcessSpec) -> ProcessSpec:
         """`process` as it is really started: placeholders filled, activated, in its container."""
         argv = [fill(word, self._values) for word in process["argv"]]
         own = {**self._filled(process["env"]), **self._marker}
-        return self._wrap(self._bash(_ACTIVATE_THEN_EXEC, self._folder.work, *argv), own)
+        return self._wrap(self._bash(shell.ACTIVATE_THEN_EXEC, self._folder.work, *argv), own)
 
     def shell_command(self, text: str) -> ProcessSpec:
         return self._wrap(
-            self._bash(_ACTIVATE_THEN_EXEC, self._folder.work, "/bin/sh", "-c", text), self._marker
+            self._bash(shell.ACTIVATE_THEN_EXEC, self._folder.work, "/bin/sh", "-c", text),
+            self._marker,
         )
 
     def setup_command(self, script: str, folder: Path) -> ProcessSpec:
-        """Activation is tried first, quietly, since setup may be what makes it possible."""
-        return self._wrap(self._bash(_ACTIVATE_THEN_SETUP, folder, script), self._marker)
+        return self._wrap(
+            self._bash(shell.ACTIVATE_THEN_SETUP, folder, shell.forgiving(script)), self._marker
+        )
 
     def container(self) -> containers.ContainerPlan:
         assert self._task["container"]
         self._engine = self._engine or containers.find_engine(self._task["container"]["engine"])
         paths = self._paths
         mounts = [CODE, paths.node.root, paths.run.root, paths.scratch, self._folder.path]
+        mounts += [self.workspaces] if self._task["aws"] and self._task["setup"] else []
         if (link := self._folder.setup_link).exists():  # on a shared home it is the first node's
             mounts += [link, link.resolve()]
         return containers.ContainerPlan(
@@ -142,7 +139,7 @@ class Environment:
         )
 
     def _bash(self, script: str, folder: Path, *words: str) -> list[str]:
-        automatic = "" if self._task["container"] else AUTOMATIC_ACTIVATION
+        automatic = ("" if self._task["container"] else AUTOMATIC_ACTIVATION) + self._exports
         return [
             # Found now, since the job may set a PATH of its own.
             "bash" if self._task["container"] else shutil.which("bash") or "bash",

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import os
+import shlex
 import subprocess
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from .. import disk
 from ..paths import AttemptDir
-from ..protocol import ProcessSpec, SetupSpec, Task
-from . import containers, snapshot
+from ..protocol import ProcessSpec, Task
+from . import containers, sites
 from .environment import Environment
+from .setup_inputs import Code, digest
+from .setup_run import SetupRun
+from .workspaces import Workspace
 
 Spawn = Callable[[ProcessSpec], "subprocess.Popen[bytes]"]
 
@@ -36,23 +39,31 @@ class Preparation:
         environment: Environment,
         spawn: Spawn,
         note: Callable[[str], None],
+        members: Callable[[], object],
     ) -> None:
         self._task = task
         self._paths = paths
         self._environment = environment
         self._spawn = spawn
-        self._note = note
+        self._note, self._members = note, members
         self._image = task["container"]["image"] if task["container"] else ""
-        self.folder: Path | None = None
-        """Where setup has run."""
+        self.workspace: Workspace | None = None
 
-    async def set_up(self) -> None:
+    async def set_up(self, code: Code, state: Path) -> None:
         task = self._task
         self._paths.scratch.mkdir(parents=True, exist_ok=True)
         if registry := containers.ecr_registry(self._image) if task["aws"] else None:
             await asyncio.to_thread(self._log_in, *registry)
         if task["setup"]:
-            self._image = await self._set_up(task["setup"]) or self._image
+            root = self._environment.workspaces
+            self.workspace = await SetupRun(
+                task, self._paths.node, root, state, code, self
+            ).workspace()
+            self._image = self._image and _image_of(self.workspace)
+            # `uv run` would install the job's own folder into the environment that jobs share.
+            with suppress(OSError):
+                if b"\nuv = " in (self.workspace.folder / ".venv" / "pyvenv.cfg").read_bytes():
+                    self._environment.defaults["UV_NO_SYNC"] = "1"
 
     async def start(self) -> None:
         """Starts the container, or tries `activate`, once the job's folder is filled."""
@@ -63,53 +74,42 @@ class Preparation:
         elif task["activate"]:
             await self._step("`activate`", ["true"])
 
-    async def _set_up(self, setup: SetupSpec) -> str | None:
-        """Runs setup in the project's own folder, unless it has. Returns the image that it made."""
-        home = self._paths.node.setups / setup["project"]
-        home.mkdir(parents=True, exist_ok=True)
-        folder, record = home / "work", home / "done.json"
-        while (lock := disk.try_lock(home / "lock")) is None:
-            await asyncio.sleep(0.2)
-        try:
-            await asyncio.to_thread(self._refresh, home)
-            made = f"muster-setup-{setup['project']}:{setup['stamp'][:16]}"
-            image = made if self._task["container"] else None
-            if disk.read_json(record) != setup["stamp"] or (image and not self._has_image(image)):
-                disk.remove(record)
-                self._note("Running setup")
-                await self._run_setup(setup["script"], folder, image)
-                disk.write_json(record, setup["stamp"])
-            self.folder = folder
-            return image
-        finally:
-            os.close(lock)
-
-    def _refresh(self, home: Path) -> None:
-        """Brings setup's copy of the code up to date, since an editable install points at it."""
-        node, snapshot_id = self._paths.node, self._task["snapshot"]
-        before = disk.read_json(home / "code.json") or {"id": None, "paths": []}
-        if before["id"] != snapshot_id:
-            listing = snapshot.listing_of(node, snapshot_id)
-            names = [name for name in (*listing["files"], *listing["links"]) if name[0] == "."]
-            for name in set(before["paths"]) - set(names):
-                with suppress(OSError):
-                    (home / "work" / name).unlink()
-                    os.removedirs((home / "work" / name).parent)
-            snapshot.write_out(node, listing, home / "work")
-            disk.write_json(home / "code.json", {"id": snapshot_id, "paths": names})
-
-    async def _run_setup(self, script: str, folder: Path, image: str | None) -> None:
-        plan = self._environment.container() if image else None
-        if plan:
-            await self._engine(plan.start_for_setup(str(folder)))
-        await self._wait("`setup`", self._spawn(self._environment.setup_command(script, folder)))
-        if plan and image:
-            await self._engine([plan.engine, "commit", plan.name, image])
-            await asyncio.to_thread(containers.remove, plan.engine, plan.name)
-
-    def _has_image(self, image: str) -> bool:
-        argv = [self._environment.container().engine, "image", "inspect", image]
+    def is_installed(self, workspace: Workspace) -> bool:
+        if not self._task["container"]:
+            return True
+        argv = [self._environment.container().engine, "image", "inspect", _image_of(workspace)]
         return subprocess.run(argv, capture_output=True).returncode == 0
+
+    async def run_setup(self, workspace: Workspace, poll: Callable[[], None]) -> bool:
+        assert self._task["setup"]
+        self._note("Running setup")
+        plan = self._environment.container() if self._task["container"] else None
+        if plan:
+            await self._engine(plan.start_for_setup(str(workspace.folder)))
+        command = self._environment.setup_command(self._task["setup"]["script"], workspace.folder)
+        await self._wait("`setup`", self._spawn(command), poll)
+        if plan:
+            await self._engine([plan.engine, "commit", plan.name, _image_of(workspace)])
+            await asyncio.to_thread(containers.remove, plan.engine, plan.name)
+            return False
+        for _ in range(10):  # one may just be ending
+            if not await asyncio.to_thread(self._members):
+                return False
+            await asyncio.sleep(0.05)
+        self._note(
+            "Setup left a process running, which ends with the job. So it runs for every job."
+        )
+        return True
+
+    async def active_sites(self, workspace: Workspace) -> list[str]:
+        if self._task["container"]:
+            return []
+        listed = self._paths.run.root / "sites"
+        script = f"python3 -c {shlex.quote(sites.LIST_SITES)} >{listed} 2>/dev/null || true"
+        await self._wait(
+            "python3", self._spawn(self._environment.setup_command(script, workspace.folder))
+        )
+        return listed.read_text(errors="replace").splitlines()
 
     def _log_in(self, registry: str, region: str) -> None:
         from ..aws import registry_password
@@ -131,11 +131,18 @@ class Preparation:
         command = self._environment.command(ProcessSpec(argv=argv, env={}))
         await self._wait(what, self._spawn(command))
 
-    async def _wait(self, what: str, process: subprocess.Popen[bytes]) -> None:
+    async def _wait(
+        self, what: str, process: subprocess.Popen[bytes], poll: Callable[[], object] = bool
+    ) -> None:
         while (code := process.poll()) is None:
+            poll()
             await asyncio.sleep(0.02)
         if code:
             raise StepFailed(what, code if code > 0 else 128 - code)
+
+
+def _image_of(workspace: Workspace) -> str:
+    return f"muster-setup-{workspace.home.parent.name}:{digest(str(workspace.home))[:16]}"
 
 
 def protect_from_scale_in(task: Task, protected: bool) -> None:

@@ -14,6 +14,7 @@ import shutil
 import time
 import zlib
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
@@ -111,6 +112,17 @@ def outside_paths(node: NodeDir, snapshot_id: str) -> list[Path]:
 
 def _place(name: str, work: Path) -> Path:
     return work / name if name.startswith(".") else Path(name).expanduser()
+
+
+def forget(node: NodeDir, snapshot_id: str) -> None:
+    """Removes a snapshot, and the files that no other has."""
+    with disk.locked(node.snapshots / ".lock"), suppress(FileNotFoundError):
+        own = blobs_of(node, snapshot_id)
+        disk.remove(node.snapshots / snapshot_id)
+        for mark in node.snapshots.glob("[0-9a-f]*"):
+            own -= blobs_of(node, mark.name)
+        for name in own:
+            disk.remove(node.blobs / name)
 
 
 def prune(node: NodeDir) -> None:

@@ -35,7 +35,7 @@ class Layout(NamedTuple):
     """What was launched or made by setup, with the hash of each launched file."""
     laid: dict[str, Seen]
     replaced: list[str]
-    """The launched files in whose place an output was restored."""
+    """The launched files in whose place is an output, or what setup made of them."""
     started_ns: int = 0
 
     def save(self, path: Path) -> None:
@@ -70,6 +70,7 @@ class Worktree:
         self._given.update(dict.fromkeys(map(_inside, others), ""))
         self._given.update(dict.fromkeys(_parents(self._given), ""))
         self._laid: dict[str, Seen] = {}
+        self._edited: set[str] = set()
 
     def clear(self, earlier: Layout | None, trusted: bool) -> None:
         """Removes whatever an earlier attempt or job left that is not to be there."""
@@ -102,11 +103,16 @@ class Worktree:
             }
         snapshot.write_out(self._node, listing, root / "work")
 
-    def add_setup(self, source: Path, link: Path) -> None:
+    def add_setup(self, source: Path, link: Path, edited: Collection[str] = ()) -> None:
         """Shows the job what setup made. Environments and large files are links, through `link`.
 
         Its folders are the job's own, so that what the job adds to them is shared and stored.
         """
+        for path in map(_inside, edited):
+            if not self._is_replaced(path):
+                disk.remove(self._root / path)
+                self._laid.pop(path, None)
+                self._edited.add(path)
         room, folders = _MOST_COPIED, [""]
         while folders:
             relative = folders.pop()
@@ -114,7 +120,9 @@ class Worktree:
                 name = f"{relative}/{entry.name}"
                 path, target = f"work{name}", f"{self._root}/work{name}"
                 is_folder = entry.is_dir(follow_symlinks=False)
-                if entry.name == "__pycache__" or (path in self._given and not is_folder):
+                if entry.name == "__pycache__" or (
+                    path in self._given and not is_folder and path not in self._edited
+                ):
                     continue
                 self._given.setdefault(path, "")
                 is_there = os.path.lexists(target)
@@ -143,7 +151,7 @@ class Worktree:
         for path in (path for path, entry in self._outputs.items() if entry.kind == "folder"):
             with suppress(OSError):
                 self._laid[path] = Seen.of(os.lstat(f"{self._root}/{path}"))
-        replaced = sorted(self._code.keys() & self._outputs.keys())
+        replaced = sorted(self._code.keys() & {*self._outputs, *self._edited})
         return Layout(self._given, self._laid, replaced, time.time_ns())
 
     def _is_replaced(self, path: str) -> bool:

@@ -2,7 +2,7 @@ import pytest
 
 from runner.domain.stack_dumps import describe_stacks, ranks_text
 from runner.jobs.verdict import judge, may_restart, outcome_of
-from runner.node.causes import diagnose
+from runner.node.causes import Ending, diagnose
 from runner.node.protocol import failure, new_status
 from runner.node.supervisor.coordination import CAUSE_TIMEOUT, decide, no_directive
 
@@ -18,7 +18,7 @@ ECHO = traceback(
 
 
 def died(rank, text="", code=1, oom=False, **fields):
-    return {**diagnose(f"n{rank}", rank, code, ("", text), oom), **fields}
+    return {**diagnose(f"n{rank}", rank, Ending(code, "", text, text, oom=oom)), **fields}
 
 
 def status(*failures, succeeded=False):
@@ -112,7 +112,7 @@ def test_of_two_ranks_the_one_outside_the_collective_is_the_odd_one():
     text = describe_stacks(
         {
             0: dump("torch/distributed/distributed_c10d.py"),
-            1: dump("/h/.muster/nodes/n/jobs/j/work/t.py"),
+            1: dump("/h/.muster/runs/20261225-071208-eda8a2/work/t.py"),
         }
     )
     assert text.splitlines()[:3] == [
@@ -121,3 +121,48 @@ def test_of_two_ranks_the_one_outside_the_collective_is_the_odd_one():
         "Rank 0:",
     ]
     assert ranks_text([5, 0, 1, 2]) == "ranks 0-2, 5"
+
+
+FRAMES = "Exception raised from checkTimeout at x.cpp:1 (most recent call first):\n" + "".join(
+    f"frame #{number}: c10d::ProcessGroupNCCL::watchdogHandler() + 0x1 (in libtorch.so)\n"
+    for number in range(40)
+)
+TIMEOUT = "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(OpType=ALLREDUCE)"
+ABORT = f"terminate called after throwing 'c10::DistBackendError'\n  what():  {TIMEOUT}\n{FRAMES}\n{FRAMES}"
+
+
+def test_a_watchdogs_abort_shows_its_reason_and_blames_the_rank_that_kept_it_waiting():
+    also_waiting = died(1, f"{TIMEOUT}\n{FRAMES}", code=-15, after_stop=True)
+    verdict = judge(
+        [status(died(0, ABORT, -6), also_waiting, died(2, code=-15, after_stop=True))], {}
+    )
+    assert (verdict.failure.rank, verdict.failure.cause, verdict.followers) == (2, "hang", [0, 1])
+    assert TIMEOUT in verdict.failure.excerpt
+    assert "frame #" not in verdict.failure.excerpt
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        ("RuntimeError: Triton Error [CUDA]: out of memory", "gpu_oom"),
+        ("RuntimeError: CUDA driver error: out of memory", "gpu_oom"),
+        ("RuntimeError: cuDNN error: CUDNN_STATUS_ALLOC_FAILED", "gpu_oom"),
+        ("RuntimeError: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", "gpu_oom"),
+        (
+            "RuntimeError: It is possible that dataloader's workers are out of shared memory.",
+            "shm_full",
+        ),
+        ("RuntimeError: unable to write to file </torch_1_2>: No space left on device", "shm_full"),
+        ("OSError: [Errno 28] No space left on device: '/dev/shm/cache'", "shm_full"),
+    ],
+)
+def test_more_causes(error, cause):
+    assert died(0, traceback(error))["cause"] == cause
+    assert died(0, f"  what():  {error}\n{FRAMES}", code=-6)["cause"] == cause
+
+
+@pytest.mark.parametrize("earlier", [traceback("KeyError: 'x'"), "cache: No space left on device"])
+@pytest.mark.parametrize(("code", "just_before"), [(3, True), (3, False), (1, False)])
+def test_what_was_printed_earlier_is_not_why_a_rank_exits(earlier, code, just_before):
+    ending = Ending(code, "step 9", earlier, earlier if just_before else "step 9")
+    assert diagnose("n", 0, ending)["cause"] == "exit"

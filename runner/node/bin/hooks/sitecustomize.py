@@ -1,14 +1,21 @@
-"""Lets a supervisor ask for a rank's stack, and leads editable installs to the job's own code.
+"""Runs in each Python of a rank, so that a script needs no change to work with its supervisor.
 
-It is loaded by whichever Python the job uses, so it keeps to old syntax and never raises.
+It answers a request for a stack, records an uncaught exception, leads editable installs to the
+job's own code, and refuses a launcher inside a launcher. It is loaded by whichever Python the job
+uses, so it keeps to old syntax and never raises.
 """
 
+import atexit
 import faulthandler
 import importlib.machinery
 import importlib.util
 import os
 import signal
 import sys
+
+_PID, _RANK = os.getpid(), os.environ.get("RANK", "")
+_SHIMS_RANK = os.environ.get("MUSTER_RANK", "")
+_LAUNCHERS = ("torchrun", "accelerate", "torch.distributed.run", "torch.distributed.launch")
 
 
 def _listen() -> None:
@@ -20,11 +27,51 @@ def _listen() -> None:
         faulthandler.register(signal.SIGURG, descriptor, all_threads=True)
 
 
+def _record_crash(in_background: bool) -> None:
+    """Python keeps an uncaught exception in `sys`, whoever's hook has shown it."""
+    error, trace = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
+    if not isinstance(error, Exception) or (trace and trace.tb_frame.f_back) or os.getpid() != _PID:
+        return
+    import json
+    import traceback
+
+    text = "".join(traceback.format_exception(type(error), error, trace))[-32_000:]
+    folder = os.path.join(os.path.dirname(os.environ["MUSTER_STACKS_DIR"]), "crashes")
+    record = {"text": text, "in_background": in_background, "program": sys.argv[0], "rank": _RANK}
+    try:
+        with open(os.path.join(folder, _SHIMS_RANK), "a") as file:
+            file.write(json.dumps(record) + "\n")
+    except OSError:
+        pass
+
+
+def _refuse_launcher() -> None:
+    words = getattr(sys, "orig_argv", getattr(sys, "argv", []))[:5]
+    names = [os.path.basename(word) for word in words]
+    found = [
+        name
+        for name in names[:3]
+        if name in _LAUNCHERS and ("launch" in names or name != "accelerate")
+    ]
+    if found and "MUSTER_LAUNCHER" in os.environ:
+        sys.stderr.write(
+            "`"
+            + found[0]
+            + "` is a launcher itself, and `"
+            + os.environ["MUSTER_LAUNCHER"]
+            + "` has "
+            "started it once per process.\nGive just the script, or use `--launcher shell`.\n"
+        )
+        sys.stderr.flush()
+        os._exit(2)
+
+
 def _in_job(path: str) -> str:
     """The job's own copy of a path in setup's folder, beside which files are shared and kept."""
-    _, found, rest = path.partition(os.environ["MUSTER_SETUP_FOLDER"])
+    _, found, numbered = path.partition(os.environ["MUSTER_SETUP_FOLDER"])
+    number, _, rest = numbered.partition("/work")
     own = os.environ["MUSTER_WORK_DIR"] + rest
-    is_code = found and rest[:1] in ("", "/") and "site-packages" not in rest
+    is_code = found and number.isdigit() and rest[:1] in ("", "/") and "site-packages" not in rest
     return own if is_code and os.path.exists(own) else path
 
 
@@ -61,6 +108,10 @@ def _run_the_shadowed_one() -> None:
 
 
 try:
+    if _SHIMS_RANK:
+        _refuse_launcher()
+        # A shell starts a command that ends in `&` with this signal ignored.
+        atexit.register(_record_crash, signal.getsignal(signal.SIGQUIT) == signal.SIG_IGN)
     _use_own_code()
     _listen()
 except (OSError, RuntimeError, KeyError):
