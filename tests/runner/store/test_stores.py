@@ -14,6 +14,7 @@ from runner.backends.store_only import StoreOnlyBackend
 from runner.domain.records import Attempt
 from runner.domain.store import NotStored, StoreError, StoreOutage
 from runner.jobs import outputs
+from runner.jobs.fetch import fetch
 from runner.jobs.job_store import JobStore
 from runner.jobs.queue_store import ControllerNotes, QueueStore
 from runner.node import logformat
@@ -21,10 +22,15 @@ from runner.store.folder import FolderStore
 from runner.store.s3 import S3Store
 
 
-@pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.slow)])
+@pytest.fixture(
+    params=["folder", *(pytest.param(name, marks=pytest.mark.slow) for name in ("moto", "minio"))]
+)
 def store(request):
     if request.param == "folder":
         made = FolderStore(muster_home() / "store" / "project" / "stack")
+    elif request.param == "minio":
+        client = request.getfixturevalue("minio").client("s3")
+        made = S3Store(f"s3://ours/{os.urandom(4).hex()}/stack", client)
     else:
         cloud = request.getfixturevalue("shared_cloud")
         made = S3Store(f"s3://ours/{os.urandom(4).hex()}/stack", cloud.client("s3"), cloud.account)
@@ -49,6 +55,18 @@ def test_a_missing_object_is_not_stored(store, tmp_path):
         store.download("a/none", tmp_path / "file", 0)
     with pytest.raises(NotStored, match="There is no a/none"):
         store.copy("a/copy", store, "a/none")
+    elsewhere = FolderStore(tmp_path / "elsewhere")
+    with pytest.raises(NotStored, match="There is no a/none"):
+        store.copy("a/copy", elsewhere, "a/none")
+    with pytest.raises(NotStored, match="There is no a/none"):
+        elsewhere.copy("a/copy", store, "a/none")
+    assert [*store.list(""), *elsewhere.list("")] == []
+    assert not (tmp_path / "file").exists()
+
+
+def test_a_key_is_created_only_once(store):
+    assert (store.create("a/1", b"first"), store.create("a/1", b"second")) == (True, False)
+    assert store.get("a/1") == b"first"
 
 
 def test_a_download_blames_a_folder_store_only_for_its_own_faults(tmp_path):
@@ -161,10 +179,12 @@ def test_a_job_resumes_from_another_stack_and_keeps_its_own_copy(store, tmp_path
         other = S3Store(store.url + "2", store._client, store._owner)
     else:
         other = FolderStore(store.root.with_name("other"))
-    earlier = asyncio.run(outputs.find_earlier(other, "20260101-000000-aaaaaa"))
-    outputs.inherit(JobStore(other, "new"), earlier, outputs.outputs_to_resume(earlier))
+    client = SimpleNamespace(backend=SimpleNamespace(store=other))
+    submission = SimpleNamespace(snapshot=SimpleNamespace(hashes={}))
+    inherited = asyncio.run(outputs.inheritance(client, "20260101-000000-aaaaaa", submission))
+    outputs.inherit(JobStore(other, "new"), inherited)
     store.delete_all(ROOT)
-    (file,) = outputs.fetch(JobStore(other, "new"), tmp_path / "out")
+    (file,) = fetch(JobStore(other, "new"), tmp_path / "out", force=False, missing=[])
     assert file.read_bytes() == b"42"
 
 
