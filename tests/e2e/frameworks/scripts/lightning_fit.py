@@ -1,0 +1,75 @@
+"""Lightning. Training passes the weights that validation wants, so its best comes early."""
+
+from common import SAVE_EVERY, STEPS, digest, finish, pause_if_due, report
+
+# isort: split
+import os
+from pathlib import Path
+
+import lightning
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils.data import DataLoader, TensorDataset
+
+
+class Regression(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(4, 1)
+
+    def loss(self, batch):
+        return torch.nn.functional.mse_loss(self.layer(batch[0]), batch[1])
+
+    def training_step(self, batch):
+        return self.loss(batch)
+
+    def validation_step(self, batch):
+        self.log("val_loss", self.loss(batch), sync_dist=True)
+
+    def test_step(self, batch):
+        self.log("test_loss", self.loss(batch), sync_dist=True)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=0.15)
+
+    def on_train_start(self):
+        self.first_step = self.global_step
+        report("started", step=self.global_step)
+
+    def on_train_batch_end(self, *_):
+        pause_if_due(self.global_step, self.first_step)
+
+
+def loader(weight):
+    inputs = torch.randn(16 * SAVE_EVERY, 4)
+    return DataLoader(TensorDataset(inputs, weight * inputs.sum(1, keepdim=True)), batch_size=8)
+
+
+lightning.seed_everything(0)
+model, training, validation = Regression(), loader(3.0), loader(0.3)
+# Lightning writes last.ckpt only along with another checkpoint, so all are kept.
+checkpoint = ModelCheckpoint(
+    "checkpoints", "{step}", monitor="val_loss", save_last=True, save_top_k=-1
+)
+devices = int(os.environ["LOCAL_WORLD_SIZE"])
+trainer = lightning.Trainer(
+    accelerator="cpu",
+    strategy="ddp",
+    devices=devices,
+    num_nodes=int(os.environ["WORLD_SIZE"]) // devices,
+    max_epochs=STEPS // SAVE_EVERY,
+    callbacks=[checkpoint],
+    logger=False,
+    enable_progress_bar=False,
+    enable_model_summary=False,
+)
+resume = "checkpoints/last.ckpt" if os.path.exists("checkpoints/last.ckpt") else None
+trainer.fit(model, training, validation, ckpt_path=resume)
+last = digest(model)
+(tested,) = trainer.test(model, validation, ckpt_path="best", verbose=False)
+finish(
+    last=last,
+    best_step=int(Path(checkpoint.best_model_path).stem.removeprefix("step=")),
+    best=digest(model),
+    loss=tested["test_loss"],
+)
