@@ -11,9 +11,13 @@ import click
 from infra.model.errors import MusterError
 from runner.cli import branches, examine, jobs, launch, nodes, project, stack
 from runner.cli.common import Terminated
+from runner.cli.repeats import CheckingGroup
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(
+    cls=CheckingGroup,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(package_name="muster", message="muster %(version)s")
 def muster() -> None:
     """Run commands and jobs across a short-lived cluster."""

@@ -65,6 +65,7 @@ class Crash(NamedTuple):
     program: str = ""
     rank: str = ""
     """Its own, which a launcher under `shell` gave it."""
+    at: float = 0.0
 
 
 class Ending(NamedTuple):
@@ -79,6 +80,8 @@ class Ending(NamedTuple):
     oom: bool = False
     """The kernel has just killed for memory."""
     under_shell: bool = False
+    active_until: float = 0.0
+    """Until when the rank is known to have gone on working, by the clock of its crashes."""
 
 
 def _tidy(text: str) -> str:
@@ -109,7 +112,7 @@ def _fatal_crash(ending: Ending) -> Crash | None:
     if not crashes or (ending.code != 1 and not _ONLY_WRAPS.search(crashes[-1].text)):
         return None
     if not _ONLY_WRAPS.search(crashes[-1].text):
-        return crashes[-1]
+        return crashes[-1] if crashes[-1].at >= ending.active_until else None
     real = [each for each in crashes if not _ONLY_WRAPS.search(each.text)]
     # A launcher's ranks come before what the script tried, and passed over, on its way there.
     own = [each for each in real if not _BLAMES_A_PEER.search(each.text)] or real
@@ -186,6 +189,12 @@ def hidden_status(command: Sequence[str], crashes: Sequence[Crash]) -> int:
     is_strict = list(command[:-1]) == STRICT and "set +e" not in command[-1]
     waits = is_strict and re.search(r"(^|[;&])\s*wait\s*(;|&&|$)", command[-1], re.M)
     return int(bool(waits and any(each.in_background for each in crashes)))
+
+
+def multiprocessing_crashes(stderr: str) -> list[Crash]:
+    """Those of `multiprocessing`'s children, which print their exception and leave no record."""
+    found = re.finditer(rf"^Process (\S+):\n({re.escape(_TRACEBACK)}\n(?: .*\n)+.*)", stderr, re.M)
+    return [Crash(each[2], program=each[1]) for each in found if "KeyboardInterrupt" not in each[2]]
 
 
 def unexplained(crashes: Sequence[Crash], failure: FailureReport | None) -> list[str]:

@@ -34,6 +34,8 @@ class Process(NamedTuple):
     catches_term: bool = False
     traps_term: bool = False
     """It is a shell whose script has a trap for TERM."""
+    forwards_term: bool = False
+    """Its script also has a `kill`, by which that trap is taken to pass the signal on."""
     in_background: bool = False
     stdin: str = ""
     """The pipe that it reads, if it reads one."""
@@ -69,12 +71,24 @@ def _describe(pid: int, parent: int) -> Process:
         with suppress(OSError):
             target = os.readlink(f"/proc/{pid}/fd/{stream}")
             pipes[stream] = target * target.startswith("pipe:")
-    if catches and not traps:
-        with suppress(OSError):
-            script += os.fsdecode(_read(f"/proc/{pid}/fd/255"))
-        traps = bool(re.search(r"\btrap\s.*\b(SIG)?(TERM|15)\b", script))
+    if catches and command.partition(" ")[0].endswith("sh"):
+        for descriptor in (255, 10):  # where bash and dash keep their script
+            with suppress(OSError):
+                if os.path.basename(os.readlink(file := f"/proc/{pid}/fd/{descriptor}")) in command:
+                    script += os.fsdecode(_read(file))
+        traps = traps or bool(re.search(r"\btrap\s.*\b(SIG)?(TERM|15)\b", script))
     background = bool(int(status["SigIgn"], 16) >> signal.SIGQUIT - 1 & 1)
-    return Process(pid, parent, command, status["Name"], catches, traps, background, *pipes)
+    return Process(
+        pid,
+        parent,
+        command,
+        status["Name"],
+        catches,
+        traps,
+        traps and "kill" in script,
+        background,
+        *pipes,
+    )
 
 
 def marker_of(paths: AttemptDir) -> str:

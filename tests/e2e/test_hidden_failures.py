@@ -28,10 +28,18 @@ def test_a_crash_in_a_string_fails_the_job_with_its_traceback(drill, run):
     assert "done" not in log
 
 
-def test_a_crash_that_the_script_passes_over_is_still_named(drill):
-    outcome, _ = drill.run("1 / 0", run="python main.py || true", **ONE)
-    assert outcome.succeeded
-    assert "died of an uncaught exception, in main.py" in outcome.report()
+@pytest.mark.parametrize(
+    ("script", "run", "cause"),
+    [
+        ("1 / 0", "python main.py || true", None),
+        ("1 / 0", "python main.py || true; sleep 2; echo on; false", "exit"),
+        ("import multiprocessing as m; m.Process(target=lambda: 1 / 0).start()", "main.py", None),
+    ],
+)
+def test_a_crash_that_the_script_passes_over_is_named_and_not_blamed(drill, script, run, cause):
+    outcome, _ = drill.run(script, run=run, **ONE)
+    assert (outcome.failure and outcome.failure.cause) == cause
+    assert "died of an uncaught exception" in outcome.report()
     assert "ZeroDivisionError" in outcome.report()
 
 

@@ -44,11 +44,13 @@ def saved(drill, handle, folder):
         "exec > >(tee log); cat /dev/null | timeout 99 python3 main.py",
         ["uv", "run", "--no-project", "--offline", "--python", sys.executable, "main.py"],
         FORWARDS,
+        "trap 'kill $!' TERM; python3 main.py & wait",
+        "trap 'exit 1' TERM; python3 main.py & wait",
         f"trap 'rm -f x' EXIT; {FORWARDS}",
         "trap 'kill 0' EXIT; python3 main.py & wait",
         ["python3", "-c", "import subprocess; subprocess.run(['python3', 'main.py'])"],
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_through_shells_and_wrappers(drill, tmp_path, run):
     (drill.workdir / "go.sh").write_text("python3 main.py\necho never >saved-next\n")
@@ -116,7 +118,8 @@ def test_shared_memory_is_freed_for_the_restart_of_a_rank_that_outlasts_grace(dr
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         tracked = SharedMemory("{name}", create=True, size=10)
         tracked.close()
-        os.ftruncate(untracked := os.open("/dev/shm/{name}-c", os.O_RDWR | os.O_CREAT | os.O_EXCL), 9)
+        untracked = os.open("/dev/shm/{name}-c", os.O_RDWR | os.O_CREAT | os.O_EXCL)
+        os.ftruncate(untracked, 9)
         memory = mmap.mmap(untracked, 9)
         time.sleep(1.2)
         (HOME / f"made{{ATTEMPT}}").touch()

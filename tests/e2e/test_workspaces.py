@@ -143,7 +143,8 @@ def test_ranks_see_what_setup_edited_and_no_job_changes_that_for_the_next(drill)
         (cd sub && cp wanted.txt ../installed); sed -i s/a/ab/ config; rm unwanted
         mkdir -p checkpoints; truncate -s 17M large; echo made >logs/setup
     """
-    script = "cat installed config; ls checkpoints unwanted 2>/dev/null || true; wc -c <large; touch checkpoints/1"
+    script = "cat installed config; ls checkpoints unwanted 2>/dev/null || true; wc -c <large; "
+    script += "touch checkpoints/1"
     keys = {"run": script, "setup": setup}
     seen = ["1", "ab", "checkpoints:", str(17 << 20)]
     assert run(drill, **keys) == (seen, True)
@@ -198,7 +199,10 @@ def test_removing_a_job_frees_its_code_on_the_nodes_unless_another_has_it(drill)
 
 
 def test_variables_are_filled_in_once_and_only_ours(drill):
-    script = "import json; print(json.dumps([*sys.argv[1:], str(OUT), os.environ['PATH'], os.environ['TO']]))"
+    script = """
+        import json
+        print(json.dumps([*sys.argv[1:], str(OUT), os.environ["PATH"], os.environ["TO"]]))
+    """
     env = {"PATH": "/x:$PATH", "TO": "$MUSTER_OUTPUT_DIR/logs"}
     _, log = drill.run(script, run=["main.py", "$MUSTER_OUTPUT_DIR", "$HOME"], env=env, **ONE)
     given, home, out, path, to = json.loads(lines_of(log, 0)[0])

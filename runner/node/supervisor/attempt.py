@@ -422,6 +422,7 @@ class Supervisor:
         self.workers.rank_exited(rank, code)
         ending = self._ending(rank, code, died)
         found = causes.diagnose(self._name, rank, ending) if code else None
+        died += causes.multiprocessing_crashes(ending.stderr)
         for each in causes.unexplained(died, found) if not self.workers.stopping else ():
             self.warn(f"A process of rank {rank} on {self._name} {each}", kind=f"crash {each}")
         if found:
@@ -436,7 +437,9 @@ class Supervisor:
         return causes.Ending(
             code,
             *self._log_writer.tail(rank),
-            crashes=died,
+            crashes=tuple(died),
+            # A process may take a while to end after its exception, but prints no more results.
+            active_until=time.time() - min(self._log_writer.quiet_for(rank) + 0.5, 20),
             oom=facts.oom_kills() > self._oom_kills,
             under_shell=self._task["command"][0].endswith("sh"),
         )

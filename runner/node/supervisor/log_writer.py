@@ -89,6 +89,10 @@ class LogWriter:
             last.decode(errors="replace"),
         )
 
+    def quiet_for(self, rank: int) -> float:
+        """The seconds since the rank last wrote on its stdout."""
+        return time.monotonic() - self._wrote[rank, STDOUT]
+
     def close(self) -> None:
         """Call it once the writers are gone."""
         with self._lock:

@@ -29,10 +29,12 @@ _HELPERS = re.compile(
 
 
 class Order(NamedTuple):
-    """The processes to signal now, and the shells to stop meanwhile, lest they run their next line."""
+    """The processes to signal now, and the shells to pause, lest they run their next line."""
 
     term: set[int]
     pause: set[int]
+    forwarded: set[int]
+    """Those to which a shell's own trap passes the signal."""
 
 
 def is_shell(process: Process) -> bool:
@@ -48,7 +50,7 @@ def programs(processes: Mapping[int, Process], roots: Iterable[int]) -> Order:
     children: dict[int, list[Process]] = defaultdict(list)
     for each in processes.values():
         children[each.parent].append(each)
-    order = Order(set(), set())
+    order = Order(set(), set(), set())
 
     def is_helper(process: Process) -> bool:
         return bool(
@@ -69,8 +71,11 @@ def programs(processes: Mapping[int, Process], roots: Iterable[int]) -> Order:
         if is_shell(process) and working:
             chosen = _first_of_shell(working)
             if process.traps_term:
-                order.term.add(process.pid)  # its trap passes the signal to what it waits for
-                chosen = [each for each in chosen if not each.in_background]
+                order.term.add(process.pid)
+                order.forwarded.update(
+                    c.pid for c in chosen if c.in_background and process.forwards_term
+                )
+                chosen = [each for each in chosen if each.pid not in order.forwarded]
             else:
                 order.pause.add(process.pid)
         elif _WRAPPERS.match(process.command) and working:

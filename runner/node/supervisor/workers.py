@@ -199,6 +199,7 @@ class Workers:
                 return
         order = stopping.programs(described, new or roots)
         self._paused |= order.pause
+        self._told |= order.forwarded
         processes.send(order.pause, signal.SIGSTOP)
         self._tell(described, order.term - self._told or set(described) - self._told)
 

@@ -6,8 +6,8 @@ import hashlib
 import json
 import posixpath
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from functools import cached_property
 from typing import Any, TypedDict
 
 from ..protocol import Task
@@ -44,15 +44,20 @@ class Code:
         """Path → a file's hash and mode, a link's target, or "" for an empty folder."""
         self.outside = {path: each for path, each in everything.items() if path[0] != "."}
         self._recipe, self._env = recipe, env
-        self.folders: dict[str, set[str]] = defaultdict(set, {".": set()})
+
+    @cached_property
+    def folders(self) -> dict[str, set[str]]:
+        """Each folder's names."""
+        found: dict[str, set[str]] = {".": set()}
         for path, each in self.entries.items():
             if each == "":
-                self.folders[path] |= set()
+                found.setdefault(path, set())
             while path != ".":
                 path, name = posixpath.split(path)
-                if name in self.folders[path]:
+                if name in found.setdefault(path, set()):
                     break
-                self.folders[path].add(name)
+                found[path].add(name)
+        return found
 
     @property
     def files(self) -> list[str]:

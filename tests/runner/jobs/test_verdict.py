@@ -128,7 +128,7 @@ FRAMES = "Exception raised from checkTimeout at x.cpp:1 (most recent call first)
     for number in range(40)
 )
 TIMEOUT = "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(OpType=ALLREDUCE)"
-ABORT = f"terminate called after throwing 'c10::DistBackendError'\n  what():  {TIMEOUT}\n{FRAMES}\n{FRAMES}"
+ABORT = f"terminate called after throwing\n  what():  {TIMEOUT}\n{FRAMES}\n{FRAMES}"
 
 
 def test_a_watchdogs_abort_shows_its_reason_and_blames_the_rank_that_kept_it_waiting():

@@ -33,11 +33,13 @@ def _record_crash(in_background: bool) -> None:
     if not isinstance(error, Exception) or (trace and trace.tb_frame.f_back) or os.getpid() != _PID:
         return
     import json
+    import time
     import traceback
 
     text = "".join(traceback.format_exception(type(error), error, trace))[-32_000:]
     folder = os.path.join(os.path.dirname(os.environ["MUSTER_STACKS_DIR"]), "crashes")
     record = {"text": text, "in_background": in_background, "program": sys.argv[0], "rank": _RANK}
+    record["at"] = time.time()
     try:
         with open(os.path.join(folder, _SHIMS_RANK), "a") as file:
             file.write(json.dumps(record) + "\n")

@@ -1,0 +1,46 @@
+"""How flags, a command and `./job.yaml` combine."""
+
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from runner.cli.main import muster
+
+
+@pytest.fixture
+def submit(tmp_path, monkeypatch):
+    """The keys of the job that would be queued, or else the error."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "hosts").write_text("node0 slots=2\n")
+    (tmp_path / "job.yaml").write_text(
+        "{name: big, run: a, launcher: mpi, setup: make, env: {A: 1}}"
+    )
+
+    def run(*words):
+        result = CliRunner().invoke(
+            muster, ["submit", "--hosts=hosts", "--dry-run", "--json", *words]
+        )
+        return json.loads(result.stdout)[0]["job"] if result.exit_code == 0 else result.output
+
+    return run
+
+
+def test_a_command_replaces_only_run_launcher_and_name(submit):
+    keys = submit("--", "true")
+    del keys["workdir"]
+    assert keys == {"run": ["true"], "setup": "make", "env": {"A": "1"}}
+    assert submit("--no-file", "--", "true") == {"run": ["true"]}
+    assert submit("-f", "job.yaml", "--", "true")["launcher"] == "mpi"
+
+
+@pytest.mark.parametrize("flags", [["--resume", "A", "--resume=B"], ["-f", "a", "--file", "b"]])
+def test_a_single_flag_with_two_values_is_refused(submit, flags):
+    assert "is given twice, with different values" in submit(*flags)
+
+
+def test_the_same_value_twice_and_the_commands_own_flags_pass(submit):
+    keys = submit(
+        "--nodes=1", "--nodes=1", "--env=B=1", "--env=C=2", "echo", "--name=a", "--name=b"
+    )
+    assert keys["run"] == ["echo", "--name=a", "--name=b"]
