@@ -11,11 +11,16 @@ import re
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from infra.model.errors import BadInput
 from infra.model.job import Git
 from infra.model.paths import muster_home
+from runner.node.outputs.scanner import DEEPEST
+from runner.remote import belonging, repository
+from runner.remote.file_kinds import LARGEST_POINTER, kind_of
+from runner.text import join_names
 
 _KEPT_CHECKOUTS = 8
 
@@ -25,7 +30,14 @@ def describe(workdir: Path) -> tuple[str | None, bool]:
     if not shutil.which("git"):
         return None, False
     argv = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--", "."]
-    status = subprocess.run(argv, cwd=workdir, capture_output=True, text=True, errors="replace")
+    status = subprocess.run(
+        argv,
+        cwd=workdir,
+        env=repository.environment(),
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
     if found := re.search(r"^# branch\.oid ([0-9a-f]+)$", status.stdout, re.M):
         return found[1], any(line[0] != "#" for line in status.stdout.splitlines())
     return None, False
@@ -38,20 +50,21 @@ def check_out(git: Git) -> tuple[Path, str]:
     url = os.path.abspath(git.url) if os.path.isdir(git.url) else git.url
     home = muster_home() / "cache" / "git" / hashlib.sha256(os.fsencode(url)).hexdigest()[:16]
     home.mkdir(mode=0o700, parents=True, exist_ok=True)
-    env = {**os.environ, "GIT_TERMINAL_PROMPT": "0", **_credentials(git)}
+    env = {**repository.environment(), "GIT_TERMINAL_PROMPT": "0", **_credentials(git)}
+    env["GIT_LFS_SKIP_SMUDGE"] = "1"  # LFS files are fetched in one batch, after the checkout
 
     with tempfile.TemporaryDirectory(dir=home, prefix=".") as staging:
         folder = Path(staging, "code")
 
         def run(*words: str) -> str:
             result = subprocess.run(
-                ["git", *words], cwd=folder, env=env, capture_output=True, errors="replace"
+                ["git", *words], cwd=folder, env=env, capture_output=True, errors="surrogateescape"
             )
             if result.returncode:
                 said = next(iter(result.stderr.strip().splitlines()), "")
                 fix = "Check `git.url`, `git.ref`, and `git.token_secret` if it is private."
                 raise BadInput(f"Cannot fetch {git.ref} from {git.url}: {said}", fix)
-            return result.stdout.strip()
+            return result.stdout.rstrip("\n")
 
         folder.mkdir()
         run("init", "--quiet")
@@ -64,19 +77,43 @@ def check_out(git: Git) -> tuple[Path, str]:
                 raise error from None
             run("fetch", "--quiet", "--tags", "origin")
             commit = run("rev-parse", "--verify", f"{git.ref}^{{commit}}")
+        for path in run("ls-tree", "-r", "-z", "--name-only", commit).split("\0"):
+            if path.count("/") > DEEPEST:
+                raise belonging.too_deep(path)
         run("checkout", "--quiet", "--detach", commit)
         run("submodule", "--quiet", "update", "--init", "--recursive")
-        # What is committed is sent, even where a .gitignore matches it.
-        for rules in folder.rglob(".gitignore"):
-            rules.unlink()
+        _fetch_lfs_files(folder, run, git.url)
+        # Checkouts without the suffix may hold pointers, and lack their .gitignore files.
+        kept = home / f"{commit}-2"
         try:
-            folder.rename(home / commit)
+            folder.rename(kept)
         except OSError:  # it is here already
-            os.utime(home / commit)
+            os.utime(kept)
     newest_first = sorted(home.glob("[0-9a-f]*"), key=os.path.getmtime, reverse=True)
     for old in newest_first[_KEPT_CHECKOUTS:]:
         shutil.rmtree(old, ignore_errors=True)
-    return home / commit, commit
+    return kept, commit
+
+
+def _fetch_lfs_files(folder: Path, run: Callable[..., str], url: str) -> None:
+    """Puts the content in place of every pointer, whatever the user's git config says."""
+    names = run("ls-files", "-z", "--recurse-submodules").split("\0")
+    pointers = [name for name in names if _is_pointer(folder / name)]
+    if not pointers:
+        return
+    fix = "Install git-lfs."
+    if shutil.which("git-lfs"):
+        for root in {str(repository.root_of((folder / name).parent)) for name in pointers}:
+            run("-C", root, "lfs", "install", "--local", "--skip-repo")
+            run("-C", root, "lfs", "pull", "--include=", "--exclude=")
+        fix = "Check that .gitattributes names them, and that `git lfs push --all` was run."
+    if left := [name for name in pointers if _is_pointer(folder / name)]:
+        raise BadInput(f"{url} holds only Git LFS pointers for {join_names(left)}.", fix)
+
+
+def _is_pointer(path: Path) -> bool:
+    is_small = path.is_file() and not path.is_symlink() and path.stat().st_size <= LARGEST_POINTER
+    return is_small and kind_of(path.read_bytes()) == "pointer"
 
 
 def _credentials(git: Git) -> dict[str, str]:

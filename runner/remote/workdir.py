@@ -6,25 +6,32 @@ import os
 import posixpath
 import stat
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-
-from pathspec import GitIgnoreSpec
 
 from infra.model.errors import BadInput
 from infra.model.paths import muster_home
 from runner.node import disk
-from runner.text import format_bytes
+from runner.remote import belonging
+from runner.remote.belonging import CREDENTIAL, MOST_FILES, TRIM, Found
+from runner.remote.file_kinds import LARGEST_KEY, kind_of
+from runner.text import format_bytes, join_names
 
 MOST_BYTES = 1 << 30
-MOST_FILES = 100_000
-_NEVER_SENT = {".git", ".pulumi", "__pycache__"}
-_TRIM = "List what the job does not need in .musterignore. Fetch data in `setup`, or mount it."
 
-_Rules = list[tuple[str, GitIgnoreSpec]]
+
+@dataclass(frozen=True)
+class JobFiles:
+    """What a job takes with it and what stays here, by their paths on a node."""
+
+    sent: dict[str, int] = field(default_factory=dict)
+    """Path → bytes. An empty folder's path ends in `/`."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """Path → why. A folder's ends in `/`, and covers all in it that is not sent."""
+    outward_links: dict[str, str] = field(default_factory=dict)
+    """The links that are sent without what they lead to, each with its target."""
 
 
 @dataclass(frozen=True)
@@ -38,51 +45,59 @@ class Snapshot:
     """Hash → a local file with that content."""
     hashes: dict[str, str]
     """Path in the working directory → hash. Links and empty folders have an empty one."""
+    files: JobFiles = field(default_factory=JobFiles)
 
 
 def take_snapshot(workdir: Path, files: Mapping[str, str]) -> Snapshot:
     if not workdir.is_dir():
         raise BadInput(f"The working directory {workdir} does not exist.", "Check `workdir`.")
-    found = dict(_limited(_entries(workdir, files), workdir))
-    regular = {name: entry for name, entry in found.items() if stat.S_ISREG(entry[1].st_mode)}
-    if (total := sum(seen.st_size for _, seen in regular.values())) > MOST_BYTES:
-        largest = sorted(regular, key=lambda name: -regular[name][1].st_size)[:5]
-        lines = "".join(
-            f"\n  {format_bytes(regular[n][1].st_size):>10}  {n.removeprefix('./')}"
-            for n in largest
-        )
+    workdir = workdir.resolve()
+    found, left_out = _gather(workdir, files)
+    regular = {name: each for name, each in found.items() if stat.S_ISREG(each.seen.st_mode)}
+    _check_size(workdir, regular)
+    digests, kinds = _read_all(workdir, regular)
+    if pointers := sorted(_shown(name) for name, kind in kinds.items() if kind == "pointer"):
         raise BadInput(
-            f"{workdir} holds {format_bytes(total)}, and the limit is 1 GiB. "
-            f"The largest files:{lines}",
-            _TRIM,
+            f"Git LFS pointers would be sent in place of the content of {join_names(pointers)}.",
+            "Run `git lfs pull`, or list them in .musterignore.",
         )
-    digests = _hash_all(workdir, regular)
+    for name, kind in kinds.items():
+        if kind == "key" and not found[name].vouched:
+            left_out[name] = CREDENTIAL
+            del found[name], regular[name]
+    links = {n: _link(e.path, workdir) for n, e in found.items() if stat.S_ISLNK(e.seen.st_mode)}
+    folders = sorted(found.keys() - regular.keys() - links.keys())
     listing = {
         "version": 1,
-        "files": {
-            name: [digests[name], seen.st_mode & 0o777] for name, (_, seen) in regular.items()
-        },
-        "links": {
-            name: _link(path, workdir)
-            for name, (path, seen) in found.items()
-            if stat.S_ISLNK(seen.st_mode)
-        },
-        "folders": sorted(name for name, (_, seen) in found.items() if stat.S_ISDIR(seen.st_mode)),
+        "files": {name: [digests[name], e.seen.st_mode & 0o777] for name, e in regular.items()},
+        "links": links,
+        "folders": folders,
     }
     text = json.dumps(listing, sort_keys=True).encode()
+    sizes = {name: each.seen.st_size for name, each in regular.items()}
+    sizes |= dict.fromkeys([*links, *(f"{name}/" for name in folders)], 0)
     return Snapshot(
         id=hashlib.sha256(text).hexdigest(),
         listing=text,
-        sources={digests[name]: path for name, (path, _) in regular.items()},
+        sources={digests[name]: each.path for name, each in regular.items()},
         hashes={name[2:]: digests.get(name, "") for name in found if name.startswith("./")},
+        files=JobFiles(
+            sent={_shown(name): sizes[name] for name in sorted(sizes)},
+            left_out={_shown(name): left_out[name] for name in sorted(left_out)},
+            outward_links={_shown(n): links[n] for n in sorted(links) if _leads_out(n, links[n])},
+        ),
     )
 
 
-_Entry = tuple[str, tuple[str, os.stat_result]]
+def _shown(name: str) -> str:
+    return name.removeprefix("./")
 
 
-def _entries(workdir: Path, files: Mapping[str, str]) -> Iterator[_Entry]:
-    yield from _walk(str(workdir), ".", *_inherited_rules(workdir))
+def _gather(workdir: Path, files: Mapping[str, str]) -> tuple[dict[str, Found], dict[str, str]]:
+    """What belongs and what does not, by names in the listing, with `files` laid over `workdir`."""
+    selection = belonging.select(workdir)
+    found = {f"./{name}": each for name, each in selection.found.items()}
+    left_out = {f"./{name}": why for name, why in selection.left_out.items()}
     for remote, local in files.items():
         path, name = os.path.expanduser(local), posixpath.normpath(remote)
         if name.split("/")[0] == "..":
@@ -93,79 +108,43 @@ def _entries(workdir: Path, files: Mapping[str, str]) -> Iterator[_Entry]:
         if not (name.startswith(("/", "~/")) or name in ("~", ".")):
             name = f"./{name}"
         if os.path.isdir(path):
-            yield from _walk(os.path.abspath(path), name.rstrip("/"), [], [])
+            name, inner = name.rstrip("/"), belonging.select(Path(path).resolve(), inherit=False)
+            added = {f"{name}/{below}": each for below, each in inner.found.items()}
+            if not (added or inner.left_out or name == "."):
+                added = {name: Found(path, os.stat(path), True)}
+            left_out.pop(f"{name}/", None)
+            left_out |= {f"{name}/{below}": why for below, why in inner.left_out.items()}
         elif os.path.isfile(path):
             into_folder = remote.endswith("/") or name in ("~", ".")
             name = f"{name.rstrip('/')}/{os.path.basename(path)}" if into_folder else name
-            yield name, (path, os.stat(path))
+            if any(other.startswith(f"{name}/") for other in found):
+                raise BadInput(
+                    f"`files` puts the file {local} at {remote}, which is a folder.",
+                    f"Write {remote}/ to put it inside.",
+                )
+            added = {name: Found(path, os.stat(path), True)}
         else:
             raise BadInput(
                 f"`files` names {local}, which does not exist.", "It maps remote: local."
             )
+        for name, each in added.items():
+            found[_make_way(name, found, workdir)] = each
+        if len(found) > MOST_FILES:
+            raise belonging.too_many(workdir)
+    return found, {name: why for name, why in left_out.items() if name not in found}
 
 
-def _limited(entries: Iterator[_Entry], workdir: Path) -> Iterator[_Entry]:
-    try:
-        for count, entry in enumerate(entries):
-            if count == MOST_FILES:
-                raise BadInput(
-                    f"{workdir} holds more than the limit of {MOST_FILES:,} files.", _TRIM
-                )
-            yield entry
-    except OSError as error:
-        raise BadInput(f"Cannot read {error.filename}: {error.strerror}.", _TRIM) from None
-
-
-def _rules_in(folder: str, name: str) -> _Rules:
-    path = Path(folder, name)
-    if not path.is_file():
-        return []
-    data = path.read_bytes()
-    text = data.decode(json.detect_encoding(data), "replace")  # PowerShell's `>` writes UTF-16
-    patterns: list[Any] = []
-    for line in text.splitlines():
-        with suppress(ValueError):  # git passes over a pattern that it cannot read
-            patterns += GitIgnoreSpec.from_lines([line]).patterns
-    return [(folder.rstrip("/") + "/", GitIgnoreSpec(patterns))]
-
-
-def _inherited_rules(workdir: Path) -> tuple[_Rules, _Rules]:
-    """Those of the folders above, up to the repository's root, unless they hide all of it."""
-    root = next(
-        (folder for folder in (workdir, *workdir.parents) if (folder / ".git").exists()), workdir
-    )
-    above = [str(folder) for folder in reversed(workdir.parents) if folder.is_relative_to(root)]
-
-    def inherited(name: str) -> _Rules:
-        rules = [rule for folder in above for rule in _rules_in(folder, name)]
-        return [] if _is_ignored(f"{workdir}/", rules) else rules
-
-    return inherited(".gitignore"), inherited(".musterignore")
-
-
-def _is_ignored(path: str, rules: _Rules) -> bool:
-    verdicts = (spec.check_file(path[len(base) :]).include for base, spec in reversed(rules))
-    return next((verdict for verdict in verdicts if verdict is not None), False)
-
-
-def _walk(folder: str, name: str, git: _Rules, ours: _Rules) -> Iterator[_Entry]:
-    """Lists what is not ignored. `.musterignore` comes last, so it can undo `.gitignore`."""
-    git, ours = git + _rules_in(folder, ".gitignore"), ours + _rules_in(folder, ".musterignore")
-    entries = list(os.scandir(folder))
-    if not entries and name != ".":
-        yield name, (folder, os.stat(folder))
-    for entry in entries:
-        is_folder = entry.is_dir(follow_symlinks=False)
-        if entry.name in _NEVER_SENT or _is_ignored(entry.path + "/" * is_folder, git + ours):
+def _make_way(name: str, found: dict[str, Found], workdir: Path) -> str:
+    """Where an entry of `files` goes: through a link that works on a node, or in its place."""
+    parent = name
+    while parent := parent.rpartition("/")[0]:
+        if not (above := found.get(parent)):
             continue
-        if entry.is_dir() and (
-            os.path.exists(f"{entry.path}/pyvenv.cfg") or entry.path == str(muster_home())
-        ):
-            continue  # a virtual environment works only where it was made
-        if is_folder:
-            yield from _walk(entry.path, f"{name}/{entry.name}", git, ours)
-        elif entry.is_symlink() or entry.is_file():
-            yield f"{name}/{entry.name}", (entry.path, entry.stat(follow_symlinks=False))
+        real = Path(os.path.realpath(above.path))
+        if stat.S_ISLNK(above.seen.st_mode) and real.is_dir() and real.is_relative_to(workdir):
+            return "./" + str(real.relative_to(workdir) / name[len(parent) + 1 :])
+        del found[parent]
+    return name
 
 
 def _link(path: str, workdir: Path) -> str:
@@ -174,28 +153,54 @@ def _link(path: str, workdir: Path) -> str:
     return os.path.relpath(target, os.path.dirname(path)) if inside else target
 
 
-def _hash_all(workdir: Path, files: Mapping[str, tuple[str, os.stat_result]]) -> dict[str, str]:
-    """Hashes the files, reading only those that have changed since the last launch from here."""
+def _leads_out(name: str, target: str) -> bool:
+    reached = posixpath.normpath(posixpath.join(posixpath.dirname(name), target))
+    return target.startswith("/") or reached.split("/")[0] == ".."
+
+
+def _check_size(workdir: Path, files: Mapping[str, Found]) -> None:
+    if (total := sum(each.seen.st_size for each in files.values())) > MOST_BYTES:
+        largest = sorted(files, key=lambda name: -files[name].seen.st_size)[:5]
+        lines = "".join(
+            f"\n  {format_bytes(files[name].seen.st_size):>10}  {_shown(name)}" for name in largest
+        )
+        raise BadInput(
+            f"{workdir} holds {format_bytes(total)}, and the limit is 1 GiB. "
+            f"The largest files:{lines}",
+            TRIM,
+        )
+
+
+def _read_all(workdir: Path, files: Mapping[str, Found]) -> tuple[dict[str, str], dict[str, str]]:
+    """Each file's hash, and the kind of any that has one. Only changed files are read."""
     place = hashlib.sha256(os.fsencode(workdir)).hexdigest()[:16]
-    cache_file = muster_home() / "cache" / "hashes-1" / f"{place}.json"
+    cache_file = muster_home() / "cache" / "hashes-2" / f"{place}.json"
     known: dict[str, str] = {}
     with suppress(OSError, ValueError):
         known = disk.read_json(cache_file) or {}
-    digests, remembered, settled = {}, {}, time.time() - 2
-    for name, (path, seen) in files.items():
+    digests, kinds, remembered, settled = {}, {}, {}, time.time() - 2
+    for name, each in files.items():
+        seen = each.seen
         version = f"{seen.st_ino} {seen.st_size} {seen.st_mtime_ns} {seen.st_ctime_ns}"
-        digests[name] = known.get(version) or _hash(path)
+        facts = known.get(version) or _read(each.path, seen.st_size)
+        digests[name], _, kind = facts.partition(" ")
+        if kind:
+            kinds[name] = kind
         if seen.st_ctime < settled:  # a younger one could change again within one clock tick
-            remembered[version] = digests[name]
+            remembered[version] = facts
     if remembered != known:
         with suppress(OSError):
             disk.write_json(cache_file, remembered)
-    return digests
+    return digests, kinds
 
 
-def _hash(path: str) -> str:
+def _read(path: str, size: int) -> str:
+    """A file's hash, followed by its kind if it has one."""
     try:
         with open(path, "rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+            if size > LARGEST_KEY:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+            content = file.read()
     except OSError as error:
-        raise BadInput(f"Cannot read {path}: {error.strerror}.", _TRIM) from None
+        raise BadInput(f"Cannot read {path}: {error.strerror}.", TRIM) from None
+    return f"{hashlib.sha256(content).hexdigest()} {kind_of(content)}".rstrip()
