@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from runner.jobs.handle import AsyncJobHandle
     from runner.node.protocol import Task
     from runner.pulumi_cli.config import Config
+    from runner.remote.workdir import JobFiles
     from runner.spec.resource_spec import ResourceSpec
 
 Sweep = Mapping[str, Sequence[object]]
@@ -297,6 +298,12 @@ class AsyncCluster(AbstractAsyncContextManager["AsyncCluster"]):
         from runner.jobs.launch import dry_run
 
         return await dry_run(self._client, job, resume)
+
+    async def job_files(self, job: Job) -> JobFiles:
+        """The files that `launch` or `submit` would send, and what stays here and why."""
+        from runner.jobs.submission import files_of
+
+        return await asyncio.to_thread(files_of, job.over(self._backend.job_defaults))
 
     async def jobs(self) -> list[JobInfo]:
         """Every job, oldest first."""

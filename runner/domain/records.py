@@ -25,6 +25,8 @@ class JobRecord(Record):
     commit: str | None = None
     dirty: bool = False
     """Whether the working directory differed from that commit."""
+    left_out: dict[str, str] = Field(default_factory=dict)
+    """Some of the paths that were not sent, each with the reason. A folder's ends in `/`."""
     setup: dict[str, str] | None = None
     nodes: int
     resumed_from: str | None = None

@@ -8,11 +8,12 @@ from pathlib import Path
 from infra.model.errors import BadInput
 from runner.domain.job import Job
 from runner.domain.records import JobRecord
-from runner.jobs import checks
+from runner.jobs import checks, left_out
 from runner.jobs.job_store import new_id
 from runner.jobs.sharing import ignore_patterns
+from runner.progress import Progress
 from runner.remote import git
-from runner.remote.workdir import Snapshot, take_snapshot
+from runner.remote.workdir import JobFiles, Snapshot, take_snapshot
 
 
 @dataclass(frozen=True)
@@ -24,30 +25,23 @@ class Submission:
     """None for a job whose code is in the store."""
     secrets: dict[str, str] = field(repr=False)
 
+    def warn_of_files(self, progress: Progress) -> None:
+        """Names the credentials that stay here, and the links that lead out of what is sent."""
+        for line in left_out.notes(self.snapshot.files) if self.snapshot else ():
+            progress.warn(line)
+
 
 def prepare(job: Job, cluster: str, nodes: int) -> Submission:
     """`job` already has the stack's defaults."""
     command = checks.command_of(job)
     secrets = checks.secrets_of(job, os.environ)
     ignore_patterns(job.outputs_ignore)
-    commit: str | None
+    workdir, commit = _locate(job)
+    snapshot = take_snapshot(workdir, job.files)
     if job.git:
-        if os.path.isabs(job.workdir or "") or ".." in Path(job.workdir or "").parts:
-            raise BadInput(
-                "With `git`, `workdir` is a folder in the repository.",
-                "Make it relative, or leave it out.",
-            )
-        checkout, commit = git.check_out(job.git)
-        workdir, project, dirty = (
-            checkout / (job.workdir or ""),
-            f"{job.git.url} {job.workdir}",
-            False,
-        )
-        snapshot = take_snapshot(workdir, job.files)
+        project, dirty = f"{job.git.url} {job.workdir}", False
     else:
-        workdir = Path(job.workdir or ".").expanduser().resolve()
-        snapshot, project = take_snapshot(workdir, job.files), str(workdir)
-        commit, dirty = git.describe(workdir)
+        project, (commit, dirty) = str(workdir), git.describe(workdir)
     where = job.git.url if job.git else str(workdir)
     checks.check_script(job, snapshot.hashes, where, lambda name: (workdir / name).exists())
 
@@ -67,5 +61,23 @@ def prepare(job: Job, cluster: str, nodes: int) -> Submission:
         dirty=dirty,
         setup=checks.setup_of(job, project, snapshot.hashes, read),
         nodes=nodes,
+        left_out=left_out.for_record(snapshot.files),
     )
     return Submission(record, snapshot, secrets)
+
+
+def files_of(job: Job) -> JobFiles:
+    return take_snapshot(_locate(job)[0], job.files).files
+
+
+def _locate(job: Job) -> tuple[Path, str | None]:
+    """The job's working directory on this machine, and the commit if it had to be fetched."""
+    if not job.git:
+        return Path(job.workdir or ".").expanduser().resolve(), None
+    if os.path.isabs(job.workdir or "") or ".." in Path(job.workdir or "").parts:
+        raise BadInput(
+            "With `git`, `workdir` is a folder in the repository.",
+            "Make it relative, or leave it out.",
+        )
+    checkout, commit = git.check_out(job.git)
+    return checkout / (job.workdir or ""), commit
