@@ -28,6 +28,7 @@ from .progress import Progress as Progress
 from .project.importing import Imported as Imported
 from .project.importing import import_file as import_file
 from .remote.forward import Forward as Forward
+from .remote.workdir import JobFiles as JobFiles
 from .spec.resource_spec import Connectivity as Connectivity
 from .spec.resource_spec import DeviceSpec as DeviceSpec
 from .spec.resource_spec import DeviceType as DeviceType

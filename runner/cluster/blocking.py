@@ -107,6 +107,7 @@ class Cluster(Blocking[AsyncCluster], AbstractContextManager["Cluster"]):
     ssh_options = blocking(AsyncCluster.ssh_options)
     ssh_config = blocking(AsyncCluster.ssh_config)
     dry_run = blocking(AsyncCluster.dry_run)
+    job_files = blocking(AsyncCluster.job_files)
     jobs = blocking(AsyncCluster.jobs)
     dry_submit = blocking(AsyncCluster.dry_submit)
     wait_group = blocking(AsyncCluster.wait_group)

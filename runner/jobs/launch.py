@@ -32,6 +32,7 @@ async def _plan(client: ClusterClient, job: Job) -> tuple[Job, Submission, dict[
         if backend.pools[pool].resizable and backend.pools[pool].sample.slots:
             placement.share_of(job, backend.pools[pool].sample)
     submission = await asyncio.to_thread(prepare, job, backend.identity, sum(counts.values()))
+    submission.warn_of_files(client.progress)
     if job.timeout and (deadline := await backend.deadline()):
         left = (deadline - datetime.now(UTC)).total_seconds()
         if job.timeout > left:

@@ -38,6 +38,7 @@ async def plan(
     )
     jobs = routing.sweep(job, sweep) if sweep else [job]
     shared = await asyncio.to_thread(prepare, jobs[0], backend.identity, job.nodes or 1)
+    shared.warn_of_files(client.progress)
     group, now, records = f"group-{new_id()}" if sweep else None, time.time(), []
     for place, each in enumerate(jobs):
         job_id = new_id()

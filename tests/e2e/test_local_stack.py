@@ -70,6 +70,7 @@ def test_flags_beat_the_file_which_beats_the_stack_and_the_dry_run_is_the_reques
     )
     words = ["launch", *STACK, "-f", "examples/vars.yaml", "--env", "A=flag"]
     planned = json.loads(local.runner(*words, "--dry-run", "--json", check=True).stdout)
+    assert "vars.yaml" in planned[0].pop("job_files")["sent"]
     assert not list(local.muster_home.rglob("jobs/*"))
     result = local.runner(*words, check=True)
     assert sorted(result.stdout.splitlines()) == [
