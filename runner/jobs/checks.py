@@ -157,6 +157,6 @@ def check_line_ends(job: Job, read: Callable[[str], bytes]) -> None:
             )
 
 
-def setup_of(job: Job, project: str, *_: object) -> dict[str, str] | None:
+def setup_of(job: Job, project: str) -> dict[str, str] | None:
     name = hashlib.sha256(json.dumps(project).encode()).hexdigest()[:12]
     return {"script": job.setup, "project": name} if job.setup else None

@@ -11,6 +11,7 @@ from runner.domain.records import JobRecord
 from runner.jobs import checks, left_out
 from runner.jobs.job_store import new_id
 from runner.jobs.sharing import ignore_patterns
+from runner.node import disk
 from runner.progress import Progress
 from runner.remote import git
 from runner.remote.workdir import JobFiles, Snapshot, take_snapshot
@@ -45,10 +46,11 @@ def prepare(job: Job, cluster: str, nodes: int) -> Submission:
     where = job.git.url if job.git else str(workdir)
     checks.check_script(job, snapshot.hashes, where, lambda name: (workdir / name).exists())
 
-    def read(name: str) -> str:
-        source = snapshot.sources.get(snapshot.hashes[name])
-        return Path(source).read_text(errors="replace") if source else ""
+    def start_of(name: str) -> bytes:
+        source = snapshot.sources.get(snapshot.hashes.get(name, ""))
+        return disk.read_range(Path(source), 0, 4096) if source else b""
 
+    checks.check_line_ends(job, start_of)
     record = JobRecord(
         id=new_id(),
         name=job.name,
@@ -59,7 +61,7 @@ def prepare(job: Job, cluster: str, nodes: int) -> Submission:
         code_hash=snapshot.id,
         commit=commit,
         dirty=dirty,
-        setup=checks.setup_of(job, project, snapshot.hashes, read),
+        setup=checks.setup_of(job, project),
         nodes=nodes,
         left_out=left_out.for_record(snapshot.files),
     )

@@ -24,7 +24,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _KERNEL_THREAD = 0x20_0000
 
 
-class Process(NamedTuple):
+class ProcessInfo(NamedTuple):
     """What decides whether a process is the one to be told to stop."""
 
     pid: int
@@ -46,12 +46,12 @@ class Process(NamedTuple):
         return os.path.basename(self.command.partition(" ")[0])
 
 
-def describe(parents: dict[int, int]) -> dict[int, Process]:
+def describe(parents: dict[int, int]) -> dict[int, ProcessInfo]:
     """Those of these processes that are still there."""
     if sys.platform != "linux":
         lines = output_of(["ps", "-ww", "-o", "pid=,command=", "-p", ",".join(map(str, parents))])
         listed = (line.split(None, 1) for line in lines.splitlines())
-        return {int(pid): Process(int(pid), parents[int(pid)], text) for pid, text in listed}
+        return {int(pid): ProcessInfo(int(pid), parents[int(pid)], text) for pid, text in listed}
     found = {}
     for pid, parent in parents.items():
         with suppress(OSError, KeyError):
@@ -59,7 +59,7 @@ def describe(parents: dict[int, int]) -> dict[int, Process]:
     return found
 
 
-def _describe(pid: int, parent: int) -> Process:
+def _describe(pid: int, parent: int) -> ProcessInfo:
     lines = _read(f"/proc/{pid}/status").decode(errors="replace").splitlines()
     status = dict(line.partition(":\t")[::2] for line in lines)
     command = os.fsdecode(_read(f"/proc/{pid}/cmdline").replace(b"\0", b" "))
@@ -78,7 +78,7 @@ def _describe(pid: int, parent: int) -> Process:
                     script += os.fsdecode(_read(file))
         traps = traps or bool(re.search(r"\btrap\s.*\b(SIG)?(TERM|15)\b", script))
     background = bool(int(status["SigIgn"], 16) >> signal.SIGQUIT - 1 & 1)
-    return Process(
+    return ProcessInfo(
         pid,
         parent,
         command,

@@ -38,7 +38,7 @@ class Found(NamedTuple):
 
 
 @dataclass
-class Selection:
+class Walk:
     """What a walk found, by paths from its top."""
 
     found: dict[str, Found] = field(default_factory=dict)
@@ -61,7 +61,7 @@ class _Folder:
     vouched: bool = False
 
 
-def select(top: Path, *, inherit: bool = True) -> Selection:
+def select(top: Path, *, inherit: bool = True) -> Walk:
     """Walks `top`. With `inherit`, the ignore files above it apply too."""
     try:
         return _Walk(top).run(inherit)
@@ -80,12 +80,12 @@ def too_many(folder: str | Path) -> BadInput:
 class _Walk:
     def __init__(self, top: Path) -> None:
         self._top, self._home = str(top), os.path.realpath(muster_home())
-        self._selection = Selection()
+        self._selection = Walk()
         self._tracked: set[str] = set()
         self._tracked_in: dict[str, set[str]] = defaultdict(set)
         self._reasons: dict[tuple[str, int, str], str] = {}
 
-    def run(self, inherit: bool) -> Selection:
+    def run(self, inherit: bool) -> Walk:
         level = [self._start(inherit)]
         for _ in range(DEEPEST + 1):
             listed = [self._list(folder) for folder in level]

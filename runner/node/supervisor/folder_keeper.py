@@ -17,7 +17,7 @@ from ..paths import AttemptDir, JobKeys
 from ..protocol import Task
 from ..workspace import job_folder, snapshot, worktree
 from ..workspace.job_folder import JobFolder
-from ..workspace.reservations import Reservation
+from ..workspace.reservations import JobReservation
 from ..workspace.setup_inputs import Code, code_of
 from ..workspace.workspaces import Workspace
 from ..workspace.worktree import Layout, Worktree
@@ -42,7 +42,7 @@ class FolderKeeper:
         self.restored: Files = {}
         self._tree: Worktree | None = None
         self.code: Code
-        self.reservation: Reservation | None = None
+        self.reservation: JobReservation | None = None
 
     async def open(
         self, store: ObjectStore, until: Until, code: Awaitable[None], wake: Callable[[], None]
@@ -70,7 +70,7 @@ class FolderKeeper:
         await code
         listing = await asyncio.to_thread(snapshot.listing_of, self._paths.node, task["snapshot"])
         self.code = code_of(task, listing)
-        self.reservation = Reservation(self.folder.path.parent, task, self.code)
+        self.reservation = JobReservation(self.folder.path.parent, task, self.code)
         is_alone = task["aws"] and task["slots"] == task["node_slots"]
         is_new = not task["attempt"] and self._spec["name"].startswith(task["job_id"])
         if not is_alone and (self.reservation.is_needed or not is_new):

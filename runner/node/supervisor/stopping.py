@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from ..processes import Process
+from ..processes import ProcessInfo
 
 _SHELLS = re.compile(r"-?(ba|da|z|k|a)?sh|g?make|xargs")
 # They pass the signal on in their own way, to a whole group or with a KILL soon after.
@@ -37,36 +37,36 @@ class Order(NamedTuple):
     """Those to which a shell's own trap passes the signal."""
 
 
-def is_shell(process: Process) -> bool:
+def is_shell(process: ProcessInfo) -> bool:
     return bool(_SHELLS.fullmatch(process.program))
 
 
-def is_resource_tracker(process: Process) -> bool:
+def is_resource_tracker(process: ProcessInfo) -> bool:
     return "multiprocessing.resource_tracker" in process.command
 
 
-def programs(processes: Mapping[int, Process], roots: Iterable[int]) -> Order:
+def programs(processes: Mapping[int, ProcessInfo], roots: Iterable[int]) -> Order:
     """What does the work under these processes, looking through shells and wrappers."""
-    children: dict[int, list[Process]] = defaultdict(list)
+    children: dict[int, list[ProcessInfo]] = defaultdict(list)
     for each in processes.values():
         children[each.parent].append(each)
     order = Order(set(), set(), set())
 
-    def is_helper(process: Process) -> bool:
+    def is_helper(process: ProcessInfo) -> bool:
         return bool(
             _FILTERS.fullmatch(process.program)
             or _HELPERS.search(f"{process.name} {process.command}")
         )
 
-    def handles_term(process: Process) -> bool:
+    def handles_term(process: ProcessInfo) -> bool:
         below = (each for each in children[process.pid] if not is_helper(each))
         return (process.catches_term and not is_shell(process)) or any(map(handles_term, below))
 
-    def works(process: Process) -> bool:
+    def works(process: ProcessInfo) -> bool:
         below = children[process.pid]
         return any(map(works, below)) if is_shell(process) else not is_helper(process)
 
-    def visit(process: Process) -> None:
+    def visit(process: ProcessInfo) -> None:
         working = list(filter(works, children[process.pid]))
         if is_shell(process) and working:
             chosen = _first_of_shell(working)
@@ -95,13 +95,13 @@ def programs(processes: Mapping[int, Process], roots: Iterable[int]) -> Order:
     return order
 
 
-def _is_idle(process: Process) -> bool:
+def _is_idle(process: ProcessInfo) -> bool:
     """A short `sleep` is left to end, since under -e its death would end the shell."""
     is_short = re.fullmatch(r"\S*sleep [0-2]?(\.\d+)?s? ?", process.command)
     return process.program in ("sleep", "tail", "cat") and not (is_short or process.in_background)
 
 
-def _first_of_shell(working: Collection[Process]) -> list[Process]:
+def _first_of_shell(working: Collection[ProcessInfo]) -> list[ProcessInfo]:
     """Not the readers in a pipeline, nor a server that was started in the background."""
     outputs = {each.stdout for each in working} - {""}
     first = [each for each in working if each.stdin not in outputs] or list(working)

@@ -174,7 +174,7 @@ class Workers:
         unreported = set(self._shims) - set(self._codes) and self.vanished_rank() is None
         return not (workers or unreported) or late > 5
 
-    def _tell_next(self, described: dict[int, processes.Process]) -> None:
+    def _tell_next(self, described: dict[int, processes.ProcessInfo]) -> None:
         """Signals each rank's program, and what is left of the rank once that has gone."""
         parents = {pid: each.parent for pid, each in described.items()}
         roots = {pid: parent for pid, parent in parents.items() if parent not in described}
@@ -203,7 +203,7 @@ class Workers:
         processes.send(order.pause, signal.SIGSTOP)
         self._tell(described, order.term - self._told or set(described) - self._told)
 
-    def _tell(self, described: dict[int, processes.Process], pids: set[int]) -> None:
+    def _tell(self, described: dict[int, processes.ProcessInfo], pids: set[int]) -> None:
         folder = self._keeper.real_path
         self.shared_memory.note(lambda: described, last=True)
         handling = {pid for pid in pids if described[pid].catches_term and not self._all_at_once}

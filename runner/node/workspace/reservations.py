@@ -34,7 +34,7 @@ class Holding(TypedDict):
     """Empty until its setup has run."""
 
 
-class Reservation:
+class JobReservation:
     """One attempt's holding on this node. It ends with the supervisor."""
 
     def __init__(self, root: Path, task: Task, code: Code) -> None:

@@ -52,7 +52,6 @@ def test_lfs_pointers_without_content_are_refused_and_not_cached(origin, tmp_pat
     assert list((tmp_path / "muster-home").rglob("model.bin")) == []
 
 
-@pytest.mark.may_skip
 @pytest.mark.skipif(not shutil.which("git-lfs"), reason="needs git-lfs")
 def test_lfs_files_arrive_with_their_content_also_in_a_submodule(origin, tmp_path):
     files = {".gitattributes": b"*.bin filter=lfs -text\n", "model.bin": b"weights"}
