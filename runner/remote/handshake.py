@@ -8,17 +8,17 @@ import signal
 import socket
 import subprocess
 import tempfile
-from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 import asyncssh
-from asyncssh import SSHKey, SSHKeyPair, SSHKnownHosts
+from asyncssh import SSHAgentClient, SSHKey, SSHKnownHosts
 
 from infra.model.errors import BadInput, ClusterError
 from runner.remote.errors import HandshakeDropped, Unreachable
+from runner.remote.identities import UNUSABLE, Identity, agent_path, identities, version_of
 from runner.remote.routes import Route, config_flags
 
 Connection = asyncssh.SSHClientConnection
@@ -32,11 +32,11 @@ _OPTIONS: dict[str, Any] = {
     "encryption_algs": "^aes128-gcm@openssh.com",  # the fastest from Python
     "compression_algs": "^none",
 }
-_UNUSABLE = (OSError, ValueError)
+_FAMILIES = {"inet": socket.AF_INET, "inet6": socket.AF_INET6}
 _private_key = cache(asyncssh.import_private_key)
 
 
-class _Proxy(asyncssh.SSHClient):
+class _Proxy:
     """A proxy command that ends with its connection.
 
     asyncssh's own would mix what the command says on standard error into the SSH stream.
@@ -48,14 +48,14 @@ class _Proxy(asyncssh.SSHClient):
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         with theirs:
             self._process = subprocess.Popen(
-                ["/bin/sh", "-c", command],
+                [os.environ.get("SHELL") or "/bin/sh", "-c", command],  # as ssh runs it
                 stdin=theirs.fileno(),
                 stdout=theirs.fileno(),
                 stderr=self._errors,
                 start_new_session=True,
             )
 
-    def connection_lost(self, exc: Exception | None) -> None:
+    def end(self) -> None:
         if self._errors.closed:
             return
         with suppress(OSError):
@@ -67,20 +67,51 @@ class _Proxy(asyncssh.SSHClient):
         self.complaint = " ".join(said.splitlines()[-2:])
 
 
+class _Client(asyncssh.SSHClient):
+    """Our side of one connection. It offers the user's keys, and ends the proxy command."""
+
+    def __init__(self, route: Route, proxy: _Proxy | None) -> None:
+        self._route, self._proxy = route, proxy
+        self._agent = SSHAgentClient(agent_path(route))
+        self._has_offered = False
+
+    def connection_made(self, conn: Connection) -> None:
+        self._connection = conn
+
+    async def public_key_auth_requested(self) -> list[Identity]:
+        if self._has_offered or self._route.private_key:
+            return []
+        self._has_offered = True
+        server_version = self._connection.get_extra_info("server_version")
+        return await identities(self._route, self._agent, server_version)
+
+    def auth_completed(self) -> None:
+        self._agent.close()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._agent.close()
+        if self._proxy:
+            self._proxy.end()
+
+
 async def handshake(name: str, route: Route, tunnel: Connection | None) -> Connection:
     proxy = None
     try:
-        options = _OPTIONS | trusted(route) | offered(route)
+        options = _OPTIONS | trusted(route) | _own_key(route)
         options["connect_timeout"] = route.connect_timeout
         if tunnel:
             options["tunnel"] = tunnel
         elif route.proxy_command:
-            proxy = started = _Proxy(route.proxy_command)
-            options.update(sock=proxy.socket, client_factory=lambda: started)
+            proxy = _Proxy(route.proxy_command)
+            options["sock"] = proxy.socket
+        else:
+            options["family"] = _FAMILIES.get(route.address_family, socket.AF_UNSPEC)
+            options["local_addr"] = (route.bind_address, 0) if route.bind_address else None
+        options["client_factory"] = lambda: _Client(route, proxy)
         return await asyncssh.connect(route.host, route.port, username=route.user, **options)
     except BaseException as error:
         if proxy:
-            proxy.connection_lost(None)
+            proxy.end()
             await asyncio.sleep(0)  # the loop lets go of the socket first
             proxy.socket.close()
         if isinstance(error, asyncssh.Error | OSError | EOFError | ValueError):
@@ -101,7 +132,15 @@ def _explain(name: str, route: Route, error: Exception, proxy_said: str) -> Exce
             f"Refusing {name}: the host key at {route.host} is not the one pinned for it.",
             "Another machine may be answering there. If its key was changed, replace the node.",
         )
-    if isinstance(error, asyncssh.PermissionDenied):
+    too_many = "too many authentication failures" in str(error).lower()
+    if too_many and not route.private_key:
+        return ClusterError(
+            f"{name} hung up after too many authentication failures for user {route.user}: it "
+            "refused the first keys that were offered.",
+            f"Name its key with `IdentityFile` under `Host {route.name}` in your SSH config, and "
+            "add `IdentitiesOnly yes`. `ssh-add -l` lists the keys in your agent.",
+        )
+    if too_many or isinstance(error, asyncssh.PermissionDenied):
         if route.private_key:  # a new machine answers before it has installed the key
             return Unreachable(f"it refuses the stack's key for user {route.user}")
         return ClusterError(
@@ -147,22 +186,12 @@ def trusted(route: Route) -> dict[str, Any]:
     }
 
 
-def offered(route: Route) -> dict[str, Any]:
+def _own_key(route: Route) -> dict[str, Any]:
+    """The stack's key, if any. asyncssh must find none itself: `_Client` offers the user's."""
     if route.private_key:
         key = _private_key(route.private_key)
         return {"client_keys": [key], "agent_path": None, "gss_host": None}
-    pairs = [
-        pair
-        for file in route.key_files
-        for pair in _pairs(file, route.certificates, _version(file))
-    ]
-    agent = route.agent or os.environ.get("SSH_AUTH_SOCK")
-    options = {"client_keys": pairs, "agent_path": None if agent == "none" else agent}
-    if not route.identities_only:
-        return options
-    files = [file + ending for file in route.key_files for ending in ("", ".pub", "-cert.pub")]
-    named = list(filter(None, (_identity(f, _version(f)) for f in (*files, *route.certificates))))
-    return options | ({"agent_identities": named} if named else {"agent_path": None})
+    return {"client_keys": None}
 
 
 def _known(route: Route) -> tuple[list[SSHKey], list[SSHKey], list[SSHKey]]:
@@ -170,17 +199,18 @@ def _known(route: Route) -> tuple[list[SSHKey], list[SSHKey], list[SSHKey]]:
     names = [route.host_key_alias or route.host]
     if route.port != 22 and not route.host_key_alias:
         names.insert(0, f"[{route.host}]:{route.port}")
-    files = _read_known_hosts(tuple((file, _version(file)) for file in route.known_hosts))
+    files = _read_known_hosts(tuple((file, version_of(file)) for file in route.known_hosts))
     matches = [files.match(name, "", None) for name in names]
-    best = next((match for match in matches if match[0] or match[1]), matches[0])
+    keys = next((match[0] for match in matches if match[0]), [])
+    authorities = next((match[1] for match in matches if match[1]), [])
     revoked = [key for match in matches for key in match[2]]
-    return list(best[0]), list(best[1]), revoked + _revoked(route.revoked_keys)
+    return list(keys), list(authorities), revoked + _revoked(route.revoked_keys)
 
 
 def _revoked(file: str | None) -> list[SSHKey]:
     if file is None:
         return []
-    with suppress(*_UNUSABLE):
+    with suppress(*UNUSABLE):
         if not Path(file).read_bytes().startswith(b"SSHKRL"):
             return list(asyncssh.read_public_key_list(file))
     raise BadInput(
@@ -198,27 +228,3 @@ def _read_known_hosts(files: tuple[tuple[str, object], ...]) -> SSHKnownHosts:
                 with suppress(ValueError):  # ssh skips a damaged line
                     known.load(line)
     return known
-
-
-@lru_cache(maxsize=64)
-def _pairs(file: str, certificates: tuple[str, ...], _stamp: object) -> Sequence[SSHKeyPair]:
-    """A file's key pairs, or none if it is missing or locked: the agent may hold its key."""
-    with suppress(*_UNUSABLE):
-        return asyncssh.load_keypairs([file], certlist=[c for c in certificates if _version(c)])
-    return []
-
-
-@lru_cache(maxsize=256)
-def _identity(file: str, _stamp: object) -> bytes | None:
-    """What the agent knows a key by. A private key's file has it even under a passphrase."""
-    for read in (asyncssh.read_public_key, asyncssh.read_certificate):
-        with suppress(*_UNUSABLE):
-            return read(file).public_data
-    return None
-
-
-def _version(file: str) -> object:
-    with suppress(OSError):
-        stat = os.stat(file)
-        return stat.st_mtime_ns, stat.st_size
-    return None

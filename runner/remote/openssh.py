@@ -18,6 +18,7 @@ from runner.remote.routes import Route, config_flags, ssh_program
 Options = dict[str, list[str]]
 """Each keyword with its values, as they are written in a config file."""
 
+_KEY_ENDINGS = ("", ".pub", "-cert.pub")
 _STRICT = {
     "StrictHostKeyChecking": ["yes"],
     "NoHostAuthenticationForLocalhost": ["no"],
@@ -61,12 +62,13 @@ def options_for(route: Route) -> Options:
             "ControlPath": ["none"],
         }
     else:
-        keys = (f for f in route.key_files if os.path.exists(f) or os.path.exists(f"{f}.pub"))
+        keys = (f for f in route.key_files if any(os.path.exists(f + e) for e in _KEY_ENDINGS))
         options |= {
             "IdentityFile": [_path(file) for file in keys],
             "CertificateFile": [_path(file) for file in route.certificates],
             "IdentitiesOnly": ["yes" if route.identities_only else "no"],
             "IdentityAgent": [_path(route.agent)] if route.agent else [],
+            "BindAddress": [route.bind_address] if route.bind_address else [],
             "HostKeyAlias": [route.host_key_alias] if route.host_key_alias else [],
             "UserKnownHostsFile": [" ".join(map(_path, route.known_hosts))],
             "RevokedHostKeys": [_quoted(route.revoked_keys)] if route.revoked_keys else [],

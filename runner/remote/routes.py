@@ -41,12 +41,16 @@ class Route:
     key_files: tuple[str, ...] = ()
     certificates: tuple[str, ...] = ()
     identities_only: bool = False
+    key_algorithms: tuple[str, ...] = ()
+    """The kinds of key that may be offered. Without them, all may."""
     agent: str | None = None
     """The agent's socket, or `none`. Without it, SSH_AUTH_SOCK decides."""
     proxy_command: str | None = None
-    """For `sh`, with its tokens filled in."""
+    """For the shell, with its tokens filled in."""
     jump: "Route | None" = None
     connect_timeout: int = _CONNECT_TIMEOUT
+    address_family: str = "any"
+    bind_address: str | None = None
     config: tuple[Path, ...] = ()
 
 
@@ -95,10 +99,7 @@ class Routes:
         settings = await asyncio.shield(self._settings[words])
         jump = None
         if hops := _expand(_one(settings, "proxyjump") or "", _tokens(name, settings)):
-            earlier, _, last = hops.rpartition(",")
-            # As a URI, `user@host:port` is taken apart by ssh.
-            hop = f"ssh://{last}" if re.search("[@:]", last) and "://" not in last else last
-            jump = await self._resolve(hop, ["-J", earlier] if earlier else [], config, depth + 1)
+            jump = await self._resolve(*last_hop(hops), config, depth + 1)
         return route_from(name, settings, jump, config)
 
     async def _ask_ssh(self, words: Sequence[str]) -> Settings:
@@ -118,6 +119,18 @@ class Routes:
             key, _, value = line.partition(" ")
             settings[key].append(value)
         return dict(settings)
+
+
+def last_hop(hops: str) -> tuple[str, list[str]]:
+    """The last jump host's name, and ssh's flags for it.
+
+    `ssh -G` prints that one as `user@host:port`, with any IPv4 or IPv6 address in brackets.
+    """
+    earlier, _, last = hops.rpartition(",")
+    user, _, place = last.rpartition("@")
+    host, port = place.rsplit(":", 1) if re.search(r":\d+$", place) else (place, "")
+    given = {"-l": user, "-p": port, "-J": earlier}
+    return host.strip("[]"), [word for pair in given.items() if pair[1] for word in pair]
 
 
 def ssh_program() -> str:
@@ -149,6 +162,8 @@ def route_from(
     elif agent not in ("none", "SSH_AUTH_SOCK"):
         agent = paths("identityagent")[0]
     proxy = _one(settings, "proxycommand")
+    # The second is its name before OpenSSH 8.5.
+    kinds = _one(settings, "pubkeyacceptedalgorithms") or _one(settings, "pubkeyacceptedkeytypes")
     return Route(
         name=tokens["n"],
         host=tokens["h"],
@@ -160,10 +175,13 @@ def route_from(
         key_files=paths("identityfile"),
         certificates=paths("certificatefile"),
         identities_only=_one(settings, "identitiesonly") == "yes",
+        key_algorithms=tuple(kinds.split(",")) if kinds else (),
         agent=None if agent == "SSH_AUTH_SOCK" else agent,
         proxy_command=_strict(_expand(proxy, tokens)) if proxy else None,
         jump=jump,
         connect_timeout=int(_one(settings, "connecttimeout") or 0) or _CONNECT_TIMEOUT,
+        address_family=_one(settings, "addressfamily") or "any",
+        bind_address=_one(settings, "bindaddress"),
         config=config,
     )
 
@@ -200,8 +218,6 @@ def _one(settings: Settings, key: str) -> str | None:
 def _tokens(name: str, settings: Settings) -> dict[str, str]:
     here, host = socket.gethostname(), settings["hostname"][0]
     port, user = settings["port"][0], settings["user"][0]
-    if name.startswith("ssh://"):
-        name = re.sub(r":\d+$", "", name.removeprefix("ssh://").rpartition("@")[2]).strip("[]")
     return {
         "C": hashlib.sha1(f"{here}{host}{port}{user}".encode()).hexdigest(),
         "d": str(Path.home()),
