@@ -49,10 +49,14 @@ def parse_resource_spec(document: Document, note: Callable[[str], None]) -> list
 
 
 def activation(config: SSHConfig) -> str | None:
-    """Bash that runs `python_venv` and then sets `shared_envs`, and fails if the first does."""
+    """Bash that runs `python_venv` and then sets `shared_envs`, and fails if the first does.
+
+    As in AutoDist, `python_venv` goes on after a command of its own fails. Left of `||` it does so
+    whatever the shell's settings, and the right side then fails where those settings see it.
+    """
     steps = [f"eval {shlex.quote(config.python_venv)}"] if config.python_venv else []
     steps += [f"export {name}={_expanding(value)}" for name, value in config.env.items()]
-    return " && ".join(steps) or None
+    return " && ".join(steps) + " || (exit $?)" if steps else None
 
 
 def _expanding(value: str) -> str:

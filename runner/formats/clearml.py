@@ -2,7 +2,7 @@
 
 from infra.model import values as v
 from infra.model.errors import suggest
-from runner.formats.draft import CREDENTIAL, NO_KEY_PAIR, Draft, PoolKeys, idle_timeout
+from runner.formats.draft import CREDENTIAL, NO_KEY_PAIR, Draft, PoolKeys, idle_timeout, max_nodes
 from runner.formats.fields import Field, named
 from runner.formats.run_instances import apply_arguments
 
@@ -90,7 +90,7 @@ def _member(pair: Field, resources: list[Field], used: dict[str, Field]) -> tupl
             f"names a resource that line {first.line} already uses",
             "ClearML allows a resource in one queue; copy it under another name.",
         )
-    return resource, budget.count(1)
+    return resource, max_nodes(budget, budget.count(1))
 
 
 def _fill(draft: Draft, pool: PoolKeys, resource: Field) -> None:

@@ -50,6 +50,7 @@ _Region = Annotated[str, v.shaped(r"[a-z]+(-[a-z]+)+-\d+", "a region, like us-we
 _Ami = Annotated[str, v.shaped(r"ami-[0-9a-f]{8,17}", "an id like ami-0123456789abcdef0"), AnyCase]
 _Image = Annotated[str, v.shaped(r"\w[\w.:/@-]*", "a container image, like rayproject/ray:2.9.0")]
 _MOST_GROUPS = 3
+MOST_NODES = 10_000
 _FIRST_KEYS = ("instance_type", "nodes", "min_nodes", "max_nodes", "market", "max_price", "image")
 
 
@@ -230,6 +231,13 @@ def _unique(stem: str, taken: Iterable[str]) -> str:
     folded = {name.lower() for name in taken}
     names = (f"{stem[:28]}-{n}" if n > 1 else stem for n in range(1, len(folded) + 2))
     return next(name for name in names if name.lower() not in folded)
+
+
+def max_nodes(field: Field, wanted: int) -> int:
+    """A pool's maximum. Other tools' files say "no limit" with a number above ours."""
+    if wanted > MOST_NODES:
+        field.note(f"lowered, since a pool has at most {MOST_NODES:,} nodes")
+    return min(wanted, MOST_NODES)
 
 
 def idle_timeout(field: Field, default: float) -> str:

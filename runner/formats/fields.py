@@ -139,7 +139,7 @@ class Field:
     def number(self, default: float) -> float:
         if not (text := self.word()) or self._is_left_to_fill_in():
             return default
-        if not re.fullmatch(r"\+?\d{1,9}(\.\d*)?|\.\d+", text, re.ASCII):
+        if not re.fullmatch(r"\+?\d{1,20}(\.\d*)?|\.\d+", text, re.ASCII):
             raise self.error(f"should be a number from 0 up, not {text[:40]!r}", "Correct it.")
         return float(text)
 

@@ -15,6 +15,7 @@ from runner.formats.draft import (
     Draft,
     idle_timeout,
     is_secret_file,
+    max_nodes,
 )
 from runner.formats.fields import DocumentReader, Field, named
 from runner.formats.run_instances import apply_arguments
@@ -49,7 +50,8 @@ _SETUP_LEFT_BEHIND = {
 }
 # Anything but a plain program with its arguments could change or end the shell that runs it.
 _NOT_PLAIN = re.compile(
-    r"[;&|\n]|\\$|^(?:\w+=|(?:cd|pushd|export|unset|source|\.|set|exit|exec|ulimit|umask|conda)\s)"
+    r"[;&|\n]|\\$|^(?:\w+=|[!(]|(?:cd|pushd|popd|export|declare|unset|source|\.|eval|set|shopt|trap"
+    r"|exit|exec|ulimit|umask|conda)(?:\s|$))"
 )
 
 
@@ -178,6 +180,8 @@ def _capped(types: list[NodeType], limit: Field) -> list[NodeType]:
         )
     for kind in types:
         kind.most = min(kind.most, kind.least + cap - needed)
+        own = kind.settings["max_workers"]
+        kind.most = max_nodes(own or limit, kind.most)
     if (total := sum(kind.most for kind in types) - 1) > cap:
         limit.note(
             f"limits each pool but not their sum, so they could reach {total} workers together; "
@@ -281,7 +285,10 @@ def _in_own_shell(command: str) -> str:
         return command
     if re.search(r"[#\n]|\\$", command):
         return f"( set +e +o pipefail\n{command}\n\n)"
-    return f"( set +e +o pipefail; {command} )" if re.search(r"[;|]", command) else f"( {command} )"
+    # Under `set -e`, these would end at a failure that Ray's shell goes past.
+    if re.search(r"[;|]|(?<!&)&(?!&)|(?:^|[\s&(])(?:source|\.|eval|conda)\s", command):
+        return f"( set +e +o pipefail; {command} )"
+    return f"( {command} )"
 
 
 def _container(draft: Draft, pools: Mapping[str, Field]) -> None:

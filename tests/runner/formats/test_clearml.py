@@ -20,6 +20,12 @@ def test_queues_keep_their_order_and_budgets():
     assert noted(imported, "spare", "in no queue")
 
 
+def test_a_budget_that_means_no_limit_is_lowered_to_ours(importing):
+    imported = importing(TEXT.replace("[steady, 1]", "[steady, 999999]"))
+    assert imported.config["pools"]["steady"]["max_nodes"] == 10_000
+    assert noted(imported, "queues.train[1][1]", "at most 10,000 nodes")
+
+
 def test_a_volumes_size_counts_only_with_its_device():
     imported = import_file(OWN / "clearml.yaml")
     assert imported.config["pools"]["cheap"]["disk"] == {"gb": 80}

@@ -198,6 +198,14 @@ def test_shared_envs_expand_variables_and_nothing_else():
     assert subprocess.run(["bash", "-c", failing]).returncode == 1
 
 
+@pytest.mark.parametrize("env", [{}, {"A": "b"}])
+@pytest.mark.parametrize("strict", ["set -e", "trap 'exit $?' ERR"])
+@pytest.mark.parametrize(("venv", "status"), [("false; true", 0), ("true; (exit 7)", 7)])
+def test_only_the_last_command_of_python_venv_can_fail_a_job(env, strict, venv, status):
+    script = activation(SSHConfig(python_venv=venv, env=env))
+    assert subprocess.run(["bash", "-c", f"{strict}\n{script}\ntrue"]).returncode == status
+
+
 SAMPLE_SLOTS = {
     "bare-addresses.txt": [None, None],
     "bare-fqdn.txt": [None] * 4,

@@ -76,6 +76,16 @@ def test_bounds_are_rays_with_the_head_counted_once(importing, text, expected):
     assert sizes(importing(text)) == expected
 
 
+@pytest.mark.parametrize("limit", [10_001, 999_999, 2**63 - 1])
+def test_a_number_that_means_no_limit_is_lowered_to_ours(importing, limit):
+    imported = importing(cluster({"max_workers": limit}, max_workers=limit))
+    assert sizes(imported) == {"h": (1, 1, 10_000), "w": (0, 0, 10_000)}
+    assert noted(imported, "h.max_workers", "at most 10,000 nodes")
+    old_form = importing(f"{PROVIDER}max_workers: {limit}\nhead_node: {{InstanceType: m5.large}}")
+    assert sizes(old_form)["workers"] == (0, 0, 10_000)
+    assert noted(old_form, "max_workers", "at most 10,000 nodes")
+
+
 def test_a_limit_over_several_pools_is_noted(importing):
     assert noted(importing(cluster({"max_workers": 2})), "max_workers", "4 workers together")
 
@@ -131,6 +141,10 @@ def test_setup_runs_as_it_would_under_ray(importing, tmp_path, node, last):
         "false; echo one$LEAK > steps # a comment",
         "cat >> steps <<END\ntwo\nEND",
         "false | true",
+        "echo 'false; true' > lenient",
+        "source ./lenient",
+        "true && . ./lenient",
+        "exit",
     ]
     text = cluster(
         workers={"worker_setup_commands": ["echo own >> steps"]},
