@@ -18,11 +18,12 @@ from .protocol import Health
 from .workspace.environment import AUTOMATIC_ACTIVATION
 
 _PACKAGE_VERSIONS = """
-import contextlib, importlib.metadata as m, json, platform
+import contextlib, json, platform
 found = {"python": platform.python_version()}
 for name in ("torch", "jax", "tensorflow", "deepspeed", "ray", "mpi4py"):
-    with contextlib.suppress(m.PackageNotFoundError):
-        found[name] = m.version(name)
+    with contextlib.suppress(ImportError):  # also before Python 3.8, which cannot look them up
+        from importlib.metadata import version
+        found[name] = version(name)
 print(json.dumps(found))
 """
 _PROGRAMS = {

@@ -1,4 +1,7 @@
-"""The agent's loader, sent as `python3 -c`. It asks for this package if the node lacks it."""
+"""The agent's loader, sent as `python3 -c`. It asks for this package if the node lacks it.
+
+It keeps to old syntax, so that a Python which is too old for the package can say so.
+"""
 
 import gc
 import importlib
@@ -8,7 +11,9 @@ import sys
 
 
 def main(version: str, node: str) -> None:
-    gc.set_threshold(50_000)  # imports make many objects and no garbage
+    if sys.version_info < (3, 9):  # noqa: UP036
+        sys.exit("its python3 is Python " + ".".join(map(str, sys.version_info[:3])) + ".")
+    gc.set_threshold(50000)  # imports make many objects and no garbage
     root = os.path.expanduser("~/.muster")
     code = os.path.join(root, "code", version)
     have = os.path.isdir(code)
