@@ -73,9 +73,11 @@ get_guests() {
 get_test_programs() {
     [ -d "$TOOLS/terraform/plugins" ] || from_conda terraform terraform-provider-aws=6.46.0 ||
         say "Could not install the Terraform AWS provider; tests will use pulumi-aws's own plugin"
-    # Not linked: its programs have the same names as Open MPI's.
+    # Not linked: their programs have the same names as Open MPI's.
     [ -x "$TOOLS/mpich/bin/mpiexec" ] || from_conda mpich mpich ||
         say "Could not install MPICH; its tests cannot run"
+    [ -x "$TOOLS/openmpi5/bin/mpirun" ] || from_conda openmpi5 'openmpi>=5,<6' ||
+        say "Could not install Open MPI 5; its tests cannot run"
     have minio || { from_conda minio minio-server && link minio minio; } ||
         say "Could not install MinIO; its tests cannot run"
     have shellcheck || is_root || { from_conda shellcheck shellcheck && link shellcheck shellcheck; } ||

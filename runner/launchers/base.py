@@ -8,6 +8,7 @@ from runner.launchers.hostfiles import FORMATS
 from runner.node.protocol import LaunchPlan, ProcessSpec, Rank
 
 SHIM = ["{python}", "-I", "-S", "{code}/bin/rank.py", "{run_dir}"]
+_LONGEST_VARIABLE = 128 * 1024 - 1  # Linux starts no program with a longer `NAME=value`
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ def blank_launches(shares: Sequence[Share]) -> list[LaunchPlan]:
     """A plan for each node, with its ranks in node order and nothing yet that starts them."""
     world = sum(share.processes for share in shares)
     hosts = FORMATS["openmpi"]([share.node.with_slots(share.processes) for share in shares])
+    of_the_job = _job_variables(shares)
     launches, first_rank = [], 0
     for node_rank, share in enumerate(shares):
         rendezvous = {
@@ -47,7 +49,9 @@ def blank_launches(shares: Sequence[Share]) -> list[LaunchPlan]:
                 env={
                     "MUSTER_NODE": share.node.name,
                     "MUSTER_NODE_RANK": str(node_rank),
-                    "MUSTER_NUM_NODES": str(len(shares)),
+                    "NODE_RANK": str(node_rank),  # Lightning's name for it
+                    "MUSTER_SLOTS": str(share.slots),
+                    **of_the_job,
                     "MUSTER_HOSTFILE": "{run_dir}/hostfile",
                     "MUSTER_OUTPUT_DIR": "{output_dir}",
                     "MUSTER_SCRATCH_DIR": "{scratch_dir}",
@@ -65,11 +69,25 @@ def blank_launches(shares: Sequence[Share]) -> list[LaunchPlan]:
     return launches
 
 
+def _job_variables(shares: Sequence[Share]) -> dict[str, str]:
+    """The variables that are the same on every node. The hostfile has addresses that do not fit."""
+    variables = {
+        "MUSTER_NUM_NODES": str(len(shares)),
+        "MUSTER_TOTAL_SLOTS": str(sum(share.slots for share in shares)),
+        "MUSTER_NODE_ADDRESSES": "\n".join(share.node.address for share in shares),
+    }
+    return {
+        name: value
+        for name, value in variables.items()
+        if len(f"{name}={value}".encode()) <= _LONGEST_VARIABLE
+    }
+
+
 def _defaults(share: Share) -> dict[str, str]:
     # Gloo would otherwise use whatever the hostname resolves to, which is often loopback.
     defaults = {"PYTHONUNBUFFERED": "1", "GLOO_SOCKET_IFNAME": "{interface}"}
     if share.processes > 1:
         defaults["OMP_NUM_THREADS"] = "1"
     if share.node.instance_id:
-        defaults["NCCL_SOCKET_IFNAME"] = "^docker,lo,veth"
+        defaults["NCCL_SOCKET_IFNAME"] = "^docker,lo,veth,br-,virbr,podman,cni"
     return defaults

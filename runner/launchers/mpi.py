@@ -10,14 +10,15 @@ from runner.launchers.base import Share, blank_launches, process
 from runner.node.protocol import LaunchPlan
 
 _RSH = "{run_dir}/muster-rsh"
-# mpirun sends one command line to every node, and their paths differ.
-_PATHS = {
+# mpirun sends one command line to every node, and their paths and interfaces differ.
+_OWN = {
     "MUSTER_WORK_DIR": "{work_dir}",
     "MUSTER_RUN_DIR": "{run_dir}",
     "MUSTER_PYTHON": "{python}",
-    "MUSTER_SHIM": "{code}/bin/rank.py",
+    "MUSTER_SHIM": "{code}/bin/mpi_rank.sh",
+    "MUSTER_INTERFACE": "{interface}",
 }
-_SHIM = 'cd "$MUSTER_WORK_DIR" && exec "$MUSTER_PYTHON" -I -S "$MUSTER_SHIM" "$MUSTER_RUN_DIR"'
+_SHIM = 'exec /bin/sh "$MUSTER_SHIM"'
 
 
 def plan(shares: Sequence[Share]) -> list[LaunchPlan]:
@@ -27,7 +28,7 @@ def plan(shares: Sequence[Share]) -> list[LaunchPlan]:
     counts = list(zip(hosts, (share.processes for share in shares), strict=True))
     for share, launch in zip(shares, launches, strict=True):
         launch["mpi_hosts"] = hosts
-        launch["env"].update(_PATHS)
+        launch["env"].update(_OWN)
         launch["rank_variable"] = ["OMPI_COMM_WORLD_RANK", "PMI_RANK"]
         launch["defaults"].update(_network(share))
     launches[0]["files"]["hosts.openmpi"] = "".join(f"{host} slots={n}\n" for host, n in counts)
@@ -64,12 +65,13 @@ def _network(share: Share) -> dict[str, str]:
         "PRTE_MCA_hwloc_default_binding_policy": "none",
     }
     if not share.node.address.startswith("127."):
-        return {**settings, "OMPI_MCA_btl_tcp_if_exclude": "lo,docker0"}
+        return settings
     # Shared memory is named by host, which these nodes have in common.
     return {
         **settings,
         "OMPI_MCA_btl": "self,tcp",
-        "OMPI_MCA_btl_tcp_if_include": "{interface}",
+        # Open MPI 5's collectives by node hang where two nodes have one hostname.
+        "OMPI_MCA_coll": "^han",
         "OMPI_MCA_oob_tcp_if_include": "{interface}",
         "TMPDIR": "{run_dir}",
     }

@@ -87,6 +87,19 @@ class IsolatedHosts(Hosts):
         )
         ip([f"address add {host.address}/24 dev eth0"], host.pid)
 
+    def add_bridge(self, name, address):
+        """Gives every host a bridge with one address, which leads nowhere, as Docker's does."""
+        for host in self:
+            commands = [
+                f"link add name {name} type bridge",
+                "link add name inner type veth peer name outer",  # or the bridge has no carrier
+                f"link set dev outer master {name} up",
+                "link set dev inner up",
+                f"address add {address} dev {name}",
+                f"link set dev {name} up",
+            ]
+            ip(commands, host.pid)
+
     def run(self, host, argv, **options):
         return self[host].run(argv, **options)
 
