@@ -18,7 +18,7 @@ from asyncssh import SSHAgentClient, SSHKey, SSHKnownHosts
 
 from infra.model.errors import BadInput, ClusterError
 from runner.remote.errors import HandshakeDropped, Unreachable
-from runner.remote.identities import UNUSABLE, Identity, agent_path, identities, version_of
+from runner.remote.identities import UNUSABLE, OfferedKey, agent_path, identities, version_of
 from runner.remote.routes import Route, config_flags
 
 Connection = asyncssh.SSHClientConnection
@@ -78,7 +78,7 @@ class _Client(asyncssh.SSHClient):
     def connection_made(self, conn: Connection) -> None:
         self._connection = conn
 
-    async def public_key_auth_requested(self) -> list[Identity]:
+    async def public_key_auth_requested(self) -> list[OfferedKey]:
         if self._has_offered or self._route.private_key:
             return []
         self._has_offered = True

@@ -27,7 +27,7 @@ _RSA_AGENT_FLAGS = {b"rsa-sha2-512": 4, b"rsa-sha2-256": 2, b"ssh-rsa": 0}
 _ONE_NAME_FOR_RSA_CERTIFICATES = re.compile(r"OpenSSH_([0-6]\.|7\.[0-7])")
 
 
-class Identity(SSHKeyPair):
+class OfferedKey(SSHKeyPair):
     """A key or certificate to offer, with whatever signs for it."""
 
     def __init__(self, public: bytes, signer: Signer, server_version: str) -> None:
@@ -49,7 +49,7 @@ class Identity(SSHKeyPair):
         return await self._signer(data, self.sig_algorithm)
 
 
-async def identities(route: Route, agent: SSHAgentClient, server_version: str) -> list[Identity]:
+async def identities(route: Route, agent: SSHAgentClient, server_version: str) -> list[OfferedKey]:
     """What ssh would offer along a route, less those for which nothing can sign."""
     held: list[bytes] = []
     with suppress(*UNUSABLE):  # no agent is running
@@ -67,7 +67,7 @@ async def identities(route: Route, agent: SSHAgentClient, server_version: str) -
     order = in_ssh_order(certificates, list(filter(None, named)), held, route.identities_only)
     signers |= {each: partial(_sign_with_agent, agent, each) for each in held if each in order}
     return [
-        Identity(public, signers[signer], server_version)
+        OfferedKey(public, signers[signer], server_version)
         for public in order
         if _is_allowed(public, route.key_algorithms) and (signer := _signer_of(public, signers))
     ]
