@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -58,6 +58,15 @@ def parent(path: str) -> str:
 
 def base_name(path: str) -> str:
     return path.rpartition("/")[2]
+
+
+def folders_of(paths: Iterable[str]) -> set[str]:
+    """Every folder that one of the paths leads through."""
+    found: set[str] = set()
+    for path in paths:
+        while (path := parent(path)) and path not in found:
+            found.add(path)
+    return found
 
 
 def shown(path: str) -> str:

@@ -154,13 +154,14 @@ class History:
         for each in unfinished.values():
             held.update({path: (entry,) for path, entry in each.items() if entry})
         partial = {path: e for path, e in self._unfinished.get(INHERITED, {}).items() if e}
-        withheld = set(self._withheld)
+        withheld, aside = set(self._withheld), {}
         for path in {*held, *(path for each in unfinished.values() for path in each)}:
             member = naming.member_of(path, is_folder=False)
             name = member.path if member and member.path not in files else path
             if not naming.is_pointer(path) or naming.is_weights(path):
                 withheld.add(name)
-                partial.update(_flatten({f"{name}.partial{path[len(name) :]}": held.get(path, ())}))
+                aside[f"{name}.partial{path[len(name) :]}"] = held.get(path, ())
+        partial = _flatten({**{path: (entry,) for path, entry in partial.items()}, **aside})
         unsent = {path: why for each in self._unsent.values() for path, why in each.items()}
         return Selection(files, partial, sorted(withheld), unsent)
 
@@ -247,7 +248,10 @@ def _group_of(path: str, entry: Entry | None) -> str | None:
 
 
 def _flatten(versions: Versions) -> Files:
-    """Where nodes wrote different content to one path, a later node's is `NAME.node1`."""
+    """Where nodes wrote different content to one path, a later node's is `NAME.node1`.
+
+    A file also gives way to a folder of its name, which is another node's or was held back.
+    """
     files, clashes = {}, []
     for path, entries in versions.items():
         if len(entries) > 1:
@@ -257,14 +261,18 @@ def _flatten(versions: Versions) -> Files:
             clashes += [(path, each) for each in entries[1:] if each.kind != "folder"]
         if entries:
             files[path] = entries[0]
+    folders = naming.folders_of(files)
+    for path in folders & files.keys():
+        if files[path].kind in ("file", "link"):
+            clashes.append((path, files.pop(path)))
     for path, entry in sorted(clashes):
         files[next(name for name in _names_for(path, entry) if name not in files)] = entry
     return files
 
 
 def _names_for(path: str, entry: Entry) -> Iterator[str]:
-    yield f"{path}.node{entry.node}"
-    yield from (f"{path}.node{entry.node}.{count}" for count in itertools.count(2))
+    yield (name := f"{path}.node{max(entry.node, 0)}")
+    yield from (f"{name}.{count}" for count in itertools.count(2))
 
 
 def latest_only(files: Files) -> Files:

@@ -276,3 +276,19 @@ def test_manifests_of_version_1_are_read_as_they_were():
 def test_a_manifest_that_cannot_be_read_is_refused(text, why):
     with pytest.raises(ValueError, match=why):
         manifests.decode(text)
+
+
+def test_one_nodes_file_and_anothers_folder_of_that_name_are_both_kept(pair):
+    pair[0].write("logs", b"a file")
+    pair[1].write("logs/rank1", b"in a folder")
+    pair.end(succeeded=True)
+    assert pair.restored() == {"logs.node0": b"a file", "logs/rank1": b"in a folder"}
+
+
+def test_a_file_in_place_of_the_last_checkpoints_folder_does_not_break_the_restore(job):
+    job[0].write("saved/ckpt-1.pt")
+    job.round()
+    job[0].remove("saved")
+    job[0].write("saved", b"a file")
+    job.end()
+    assert job.restored() == {"saved.node0": b"a file", "saved/ckpt-1.pt": b"whole"}
