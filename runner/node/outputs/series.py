@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from itertools import islice
 from typing import NamedTuple
 
 from . import naming
@@ -57,6 +59,12 @@ class _Checkpoint:
 
 def choose(listing: Listing) -> Chosen:
     chosen, abandoned, judged = dict(listing.current), [], set()
+    # Only a pointer with digits can name a member, and a folder may hold many series.
+    pointers = [
+        path
+        for path, versions in (*listing.current.items(), *listing.previous.items())
+        if naming.is_pointer(path) and re.search(r"\d", versions[0].text)
+    ]
     for checkpoints in _find_series(listing):
         whole, dropped = _choose_among(checkpoints, listing)
         paths = {
@@ -69,7 +77,8 @@ def choose(listing: Listing) -> Chosen:
                 chosen.pop(path, None)
             for files in whole.values():
                 chosen.update(files)
-            chosen.update(_pointers(checkpoints, whole, chosen, listing))
+            named = {path: chosen[path] for path in pointers if chosen.get(path)}
+            chosen.update(_pointers(checkpoints, whole, named, listing))
     if not listing.succeeded:
         _hold_unnumbered(chosen, listing, judged)
     for path in abandoned:
@@ -133,21 +142,26 @@ def _choose_among(
     """The whole members' files by step, and the members that are abandoned."""
     present = [each for each in checkpoints if each.exists]
     marked = {each: _is_marked(each, checkpoints, listing) for each in present}
-    closed = [
+    names = {base_name(path) for each in checkpoints for path in (*each.files, *each.before)}
+    has_markers = any(name == "trainer_state.json" or name.endswith(".distcp") for name in names)
+    closed = dict.fromkeys(
         each
         for each in present
         if not _is_broken(each)
         and (
-            marked[each] is not False or (each is not present[-1] and _imitates(each, checkpoints))
+            marked[each] is not False
+            or (each is not present[-1] and not has_markers and _imitates(each))
         )
-    ]
+    )
     chosen_before = [each for each in checkpoints if each.before]
+    steps = [each.member.step for each in chosen_before]
     whole: dict[_Checkpoint, Versions] = {}
     for each in present:
-        earlier = [c.before for c in chosen_before if c.member.step < each.member.step]
-        later = [c.before for c in chosen_before if c.member.step > each.member.step]
-        models = earlier[-2:] or later[:1] or list(whole.values())[-2:]
-        is_newest = each in closed[-1:]
+        left, right = bisect_left(steps, each.member.step), bisect_right(steps, each.member.step)
+        earlier = [c.before for c in chosen_before[max(left - 2, 0) : left]]
+        later = [c.before for c in chosen_before[right : right + 1]]
+        models = earlier or later or list(islice(reversed(whole.values()), 2))[::-1]
+        is_newest = each is next(reversed(closed), None)
         if _regular(each.files).keys() < _regular(each.before).keys():
             whole[each] = each.before
         elif each.files == each.before or (
@@ -158,14 +172,14 @@ def _choose_among(
             whole[each] = each.before
 
     abandoned, newest = [], next(reversed(whole), None)
+    model = newest.shape(whole[newest]) if newest else Counter()
     for each in present:
         if not newest or each.member.step >= newest.member.step:
             break
         touched = any(path in listing.touched for path in (*each.files, *each.before))
         # One that stays as it is until a newer member is whole has been pruned on purpose.
         is_settled = not (touched or newest.before or listing.uncounted)
-        is_smaller = each.shape(each.files) != (model := newest.shape(whole[newest]))
-        is_smaller &= not each.shape(each.files) - model
+        is_smaller = (shape := each.shape(each.files)) != model and not shape - model
         if is_smaller and _is_abandoned(each, whole[newest]):
             abandoned.append(each)
             whole.pop(each, None)
@@ -179,15 +193,10 @@ def _choose_among(
     return {each.member.step: files for each, files in whole.items() if files}, abandoned
 
 
-def _imitates(checkpoint: _Checkpoint, series: list[_Checkpoint]) -> bool:
-    """Whether a script names its files as Trainer does, and never writes Trainer's marker."""
-    names = {base_name(path) for each in series for path in (*each.files, *each.before)}
-    is_own = min(_writers(checkpoint.files)) <= 0 and "trainer_state.json" not in names
-    return (
-        is_own
-        and base_name(checkpoint.member.path).startswith("checkpoint-")
-        and not any(name.endswith(".distcp") for name in names)
-    )
+def _imitates(checkpoint: _Checkpoint) -> bool:
+    """Whether a script that never writes Trainer's marker names its files as Trainer does."""
+    is_own = min(_writers(checkpoint.files)) <= 0
+    return is_own and base_name(checkpoint.member.path).startswith("checkpoint-")
 
 
 def _is_broken(checkpoint: _Checkpoint) -> bool:
@@ -287,7 +296,7 @@ def _named_step(text: str, like: Member) -> tuple[_Step, re.Pattern[str]]:
 def _pointers(
     checkpoints: list[_Checkpoint],
     whole: Mapping[_Step, Versions],
-    chosen: Versions,
+    pointers: Versions,
     listing: Listing,
 ) -> Versions:
     """New versions of the pointers that name a member which is not restored."""
@@ -298,12 +307,8 @@ def _pointers(
         step = _named_step(versions[0].text, like)[0]
         return bool(step) and all(member.step[-len(step) :] != step for member in restored)
 
-    for path, versions in chosen.items():
-        if (
-            parent(path) != parent(like.path)
-            or not naming.is_pointer(path)
-            or not names_none(versions)
-        ):
+    for path, versions in pointers.items():
+        if parent(path) != parent(like.path) or not names_none(versions):
             continue
         entry, before = versions[0], listing.previous.get(path)
         step, pattern = _named_step(entry.text, like)

@@ -2,10 +2,12 @@
 
 import json
 import random
+import sys
 
 import pytest
 
 from runner.node.outputs import manifests, naming
+from runner.node.outputs.manifests import Entry, Manifest
 from runner.node.outputs.selection import latest_only, select
 from tests.runner.node.outputs.folders import KEYS, archive
 
@@ -292,3 +294,28 @@ def test_a_file_in_place_of_the_last_checkpoints_folder_does_not_break_the_resto
     job[0].write("saved", b"a file")
     job.end()
     assert job.restored() == {"saved.node0": b"a file", "saved/ckpt-1.pt": b"whole"}
+
+
+@pytest.mark.parametrize(
+    "name", ["preds/step_{0}.json", "checkpoint-{0}/training_args.bin", "{1}_step_1.json"]
+)
+def test_choosing_among_many_numbered_files_takes_linear_work(name):
+    def lines_run(count):
+        words = ("".join(chr(ord("k") + int(digit)) for digit in str(n)) for n in range(count))
+        files = {f"work/{name.format(*each)}": Entry("file") for each in enumerate(words)}
+        rounds = [Manifest(0, number, 0, 1, files, [], {}, {}) for number in (1, 2)]
+        lines, tracer = 0, sys.gettrace()
+
+        def count_line(*_):
+            nonlocal lines
+            lines += 1
+            return count_line
+
+        sys.settrace(count_line)
+        try:
+            select(rounds)
+        finally:
+            sys.settrace(tracer)
+        return lines
+
+    assert lines_run(400) < 5 * lines_run(100)
