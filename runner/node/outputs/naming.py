@@ -17,6 +17,7 @@ _CHECKPOINT_WORD = re.compile(rf"{_CHECKPOINT}|(?<![a-z])(?:last|latest|best)(?!
 _WEIGHTS = re.compile(
     r"\.(?:pt|pth|ckpt|safetensors|distcp|msgpack|keras|nemo|pdparams)(?:\.|$)"
     r"|(?:model|weights|state|optim|scheduler|params)[^/]*\.(?:bin|pkl|pickle|npz|npy|h5)$"
+    r"|(?:model|weights)[^/]*\.(?:zip|tar|tar\.gz|tgz)$"
 )
 # Numbered siblings that are saved side by side, or that are whole runs.
 _NOT_A_STEP = re.compile(
@@ -30,9 +31,14 @@ _MEDIA = re.compile(r"\.(?:png|jpe?g|gif|webp|svg|pdf|html|mp4|webm|wav|mp3|flac
 _POINTER = re.compile(r"^(?:latest|last|best|current|newest)(?![a-z])|^checkpoint$")
 _TEMPORARY = re.compile(r"(?<![a-z])(?:te?mp|incomplete|in[-_]?progress|partial)(?![a-z])|\.part$")
 _DATASET = re.compile(
-    r"(?<![a-z])(?:data|datasets?|downloads?|corpus|pretrained|cache|hub|mnist|cifar|imagenet)(?![a-z])"
+    r"(?<![a-z])(?:(?:data|datasets?|downloads?|corpus|cache|hub)(?![a-z])|pretrained/)"
+)
+# Results are named so too: `resnet_cifar10.pt`, `model.pth.tar`, `predictions.parquet`.
+_LIKE_DATASET = re.compile(
+    r"(?<![a-z])(?:pretrained|mnist|cifar|imagenet)(?![a-z])"
     r"|\.(?:tar|tgz|gz|bz2|xz|zst|zip|parquet|arrow|tfrecords?)$"
 )
+_RESULT = re.compile(r"[^a-z](?:result|out|output|run|pred|prediction|submission|final)s?(?![a-z])")
 _DONE = re.compile(
     r"(?<![a-z])(?:done|completed?|ready|success|extracted|downloaded|prepared)(?![a-z])"
 )
@@ -171,7 +177,9 @@ def is_temporary(path: str) -> bool:
 
 
 def is_dataset(path: str) -> bool:
-    return bool(_DATASET.search(path.lower()))
+    if _DATASET.search(lower := path.lower()):
+        return True
+    return bool(_LIKE_DATASET.search(lower)) and not (_RESULT.search(lower) or is_weights(lower))
 
 
 def is_done_marker(path: str) -> bool:

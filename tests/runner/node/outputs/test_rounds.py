@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from runner.jobs.sharing import ignore_patterns
-from runner.node.outputs import held_files, manifests, objects, restore
+from runner.node.outputs import held_files, manifests, naming, objects, restore
 from runner.node.outputs.manifests import Entry
 from runner.node.paths import JobKeys
 from tests.runner.node.outputs.folders import KEYS, StoredJob, archive
@@ -305,3 +305,18 @@ def test_a_job_that_writes_nothing_stores_nothing(job, store):
     job.round()
     job.end(succeeded=True)
     assert manifests.load(store, KEYS) == []
+
+
+@pytest.mark.parametrize(
+    "name", ["resnet_cifar10.pt", "model.pth.tar", "imagenet/net.pt", "pretrained.pt", "model.zip"]
+)
+def test_weights_are_no_download_for_naming_their_dataset_or_being_an_archive(job, name):
+    job[0].write(name, bytes(17 * MIB))
+    job.round()
+    assert job.restored().keys() == {name}
+
+
+def test_results_are_no_dataset_for_naming_one():
+    datasets = ["data", "cifar-10-batches-py", "train.parquet", "pretrained", "out/cache"]
+    results = ["cifar10_results", "predictions.parquet", "outputs/all.tar.gz"]
+    assert [n for n in datasets + results if naming.is_dataset(f"work/{n}")] == datasets
