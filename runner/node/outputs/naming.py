@@ -24,12 +24,16 @@ _NOT_A_STEP = re.compile(
     r"(?:rank|shard|part|node|worker|gpu|device|proc|process|mp|tp|pp|dp|layer|expert|version|run"
     r"|seed|fold|trial|job|exp|experiment|train|class|label|split|chunk|task|sample)s?[-_=.]?\d"
 )
+# A run's folder is named by its settings, of which its length is one.
+_SETTING = re.compile(r"(?<![a-z])(?:(?:epochs|lr|bs|wd|seed|batch_?size)[-_=]?\d|\d+[-_]?epochs)")
 _SHARD = re.compile(r"(?:rank|shard|part|node|worker|rng_state)s?[-_=.]?\d|\d-of-\d|\.distcp$")
 _LOG = re.compile(r"\.(?:log|out|err|wandb)(?:\.\d+)?$|tfevents|(?:^|[-_.])logs?(?:\.txt)?$")
 _TABLE = re.compile(r"\.(?:txt|csv|tsv|jsonl|ndjson)$")
 _MEDIA = re.compile(r"\.(?:png|jpe?g|gif|webp|svg|pdf|html|mp4|webm|wav|mp3|flac)$")
 _POINTER = re.compile(r"^(?:latest|last|best|current|newest)(?![a-z])|^checkpoint$")
-_TEMPORARY = re.compile(r"(?<![a-z])(?:te?mp|incomplete|in[-_]?progress|partial)(?![a-z])|\.part$")
+_TEMPORARY = re.compile(  # `temp0.07` is a temperature
+    r"(?<![a-z])(?:tmp|temp(?![-_=]?\d\.\d)|incomplete|in[-_]?progress|partial)(?![a-z])|\.part$"
+)
 _DATASET = re.compile(
     r"(?<![a-z])(?:(?:data|datasets?|downloads?|corpus|cache|hub)(?![a-z])|pretrained/)"
 )
@@ -117,7 +121,7 @@ def _folder_member(path: str) -> Member | None:
     if "/" not in path:
         return None
     around, name = _folder_member(parent(path)), base_name(path).lower()
-    step = steps_in(name)
+    step = () if _SETTING.search(name) and not says_checkpoint(name) else steps_in(name)
     if around and around.named:
         if not step or step == around.step[-len(step) :]:
             return around

@@ -319,3 +319,18 @@ def test_choosing_among_many_numbered_files_takes_linear_work(name):
         return lines
 
     assert lines_run(400) < 5 * lines_run(100)
+
+
+def test_a_temperature_does_not_make_a_checkpoint_temporary(job):
+    job[0].write("simclr_temp0.07_epoch5.pt")
+    job.end()
+    assert tops(job) == ["simclr_temp0.07_epoch5.pt"]
+
+
+@pytest.mark.parametrize("run", ["resnet_epochs90", "90epochs", "lr0.1_steps5000"])
+def test_a_file_that_stays_open_in_a_runs_folder_holds_nothing_back(job, run):
+    job[0].write(f"{run}/activations.h5", close=False)
+    job[0].write(f"{run}/last.pt")
+    job.round()
+    job.end()
+    assert job.restored().keys() == {f"{run}/last.pt"}
