@@ -192,6 +192,7 @@ class History:
         self.replaced = objects_of(
             e for path in touched for e in self._chosen(path) if path not in self._group_of
         )
+        gone = {path: v for each in listed for path in each.removed if (v := self._current(path))}
         for each in listed:
             self._record(each)
         self._uncounted = set() if counts else self._uncounted | touched
@@ -202,6 +203,7 @@ class History:
             listing = series.Listing(
                 current,
                 before,
+                {path: gone[path] for path in group if path in gone and path not in current},
                 unfinished & group,
                 touched,
                 self._uncounted,

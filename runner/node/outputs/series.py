@@ -25,6 +25,8 @@ class Listing(NamedTuple):
     current: Versions
     previous: Versions
     """What was chosen the round before."""
+    removed: Versions
+    """What the disks had the round before, and have no more."""
     unfinished: Collection[str]
     touched: Collection[str]
     uncounted: Collection[str]
@@ -254,7 +256,26 @@ def _looks_unfinished(
     if not (checkpoint.shape(models[0]) & checkpoint.shape(models[-1])) - shape:
         return False
     silent = _writers(_regular(models[-1])) - _writers(_regular(files)) - {INHERITED}
-    return newest or uncounted or bool(silent and INHERITED not in _writers(files))
+    if uncounted or (silent and INHERITED not in _writers(files)):
+        return True
+    return newest and not _has_new_form(checkpoint, models[-1], listing)
+
+
+def _has_new_form(checkpoint: _Checkpoint, model: Versions, listing: Listing) -> bool:
+    """Whether the names have changed for good, as after a resume with fewer ranks.
+
+    The script has then removed a member that was just like this one. Without this, a script that
+    keeps one checkpoint would never again have a whole one.
+    """
+    entries, like = _entries(checkpoint.files), checkpoint.member
+    if sum(each.size for each in entries) < 0.9 * sum(each.size for each in _entries(model)):
+        return False
+    members = (naming.member_of(path, False) for path in _regular(listing.removed))
+    counts = Counter(each.path for each in members if each and each.series == like.series)
+    return any(
+        count == len(entries) and path not in listing.current and path not in listing.previous
+        for path, count in counts.items()
+    )
 
 
 def _was_whole(checkpoint: _Checkpoint, has_siblings: bool) -> bool:

@@ -334,3 +334,13 @@ def test_a_file_that_stays_open_in_a_runs_folder_holds_nothing_back(job, run):
     job.round()
     job.end()
     assert job.restored().keys() == {f"{run}/last.pt"}
+
+
+def test_keeping_one_checkpoint_goes_on_once_its_files_have_other_names(job):
+    for step, ranks in enumerate([4, 2, 2, 2], 1):
+        job[0].write(f"step-{step}/model.pt", bytes(1000))
+        save(job[0], f"step-{step}", *(f"rng_state_{rank}.pth" for rank in range(ranks)))
+        if step > 1:
+            job[0].remove(f"step-{step - 1}")
+        job.round()
+        assert tops(job) == [f"step-{1 if step == 2 else step}"]
