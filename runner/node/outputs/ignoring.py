@@ -19,6 +19,7 @@ _FILES = re.compile(
     re.DOTALL,
 )
 _BY_CONTENT = re.compile(r"core(\.[\w.-]+)?|.*\.(core|pem|key)|token", re.DOTALL)
+_JOURNAL = re.compile(r"-(?:wal|shm|journal)$")
 _LARGEST_LOCK = 256
 """A lock holds at most its owner's id, while `uv.lock` is a real file."""
 
@@ -37,8 +38,10 @@ class IgnoreRules:
     def ignores(self, path: str, is_folder: bool, size: int, source: str) -> bool:
         """`path` is in the job's folder, and `source` is where its content can be read."""
         relative = path.partition("/")[2] + "/" * is_folder
+        # A journal would bring its database in with it.
+        database = _JOURNAL.sub("", relative)
         for regex, ignores in self._patterns:
-            if regex.match(relative):
+            if regex.match(relative) or regex.match(database):
                 return ignores
         name = base_name(path)
         if is_folder:

@@ -320,3 +320,13 @@ def test_results_are_no_dataset_for_naming_one():
     datasets = ["data", "cifar-10-batches-py", "train.parquet", "pretrained", "out/cache"]
     results = ["cifar10_results", "predictions.parquet", "outputs/all.tar.gz"]
     assert [n for n in datasets + results if naming.is_dataset(f"work/{n}")] == datasets
+
+
+def test_an_ignored_database_is_not_stored_for_its_journal(tmp_path, store):
+    job = StoredJob(tmp_path, store, patterns=ignore_patterns(["*.db"]))
+    live = sqlite3.connect(job[0].work / "index.db")
+    live.execute("pragma journal_mode=wal")
+    live.execute("create table words (word)")
+    job.round()
+    live.close()
+    assert job.restored() == {}
