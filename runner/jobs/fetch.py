@@ -42,7 +42,8 @@ def fetched_names(selection: Selection) -> Files:
             if name not in taken:
                 break
             while name in taken and not (needs_folder and taken[name]):
-                name, parts[depth] = f"{name}.workdir", f"{parts[depth]}.workdir"
+                name = naming.with_suffix(name, ".workdir")
+                parts[depth] = naming.base_name(name)
         return "/".join(parts)
 
     files = {}

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
+import zlib
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -47,6 +49,7 @@ _DONE = re.compile(
     r"(?<![a-z])(?:done|completed?|ready|success|extracted|downloaded|prepared)(?![a-z])"
 )
 _NUMBER = re.compile(r"[0-9a-f]{16,}|\d+")
+_LONGEST_NAME = 255
 
 
 class Member(NamedTuple):
@@ -77,6 +80,15 @@ def folders_of(paths: Iterable[str]) -> set[str]:
         while (path := parent(path)) and path not in found:
             found.add(path)
     return found
+
+
+def with_suffix(path: str, suffix: str) -> str:
+    """A name that would be too long for a disk is cut, and a checksum keeps it apart."""
+    name = os.fsencode(base_name(path))
+    if len(name) + len(suffix) <= _LONGEST_NAME:
+        return path + suffix
+    kept = name[: _LONGEST_NAME - len(suffix) - 9].decode(errors="ignore")
+    return f"{path.removesuffix(base_name(path))}{kept}~{zlib.crc32(name):08x}{suffix}"
 
 
 def shown(path: str) -> str:

@@ -160,7 +160,7 @@ class History:
             name = member.path if member and member.path not in files else path
             if not naming.is_pointer(path) or naming.is_weights(path):
                 withheld.add(name)
-                aside[f"{name}.partial{path[len(name) :]}"] = held.get(path, ())
+                aside[naming.with_suffix(name, ".partial") + path[len(name) :]] = held.get(path, ())
         partial = _flatten({**{path: (entry,) for path, entry in partial.items()}, **aside})
         unsent = {path: why for each in self._unsent.values() for path, why in each.items()}
         return Selection(files, partial, sorted(withheld), unsent)
@@ -273,8 +273,8 @@ def _flatten(versions: Versions) -> Files:
 
 
 def _names_for(path: str, entry: Entry) -> Iterator[str]:
-    yield (name := f"{path}.node{max(entry.node, 0)}")
-    yield from (f"{name}.{count}" for count in itertools.count(2))
+    yield naming.with_suffix(path, suffix := f".node{max(entry.node, 0)}")
+    yield from (naming.with_suffix(path, f"{suffix}.{count}") for count in itertools.count(2))
 
 
 def latest_only(files: Files) -> Files:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
@@ -344,7 +345,7 @@ def _pointers(
             last = restored[-1]
             name = str(last.step[-1]) if entry.text.strip().isdigit() else base_name(last.path)
             text = pattern.sub(name.replace("\\", r"\\"), entry.text, count=1)
-            changed[path] = (entry._replace(text=text, size=len(text.encode()), sha256=""),)
+            changed[path] = (entry._replace(text=text, size=len(os.fsencode(text)), sha256=""),)
     return changed
 
 

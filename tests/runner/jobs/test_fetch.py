@@ -114,3 +114,16 @@ def test_a_file_that_its_host_has_deleted_counts_as_unfinished_until_it_is_repla
     )
     found = [(list(each.files), list(each.unfinished)) for each in patched]
     assert found == [(["b"], ["a"]), ([], ["a"]), (["a"], [])]
+
+
+def test_the_longest_names_and_ones_that_are_no_text_are_fetched(new_job, tmp_path):
+    job = new_job("a")
+    for name in ("x" * 255, "../output/" + "x" * 255, "step-1/a\nb"):
+        job[0].write(name, name.encode())
+    for end in "ab":
+        job[0].write("é" * 127 + end, end.encode(), close=False)
+    (job[0].work / "latest").symlink_to(os.fsdecode(b"step-2/\xff"))
+    (job[0].work / "step-1" / os.fsdecode(b"\xff")).touch()
+    job.end()
+    assert len(job.fetch()) == 7
+    assert {b"a", b"b", b"x" * 255} < set(contents(tmp_path / "out").values())
