@@ -1,5 +1,6 @@
 """Whether an attempt's nodes share the job's folder, and what each is told of it."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -79,7 +80,7 @@ def ignore_patterns(lines: Sequence[str]) -> list[tuple[str, bool]]:
     for line in lines:
         try:
             patterns = GitIgnoreSpec.from_lines([line]).patterns
-        except ValueError:
+        except (ValueError, re.error):
             raise BadInput(
                 f"`outputs_ignore` has {line!r}, which is not a pattern.",
                 "Write it as in .gitignore.",

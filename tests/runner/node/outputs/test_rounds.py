@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from runner import BadInput
 from runner.jobs.sharing import ignore_patterns
 from runner.node.outputs import held_files, manifests, naming, objects, restore
 from runner.node.outputs.manifests import Entry
@@ -330,3 +331,9 @@ def test_an_ignored_database_is_not_stored_for_its_journal(tmp_path, store):
     job.round()
     live.close()
     assert job.restored() == {}
+
+
+@pytest.mark.parametrize("pattern", ["!", "[z-a]"])
+def test_what_is_no_pattern_is_refused(pattern):
+    with pytest.raises(BadInput, match="not a pattern"):
+        ignore_patterns([pattern])
