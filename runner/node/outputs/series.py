@@ -337,8 +337,11 @@ def _pointers(
         is_ours = any(each.member.step[-len(step) :] == step for each in checkpoints)
         if not is_ours and entry.text.strip().isdigit() and base_name(path) not in _TRACKERS:
             continue  # a bare number may count something else
+        says_more = entry.kind == "file" and re.search(r"\d", pattern.sub("", entry.text, count=1))
         if base_name(path).lower().startswith("best"):  # no other member can stand in for it
             changed[path] = before if before and not names_none(before) else versions
+        elif says_more and before and not names_none(before):
+            changed[path] = before  # its other numbers, such as a loss, are that member's
         elif not restored:
             changed[path] = ()
         else:

@@ -344,3 +344,11 @@ def test_keeping_one_checkpoint_goes_on_once_its_files_have_other_names(job):
             job[0].remove(f"step-{step - 1}")
         job.round()
         assert tops(job) == [f"step-{1 if step == 2 else step}"]
+
+
+def test_a_pointers_other_numbers_stay_with_the_checkpoint_that_it_names(job):
+    for step in (1, 2):
+        job[0].write(f"step-{step}/model.pt", close=step == 1)
+        job[0].write("latest.json", json.dumps({"path": f"step-{step}", "step": step}).encode())
+        job.round()
+    assert json.loads(job.restored()["latest.json"]) == {"path": "step-1", "step": 1}
