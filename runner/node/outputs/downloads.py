@@ -16,6 +16,7 @@ from .writes import Writing
 BULK_BYTES = 16 << 20
 BULK_FILES = 256
 _LARGE_FILE = 1 << 20
+_MOST_TREES = 8
 _QUIET = 1.0
 _LONGEST_WAIT = 30.0
 _LONGEST_DATASET_WAIT = 900.0
@@ -102,7 +103,7 @@ class Downloads:
             grouped[self._tree_for(path, seen)][path] = seen
         for name, files in grouped.items():
             if name in self.trees or naming.is_dataset(name) or is_bulky(files.values()):
-                self.add(name, files, now)
+                self.add(self._merged(name), files, now)
         if self.trees:
             # Restored without its dataset, it would tell the script that the dataset is there.
             markers = {
@@ -119,6 +120,12 @@ class Downloads:
             tree.files.update(files)
             tree.changed = now
             self._tree_of.update(dict.fromkeys(files, tree))
+
+    def _merged(self, name: str) -> str:
+        """One log in a dataset makes a tree of each folder beside it, and a tree takes a round."""
+        rest = f"{naming.parent(name)}/**"
+        is_crowded = rest in self.trees or len(self.trees) >= _MOST_TREES
+        return rest if is_crowded and name not in self.trees and naming.is_dataset(rest) else name
 
     def _tree_for(self, path: str, seen: Seen) -> str:
         end = path.index("/")

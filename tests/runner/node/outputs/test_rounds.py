@@ -337,3 +337,15 @@ def test_an_ignored_database_is_not_stored_for_its_journal(tmp_path, store):
 def test_what_is_no_pattern_is_refused(pattern):
     with pytest.raises(BadInput, match="not a pattern"):
         ignore_patterns([pattern])
+
+
+def test_a_log_in_a_dataset_does_not_bring_its_many_folders_into_the_rounds(job, store):
+    files = {f"data/n{number % 200}/{number}.jpg" for number in range(600)}
+    for name in (*files, "data/download.log"):
+        job[0].write(name)
+    job.round()
+    job.round()
+    assert len(job.restored()) < 30
+    job[0].sender.send_download(store, job.notes.append)
+    job.round()
+    assert job.restored().keys() == {*files, "data/download.log"}
