@@ -370,7 +370,13 @@ def _hold_unnumbered(chosen: Versions, listing: Listing, judged: Collection[str]
             is_whole = f"{folder}/.metadata" in changed and not _lacks_indexed(files)
             if not is_whole or any(p in unfinished or p in listing.uncounted for p in shards):
                 _roll_back(chosen, before, shards)
-        rewriting = any(path in before and not before[path][0].appended for path in unfinished)
+        # One that holds no state and stays open, such as `metrics.json`, is no part of a save.
+        rewriting = any(
+            path in before
+            and not before[path][0].appended
+            and (path in listing.touched or naming.is_checkpoint(base_name(path)))
+            for path in unfinished
+        )
         writers = _writers(files) - {INHERITED}
         lopsided = any(
             path in listing.uncounted and (naming.is_shard(path) or len(writers) > 1)

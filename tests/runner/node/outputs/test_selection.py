@@ -352,3 +352,15 @@ def test_a_pointers_other_numbers_stay_with_the_checkpoint_that_it_names(job):
         job[0].write("latest.json", json.dumps({"path": f"step-{step}", "step": step}).encode())
         job.round()
     assert json.loads(job.restored()["latest.json"]) == {"path": "step-1", "step": 1}
+
+
+def test_a_restored_file_that_stays_open_does_not_hold_back_the_checkpoint_beside_it(job):
+    save(job[0], "checkpoints", "metrics.json", "model.pt")
+    job.end()
+    job = job.restart()
+    job[0].write("checkpoints/metrics.json", b"{", close=False)
+    job.round()
+    job[0].write("checkpoints/model.pt", b"trained more")
+    job.round()
+    job.end()
+    assert job.restored()["checkpoints/model.pt"] == b"trained more"
