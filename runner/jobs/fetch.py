@@ -145,10 +145,10 @@ def _write(job_store: JobStore, files: Files, folder: Path, force: bool) -> list
         restore.write_files(job_store.store, job_store.keys, wanted, folder)
         restore.set_folder_attributes(wanted, folder)
     finally:
-        now = {name: _version(folder / name) for name in names}
+        now = {name: _version(folder / name) for name in before}
         with suppress(OSError):
             disk.write_json(
-                record, {**ours, **{n: v for n, v in now.items() if v and v != before.get(n)}}
+                record, {**ours, **{n: v for n, v in now.items() if v and v != before[n]}}
             )
     return [folder / name for name in names]
 

@@ -127,3 +127,16 @@ def test_the_longest_names_and_ones_that_are_no_text_are_fetched(new_job, tmp_pa
     job.end()
     assert len(job.fetch()) == 7
     assert {b"a", b"b", b"x" * 255} < set(contents(tmp_path / "out").values())
+
+
+def test_a_file_of_the_users_stays_theirs_though_the_job_once_had_the_same(new_job, tmp_path):
+    job = new_job("a")
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "model").write_text("the best")
+    job[0].write("model", b"the best")
+    job.round()
+    job.fetch()
+    job[0].write("model", b"overtrained")
+    job.round()
+    with pytest.raises(BadInput, match="--force"):
+        job.fetch()
