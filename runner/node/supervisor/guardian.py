@@ -1,7 +1,8 @@
 """The supervisor's parent. It does almost nothing, so that it is there when the supervisor is not.
 
-It holds the attempt's lock and pipes, adopts the job's orphans, and if the supervisor dies starts
-another that stops the job. If both die, the next agent to look starts a guardian that does so.
+It holds the attempt's lock and pipes, adopts the job's orphans, and if the supervisor dies or
+stays stopped starts another that stops the job. If both die, the next agent to look starts a
+guardian that does so.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from pathlib import Path
 from .. import claims, disk, processes
 from ..paths import AttemptDir, RunDir
 from ..protocol import NodeStatus, StartRequest, failure, new_status
-from . import log_writer
+from . import log_writer, stopped
 
 NAME = "muster-job"
 """Its name in `top`, and the supervisor's. Their command line is the agent's."""
@@ -97,17 +98,20 @@ def _guard(
     crash: str | None,
 ) -> None:
     processes.adopt_orphans()
+    stopped.keep_waking()
+    lost_after = start["task"]["limits"]["lost_after"]
     for _ in range(2):
         if (supervisor := os.fork()) == 0:
             _supervise(start, paths, pipes, slots, crash)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a shutdown is the supervisor's to handle
-        while (ended := os.wait())[0] != supervisor:
-            pass
+        watcher = stopped.StopWatcher(supervisor, lost_after)
+        code = os.waitstatus_to_exitcode(watcher.wait())
         if not paths.claim.exists():
             return
-        code = os.waitstatus_to_exitcode(ended[1])
         said = paths.crashes.read_text(errors="replace")[-3000:]
         crash = f"The supervisor was killed by signal {-code}." if code < 0 else said
+        if watcher.has_killed:
+            crash = f"The supervisor was stopped for {lost_after:g} s, so it was given up as lost."
     _give_up(start, paths, crash or "")
 
 
