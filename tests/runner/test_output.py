@@ -15,9 +15,14 @@ from runner.node.logformat import NO_RANK, STDERR, STDOUT, Frame
 from runner.output import LabelledOutput
 
 
-def shown(*pieces, **options):
+class Terminal(io.BytesIO):
+    def isatty(self):
+        return True
+
+
+def shown(*pieces, on=Terminal, **options):
     """Each piece is (node, data)."""
-    screen = io.BytesIO()
+    screen = on()
     output = LabelledOutput(screen, screen, **options)
     for node, data in pieces:
         output.write(node, [Frame(STDOUT, NO_RANK, data)])
@@ -85,7 +90,7 @@ def test_a_progress_bar_redraws_in_place_and_gives_way_to_other_lines():
 def test_a_waiting_bar_is_shown_and_a_waiting_line_is_not(monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: 0)
     monkeypatch.setattr(module, "time", clock)
-    screen = io.BytesIO()
+    screen = Terminal()
     output = LabelledOutput(screen, screen)
     output.write("a", [Frame(STDERR, 0, b"\r50%"), Frame(STDOUT, 1, b"half")])
     clock.monotonic = lambda: 5
@@ -93,6 +98,30 @@ def test_a_waiting_bar_is_shown_and_a_waiting_line_is_not(monkeypatch):
     assert screen.getvalue() == b"[a rank 0] \r[a rank 0] 50%"
     output.write("a", [Frame(STDOUT, 1, b" done\n"), Frame(STDERR, 0, b"\n")])
     assert screen.getvalue().endswith(b"50%\n[a rank 1] half done\n")
+
+
+@given(sources(LINE | BAR), st.data())
+def test_a_file_gets_the_last_state_of_each_line_however_it_is_cut(written, data):
+    streams = {node: b"".join(line + b"\n" for line in lines) for node, lines in written.items()}
+    text = shown(*cut_and_shuffled(data, streams), on=io.BytesIO)
+    for node, lines in written.items():
+        last = [line.rstrip(b"\r").rpartition(b"\r")[2] for line in lines]
+        assert [line.rstrip(b"\r") for line in lines_of(node, text)] == last
+
+
+@pytest.mark.parametrize("state", [b"\r%d", b"%d\r", b"\n\r%d\x1b[A"])
+def test_a_bar_shows_life_in_a_file_now_and_then(monkeypatch, state):
+    clock, file = SimpleNamespace(), io.BytesIO()
+    monkeypatch.setattr(module, "time", clock)
+    output = LabelledOutput(file, file)
+    for second in range(100):
+        clock.monotonic = lambda now=second: now
+        output.write("a", [Frame(STDERR, 0, state % second)])
+        output.flush(False)
+    output.flush(True)
+    *signs, last = map(int, re.findall(rb"\] (\d+)", file.getvalue()))
+    assert (len(signs), last) == (4, 99)
+    assert signs[0] <= 6
 
 
 def test_a_short_line_after_a_large_frame_is_not_cut():
