@@ -11,7 +11,7 @@ from pathlib import Path
 from infra.model.errors import BadInput
 from infra.model.paths import muster_home
 from runner.concurrency import gather_or_cancel
-from runner.domain.backend import Backend, Login, Pool
+from runner.domain.backend import HOSTS, Backend, Login, Pool
 from runner.domain.hardware import NodeSpec, SSHConfig
 from runner.domain.node import Node
 from runner.formats.host import Host
@@ -30,7 +30,7 @@ class HostsBackend(Backend):
 
     nodes_reach_store = knows_hardware = False
     shares_store = True
-    identity = "hosts"
+    identity = HOSTS
 
     def __init__(self, path: Path, ssh_config: Path | None, progress: Progress) -> None:
         if ssh_config and not ssh_config.is_file():
@@ -51,6 +51,8 @@ class HostsBackend(Backend):
         # One store for every hostfile, so that editing or moving the file loses no job.
         self.store = FolderStore(muster_home() / "store" / "_hosts")
         self.vault = FileVault()
+        places = [self.queue_id, *map(os.path.realpath, self._config)]
+        self.origin = hashlib.sha256(ascii(places).encode()).hexdigest()[:16]
 
     @property
     def queue_id(self) -> str:
@@ -94,9 +96,6 @@ class HostsBackend(Backend):
 
     async def gone(self, names: Collection[str], identity: str) -> dict[str, tuple[Cause, str]]:
         return {}  # nothing tells a dead machine from one out of reach
-
-    def owns(self, identity: str, node_names: Collection[str]) -> bool:
-        return any(node.name in node_names for node in self._nodes)
 
 
 def _node(host: Host) -> Node:

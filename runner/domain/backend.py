@@ -17,6 +17,8 @@ from runner.progress import Progress
 
 UNKNOWN = ""
 """The identity of a store that is read alone, whose stack may or may not be up."""
+HOSTS = "hosts"
+"""The identity of every `--hosts` cluster. Their nodes write nothing to the store."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,9 @@ class Backend(ABC):
     folder_root = "~/.muster/runs"
     """Where jobs' folders are on its nodes. It is the same for all stacks, as `--resume` needs."""
     shares_store = False
-    """Whether the store also holds other clusters' jobs, which `owns` tells from ours."""
+    """Whether the store also holds other clusters' jobs."""
+    origin: str | None = None
+    """Where the store is shared, an id of the files that describe this cluster."""
     knows_hardware = True
     """If not, each node is asked for its GPUs."""
     boots = False
@@ -150,10 +154,6 @@ class Backend(ABC):
         return {
             name: ("node_lost", f"{name} no longer exists.") for name in names if name not in live
         }
-
-    def owns(self, identity: str, node_names: Collection[str]) -> bool:
-        """Whether a job in the store is one of this cluster's."""
-        return True
 
     async def why_unreachable(self, node: Node, timed_out: bool) -> str:
         """The fix to suggest, and the end of the node's boot log if it can be had without SSH."""

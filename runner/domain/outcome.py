@@ -25,6 +25,7 @@ _WHAT_HAPPENED = {
     "deadline": "the stack reached its deadline",
     "spot_reclaim": "AWS reclaimed the spot node {node}",
     "node_lost": "the node {node} was lost",
+    "never_started": "it never started on {node}",
     "shutdown": "the node {node} was shut down",
     "supervisor": "Muster's supervisor died on {node}",
     "store": "the results on {node} could not be moved to or from the store",
@@ -39,6 +40,7 @@ _ADVICE = {
     "gpu_oom": "Use a smaller batch, or shard the model.",
     "disk_full": "Keep fewer checkpoints, use $MUSTER_SCRATCH_DIR, or raise the pool's `disk.gb`.",
     "deadline": "Go on with `launch --resume {id}` on a new stack. `extend` postpones a deadline.",
+    "never_started": "Launch it again.",
     "timeout": "Go on with `launch --resume {id}`.",
     "spot_reclaim": "Set `restarts` to recover from this, or go on with `launch --resume {id}`.",
     "node_lost": "Set `restarts` to recover from this, or go on with `launch --resume {id}`.",
@@ -53,7 +55,8 @@ class Failure(Record):
 
     node: str
     rank: int | None = None
-    cause: Cause
+    cause: Cause | Literal["never_started"]
+    """The last is the runner's own finding, which no node reports."""
     excerpt: str = ""
     exit_code: int | None = None
     signal: int | None = None

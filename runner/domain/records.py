@@ -50,6 +50,8 @@ class AttemptNode(Record):
     instance_id: str | None = None
     instance_type: str | None = None
     image_id: str | None = None
+    machine: str | None = None
+    """On `--hosts`, a digest of where its name led. Another cluster may have the same name."""
 
 
 class Attempt(Record):
@@ -69,6 +71,8 @@ class Attempt(Record):
     previous: Verdict | None = None
     token: str = ""
     """Tells two racers' attempts apart."""
+    origin: str | None = None
+    """On `--hosts`, a digest of the paths of the hostfile and the SSH config."""
 
 
 class JobInfo(Record):

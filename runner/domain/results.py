@@ -87,7 +87,7 @@ class Teardown:
 
 @dataclass(frozen=True)
 class QueueState:
-    """How many queued jobs run and wait, and whether a controller is alive."""
+    """How many jobs run (launched ones too) and wait, and whether a controller is alive."""
 
     controller_alive: bool
     waiting: dict[str, int]

@@ -19,6 +19,13 @@ class StoreOutage(StoreError):
     """The store did not answer, which may pass."""
 
 
+class DiskFull(StoreError):
+    """The disk that holds a store on this machine has no room left."""
+
+    def __init__(self, folder: str, fix: str = "Running jobs go on. Free some space.") -> None:
+        super().__init__(f"No space is left on the disk that holds {folder}.", fix)
+
+
 class NotStored(StoreError):
     """The object to be downloaded or copied is not in the store."""
 
@@ -40,6 +47,12 @@ class Store(ObjectStore, Protocol):
 
     def folders(self, prefix: str) -> builtins.list[str]:
         """The names one level below `prefix`."""
+
+    def ages(self, prefix: str) -> dict[str, float]:
+        """Seconds since each object directly below `prefix` was written, by its name.
+
+        Both moments are by the store's own clock, since ours may be wrong.
+        """
 
     def copy(self, key: str, source: "Store", source_key: str) -> None: ...
 

@@ -3,17 +3,20 @@
 import asyncio
 import time
 from contextlib import suppress
+from functools import partial
 
 from infra.model.errors import BadInput, ClusterError, MusterError
 from runner.domain.backend import UNKNOWN
 from runner.domain.job import Job
 from runner.domain.outcome import Outcome, Verdict, details, headline
 from runner.domain.records import Attempt, JobRecord
-from runner.domain.store import Damaged, StoreError, StoreOutage
+from runner.domain.store import Damaged, DiskFull, StoreError, StoreOutage
 from runner.jobs import outputs, restart
 from runner.jobs.job_store import JobStore
 from runner.jobs.logs import Cursor, show_stored
-from runner.jobs.monitor import AttemptMonitor, nodes_of
+from runner.jobs.machines import owned
+from runner.jobs.monitor import AttemptMonitor, nodes_of, out_of_space
+from runner.jobs.queue_store import QueueStore
 from runner.jobs.submission import Submission
 from runner.jobs.verdict import CANCELLED, may_restart, outcome_of, with_outputs
 from runner.node.outputs.selection import select
@@ -53,9 +56,7 @@ class JobDriver:
                     )
                     raise BadInput(f"Job {self.record.id} is queued on a stack that is gone.", fix)
                 if attempts:
-                    verdict = await AttemptMonitor(
-                        self._client, self.record, attempts[-1], output, cursor
-                    ).until_ended()
+                    verdict = await self._until_ended(attempts[-1], output, cursor)
                     if outcome := await self.decide(attempts, verdict, restarts):
                         return outcome
                 await self._await_attempt(len(attempts))
@@ -63,18 +64,35 @@ class JobDriver:
                 self._client.progress.waiting("Waiting for the store to answer")
                 await asyncio.sleep(5)
 
+    async def _until_ended(
+        self, attempt: Attempt, output: Output | None, cursor: Cursor
+    ) -> Verdict:
+        monitor = partial(AttemptMonitor, self._client, self.record, attempt)
+        with suppress(DiskFull):
+            return await monitor(output, cursor).until_ended()
+        return await monitor().until_ended()  # space may have been freed while the job ran
+
     async def poll(
-        self, output: Output | None = None
+        self, output: Output | None = None, *, must_store: bool = False
     ) -> tuple[Outcome | None, list[Attempt], Verdict | None]:
-        """The outcome, or else the verdict on an attempt that waits to be restarted."""
+        """The outcome, or else the verdict on an attempt that waits to be restarted.
+
+        On a full disk the job stays open, which is an error only with `must_store`.
+        """
         cursor: Cursor = {}
         outcome, attempts = await self.catch_up(output, cursor)
         verdict = None
         if attempts and not outcome:
-            verdict = await AttemptMonitor(
-                self._client, self.record, attempts[-1], output, cursor
-            ).poll()
-            outcome = await self.decide(attempts, verdict, restarts=False) if verdict else None
+            try:
+                verdict = await AttemptMonitor(
+                    self._client, self.record, attempts[-1], output, cursor
+                ).poll()
+                outcome = await self.decide(attempts, verdict, restarts=False) if verdict else None
+            except DiskFull:
+                if must_store:
+                    raise
+                self._client.progress.warn(str(out_of_space(self._backend, self.record.id)))
+                verdict = None
         return outcome, attempts, verdict
 
     async def decide(
@@ -83,7 +101,7 @@ class JobDriver:
         """Concludes the job, or returns None if it is to have another attempt."""
         if await self.job_store.attempt(len(attempts)):
             return None
-        out_of_time = self._job.timeout and time.time() - attempts[0].started >= self._job.timeout
+        out_of_time = self._job.timeout and await self.job_store.age(0) >= self._job.timeout
         if may_restart(verdict, len(attempts), self._job.restarts) and not out_of_time:
             if await self.job_store.is_cancelled():
                 verdict = CANCELLED
@@ -91,6 +109,8 @@ class JobDriver:
                 pass
             elif not restarts or self.record.queue or self._backend.identity == UNKNOWN:
                 return None
+            elif not any(await owned(self._client, attempts)):
+                return None  # its own cluster's runner restarts it, on its own machines
             else:
                 try:
                     await self._restart(attempts, verdict)
@@ -130,8 +150,8 @@ class JobDriver:
         if outcome is ours and not verdict.lost:
             with suppress(StoreError):
                 await asyncio.to_thread(outputs.close, self.job_store, stored)
-        if self.record.marker:
-            await asyncio.to_thread(self._backend.store.delete, self.record.marker)
+        marker = self.record.marker or QueueStore(self._backend).launch_marker(self.record.id)
+        await asyncio.to_thread(self._backend.store.delete, marker)
         if self.record.down and ran:
             with suppress(MusterError):
                 used = await nodes_of(self._client, self.record, ran[-1])

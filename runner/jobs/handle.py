@@ -12,6 +12,7 @@ from runner.concurrency import Blocking, LoopThread, blocking, gather_or_cancel
 from runner.domain.node import Node
 from runner.domain.outcome import Outcome, Verdict
 from runner.domain.records import Attempt, JobInfo, JobRecord
+from runner.domain.store import DiskFull
 from runner.jobs import collector, outputs
 from runner.jobs.driver import JobDriver
 from runner.jobs.fetch import fetch
@@ -22,7 +23,7 @@ from runner.jobs.supervisors import send_event
 from runner.jobs.verdict import CANCELLED
 from runner.node.outputs.selection import select
 from runner.node.protocol import CANCEL
-from runner.output import LabelledOutput, Output
+from runner.output import LabelledOutput, Output, StrictOutput
 from runner.remote.client import ClusterClient
 from runner.remote.workdir import Snapshot
 
@@ -60,7 +61,7 @@ class AsyncJobHandle:
 
     async def logs(self, output: Output | None = None, *, follow: bool = False) -> Outcome | None:
         """Writes the job's output so far, to the terminal by default. Restarts nothing."""
-        output = output or LabelledOutput()
+        output = output or StrictOutput()
         if follow:
             return await self._driver.follow(output, {}, restarts=False)
         return (await self._driver.poll(output))[0]
@@ -96,7 +97,8 @@ class AsyncJobHandle:
         """Returns once the request is made: over SSH, and through the store in case that fails."""
         if await self._job_store.outcome():
             return
-        await self._job_store.ask_to_cancel()
+        with suppress(DiskFull):  # the nodes can still be told
+            await self._job_store.ask_to_cancel()
         if not (attempts := await self._job_store.attempts()):
             await self._driver.close([], CANCELLED)
             attempts = await self._job_store.attempts()
@@ -137,7 +139,7 @@ class AsyncJobHandle:
         Only with `force` does it replace a file that this job did not put there. If something is
         known to be missing, it writes the rest and raises.
         """
-        outcome, _, verdict = await self._driver.poll()  # collects from `--hosts`
+        outcome, _, verdict = await self._driver.poll(must_store=True)  # collects from `--hosts`
         if not self._client.backend.nodes_reach_store:
             files = select(await asyncio.to_thread(outputs.load, self._job_store)).files
             await collector.pull_from_any(

@@ -85,12 +85,17 @@ class JobStore:
             self.store.put, self.keys.status(attempt, node_rank), json.dumps(status).encode()
         )
 
-    async def status_times(self, attempt: int) -> dict[int, float]:
-        entries = await asyncio.to_thread(list, self.store.list(f"{self.keys.statuses}{attempt}/"))
-        return {
-            int(entry.key.rpartition("/")[2].removesuffix(".json")): entry.modified
-            for entry in entries
-        }
+    async def status_ages(self, attempt: int) -> dict[int, float]:
+        """Seconds since each node rank last wrote its status, for those that have."""
+        return await self._ages(f"{self.keys.statuses}{attempt}/")
+
+    async def age(self, attempt: int) -> float:
+        """Seconds since the attempt was created, on whichever machine."""
+        return (await self._ages(self.keys.plans)).get(attempt, 0)
+
+    async def _ages(self, prefix: str) -> dict[int, float]:
+        ages = await asyncio.to_thread(self.store.ages, prefix)
+        return {int(name.removesuffix(".json")): age for name, age in ages.items()}
 
     async def log(self, attempt: int, node_rank: int, offset: int) -> bytes:
         """From `offset`, enough to hold at least one whole frame if there is one."""

@@ -80,14 +80,14 @@ async def launch(client: ClusterClient, job: Job, resume: str | None, down: bool
             client.progress.waiting(f"Copying the outputs of job {inherited.earlier.id}")
             await asyncio.to_thread(outputs.inherit, job_store, inherited)
         attempt = await start_on_enough(client, replace(submission, record=record), counts)
+        marker = record.marker or QueueStore(backend).launch_marker(record.id)
+        await asyncio.to_thread(backend.store.put, marker, b"")
     except BaseException:
         with suppress(MusterError):
             await _undo(client, handle, job_store, bool(submission.secrets))
         raise
     finally:
         client.progress.waiting(None)
-    if record.marker:
-        await asyncio.to_thread(backend.store.put, record.marker, b"")
     assert attempt, "nobody else knows a new job's id"
     ranks = 1 if job.launcher == "ray" else sum(member.processes for member in attempt.nodes)
     client.progress.note(

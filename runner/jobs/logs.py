@@ -16,10 +16,12 @@ from infra.model.paths import muster_home
 from runner.concurrency import gather_or_cancel
 from runner.domain.records import Attempt
 from runner.domain.store import StoreError
+from runner.jobs import collector
 from runner.jobs.job_store import JobStore
 from runner.node import logformat
 from runner.node.logformat import Frame
 from runner.output import Output
+from runner.store.folder import FolderStore
 
 Cursor = dict[tuple[int, int], int]
 """(attempt, node rank) → how much of that log has been shown."""
@@ -38,6 +40,26 @@ async def show_stored(
             cursor[attempt.number, rank] = offset + size
             await asyncio.to_thread(output.write, member.name, frames)
     await asyncio.to_thread(output.flush, True)
+
+
+def copy_frames(job_store: JobStore, attempt: int, rank: int, offset: int, data: bytes) -> None:
+    """Adds whole frames to the copy of a host's log. The next reader goes on from its end."""
+    try:
+        collector.copy_log(job_store, attempt, rank, offset, data)
+    except OSError:
+        written = collector.copied_log_size(job_store, attempt, rank) - offset
+        if 0 < written < len(data):  # a full disk has cut a frame in two
+            _cut_log(job_store, attempt, rank, offset + decode(data[:written])[1])
+        raise
+
+
+def _cut_log(job_store: JobStore, attempt: int, rank: int, size: int) -> None:
+    store = job_store.store
+    assert isinstance(store, FolderStore)
+    for page in store.list(f"{job_store.keys.logs}{attempt}/{rank}/"):
+        kept = size - int(page.key.rpartition("/")[2]) * logformat.PAGE
+        if kept < page.size:
+            os.truncate(store.path(page.key), max(kept, 0))
 
 
 def decode(data: bytes) -> tuple[list[logformat.Frame], int]:

@@ -2,26 +2,30 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from infra.model.errors import ClusterError, MusterError
 from runner.concurrency import cancel_all, gather_or_cancel
+from runner.domain.backend import HOSTS, Backend
 from runner.domain.job import Job
 from runner.domain.node import Node
-from runner.domain.outcome import Verdict
+from runner.domain.outcome import Failure, Verdict
 from runner.domain.records import Attempt, JobRecord
-from runner.domain.store import StoreError
+from runner.domain.store import DiskFull, StoreError
 from runner.jobs import collector
 from runner.jobs.job_store import JobStore
-from runner.jobs.logs import Cursor, decode
+from runner.jobs.logs import Cursor, copy_frames, decode
+from runner.jobs.machines import machines_of
 from runner.jobs.supervisors import send_event
 from runner.jobs.verdict import judge
 from runner.node import logformat
+from runner.node.causes import DISK_FULL
 from runner.node.protocol import CANCEL, Cause, Event, FailureReport, NodeLost, NodeStatus, failure
 from runner.node.supervisor.coordination import pace
 from runner.output import Output
+from runner.remote.agent import NodeError
 from runner.remote.client import ClusterClient
 from runner.text import join_names
 
@@ -43,8 +47,17 @@ class NodeProgress:
     settled: bool = False
     silent_since: float | None = None
     failing: bool = False
-    never_started: bool = False
+    is_same_machine: bool = True
+    """Whether `node` is known to be the machine that the attempt chose, and no namesake."""
+    denies_job: bool = False
+    """It answers, and does not know the attempt."""
+    has_run: bool = False
+    """Some of its log has been seen."""
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    @property
+    def never_started(self) -> bool:
+        return self.denies_job and self.is_same_machine and not (self.status or self.has_run)
 
     @property
     def out_of_touch(self) -> bool:
@@ -69,12 +82,30 @@ def presumed_dead(
                 return "node_lost", found["excerpt"]
     if queued and state.never_started and not any(each.status for each in states):
         return None  # a controller was killed as it started this, and the next will finish
-    if state.never_started and quiet_for > _START_TIMEOUT:
-        return "node_lost", f"The job never started on {state.name}, or its files are gone."
+    if state.denies_job and state.is_same_machine and quiet_for > _START_TIMEOUT:
+        return "node_lost", f"{state.name} has no files of the job."
     if lost_after is not None and quiet_for > lost_after + _STORE_SILENCE:
         text = f"{state.name} has not been heard from, and has stopped writing to the store."
         return "node_lost", text
     return None
+
+
+def with_unstarted(verdict: Verdict, unstarted: Sequence[str]) -> Verdict:
+    """The verdict, given that these of its lost nodes were never told to start, and so are fine."""
+    found = verdict.failure
+    if found and found.cause == "node_lost" and found.node in unstarted:
+        text = "The command that was starting it was killed, or lost its connection."
+        found = Failure(node=found.node, cause="never_started", excerpt=text)
+    lost = [name for name in verdict.lost if name not in unstarted]
+    return verdict.model_copy(update={"failure": found, "lost": lost})
+
+
+def out_of_space(backend: Backend, job_id: str) -> DiskFull:
+    return DiskFull(
+        backend.store.url,
+        f"Job {job_id} goes on if it was running, and its results wait on its nodes. Free some "
+        f"space, and `wait {job_id} {backend.flags}` stores them.",
+    )
 
 
 _LEAST_CONTACT_TIMEOUT = 120.0
@@ -120,6 +151,8 @@ class AttemptMonitor:
         ]
         self._lost: dict[int, FailureReport] = {}
         self._silent: list[str] = []
+        self._unstarted: list[str] = []
+        self._is_full = False
 
     async def until_ended(self) -> Verdict:
         await self._locate()
@@ -148,23 +181,44 @@ class AttemptMonitor:
             return await self._verdict()
         if self._output:
             await asyncio.to_thread(self._output.flush, True)
+        self._check_space()
         return None
 
     async def _verdict(self) -> Verdict:
         if self._collector and 0 in self._lost and self._attempt.sharing == "one":
             # The first node's results are in the home folder, where the next has added the last.
-            with suppress(ClusterError):
+            with suppress(ClusterError), self._noting_full_disk():
                 if (node := self._states[1].node) and 1 not in self._lost:
                     await self._collector.collect(node, 0, owner=self._states[0].name)
         if self._output:
             await asyncio.to_thread(self._output.flush, True)
-        return judge([state.status for state in self._states], self._lost)
+        self._check_space()
+        verdict = judge([state.status for state in self._states], self._lost)
+        return with_unstarted(verdict, self._unstarted)
+
+    @contextmanager
+    def _noting_full_disk(self) -> Iterator[None]:
+        """Once our disk is full nothing more is collected, and the job is still followed."""
+        try:
+            yield
+        except (OSError, MusterError) as error:
+            is_full = isinstance(error, DiskFull) or DISK_FULL.search(str(error))
+            if isinstance(error, NodeError) or not is_full:
+                raise
+            self._is_full = True
+
+    def _check_space(self) -> None:
+        if self._is_full:
+            raise out_of_space(self._backend, self._record.id)
 
     async def _locate(self) -> None:
         with suppress(ClusterError):  # the store may still answer
             nodes = await nodes_of(self._client, self._record, self._attempt)
-            for state in self._states:
+            machines = await machines_of(self._client, list(nodes.values()))
+            for state, member in zip(self._states, self._attempt.nodes, strict=True):
                 state.node = state.node or nodes.get(state.name)
+                if state.name in machines:
+                    state.is_same_machine = machines[state.name] == member.machine
         if self._collects and not self._output:
             for state in self._states:
                 key = (self._attempt.number, state.rank)
@@ -187,8 +241,8 @@ class AttemptMonitor:
                     news = await agent.follow(
                         self._record.id, self._attempt.number, offset, stamp, state.pace * keep_on
                     )
-                data, state.never_started = news["payload"], not news["stamp"]
-                if state.never_started:
+                data, state.denies_job = news["payload"], not news["stamp"]
+                if state.denies_job:
                     raise ClusterError(f"{state.name} does not know the job")
                 stamp, state.status = news["stamp"], news["status"] or state.status
                 state.silent_since, state.failing = None, False
@@ -196,13 +250,15 @@ class AttemptMonitor:
                 if not data and state.status and state.status["phase"] == "done":
                     await self._read_stored_log(state)  # the node has freed it
                 final = state.status if self._is_whole(state) else None
-                if self._collector and final:
-                    await self._collector.finish(state.node, state.rank, final)
-                elif self._collector and not keep_on and len(data) < logformat.PAGE:
-                    await self._collector.collect(state.node, state.rank)
-                elif self._collector and time.monotonic() - collected > state.pace / 2:
-                    self._collector.begin(state.node, state.rank)
-                    collected = time.monotonic()
+                with self._noting_full_disk():
+                    copier = None if self._is_full else self._collector
+                    if copier and final:
+                        await copier.finish(state.node, state.rank, final)
+                    elif copier and not keep_on and len(data) < logformat.PAGE:
+                        await copier.collect(state.node, state.rank)
+                    elif copier and time.monotonic() - collected > state.pace / 2:
+                        copier.begin(state.node, state.rank)
+                        collected = time.monotonic()
                 state.settled = state.settled or final is not None
                 if not keep_on and len(data) < logformat.PAGE:
                     return
@@ -235,15 +291,16 @@ class AttemptMonitor:
             at = self._cursor.get(key, 0)
             data = data[at - offset :]
             frames, size = decode(data)
-            if copy:
-                collector.copy_log(self._job_store, *key, at, data[:size])
+            if copy and not self._is_full:
+                with self._noting_full_disk():
+                    copy_frames(self._job_store, *key, at, data[:size])
             self._cursor[key] = at + size
             if self._output and frames:
                 await asyncio.shield(asyncio.to_thread(self._output.write, state.name, frames))
             return bool(size)
 
     async def _keep_checking(self, followers: list[asyncio.Task[None]]) -> None:
-        told_to_cancel = False
+        told_to_cancel = said_full = False
         for round in range(1 << 62):
             await asyncio.sleep(1 if round else 0.3)
             with suppress(StoreError):
@@ -258,6 +315,9 @@ class AttemptMonitor:
                 told_to_cancel = await self._send_event(CANCEL) > 0
             if round % 30 == 29 and any(state.node is None for state in self._states):
                 await self._locate()
+            if self._is_full and not said_full:
+                self._client.progress.warn(str(out_of_space(self._backend, self._record.id)))
+                said_full = True
             self._mention_silence()
 
     async def _check_silent_nodes(self) -> None:
@@ -271,18 +331,24 @@ class AttemptMonitor:
                 gone = await self._backend.gone(
                     [state.name for state in silent], self._record.cluster
                 )
-        written = await self._job_store.status_times(self._attempt.number)
+        ages = await self._job_store.status_ages(self._attempt.number)
+        unheard = any(state.rank not in ages for state in silent)
+        age = await self._job_store.age(self._attempt.number) if unheard else 0
         await gather_or_cancel(
             map(self._read_store, silent)
         )  # last, so that nothing it sent is missed
-        queued, timeout = bool(self._record.queue), None if self._collects else self._lost_after
+        queued = bool(self._record.queue)
+        timeout = None if self._record.cluster == HOSTS else self._lost_after
         for state in silent:
-            quiet_for = time.time() - written.get(state.rank, self._attempt.started)
             reason = gone.get(state.name) or presumed_dead(
-                state, self._states, quiet_for, queued, timeout
+                state, self._states, ages.get(state.rank, age), queued, timeout
             )
             if state.out_of_touch and reason:
                 self._lost[state.rank], state.settled = failure(state.name, *reason), True
+                # With no node to ask, the sign is that not one of them has ever reported.
+                all_mute = not (state.node or ages or gone or timeout is None)
+                if state.never_started or all_mute:
+                    self._unstarted.append(state.name)
                 await self._send_event(
                     NodeLost(event="lost", node_rank=state.rank, cause=reason[0], text=reason[1])
                 )
@@ -290,6 +356,7 @@ class AttemptMonitor:
     async def _read_store(self, state: NodeProgress) -> None:
         status = await self._job_store.status(self._attempt.number, state.rank)
         await self._read_stored_log(state)
+        state.has_run = bool(self._offset(state))
         if status and state.out_of_touch:
             state.status = status
             state.settled = status["phase"] == "done"
@@ -301,12 +368,13 @@ class AttemptMonitor:
                 break
 
     def _mention_silence(self) -> None:
-        silent = [t for t in self._states if t.node and t.out_of_touch and not t.never_started]
+        silent = [t for t in self._states if t.node and t.out_of_touch and not t.denies_job]
         names = [state.name for state in silent]
         if set(names) - set(self._silent):
             self._client.progress.warn(
-                f"No SSH contact with {join_names(names)}. Still trying; the job is not affected "
-                "by that."
+                f"No SSH contact with {join_names(names)}. Still trying. The job goes on if only "
+                "the connection is down. A node that has died counts as lost after "
+                f"{self._lost_after:g} s."
             )
         self._silent = names
         waiting = [state for state in self._states if not state.settled]

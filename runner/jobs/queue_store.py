@@ -5,7 +5,6 @@ A job's marker goes when it ends, so reading the queue costs the same however ma
 
 import asyncio
 import os
-import time
 
 from pydantic import Field
 
@@ -38,13 +37,14 @@ class ControllerNotes(Record):
 
     version: int = 1
     at: float = 0.0
+    """By the controller's own clock. It is 0 once the controller has ended."""
     reasons: dict[str, list[str]] = Field(default_factory=dict)
     """Why → the jobs that wait for that reason."""
     pools: dict[str, PoolNotes] = Field(default_factory=dict)
 
     @property
     def alive(self) -> bool:
-        return time.time() - self.at < _DEAD_AFTER
+        return self.at > 0
 
 
 class QueueStore:
@@ -53,11 +53,17 @@ class QueueStore:
     def __init__(self, backend: Backend) -> None:
         self._store = backend.store
         self._jobs = f"queue/{backend.queue_id}/jobs/"
+        self._root = f"queue/{backend.queue_id}/"
+        self._launched = f"{self._root}launched/"
         self._notes = f"queue/{backend.queue_id}/notes.json"
         self._retry = f"queue/{backend.queue_id}/retry"
 
     def marker(self, job_id: str) -> str:
         return self._jobs + job_id
+
+    def launch_marker(self, job_id: str) -> str:
+        """The key by which a job that no controller tends is still counted as running."""
+        return self._launched + job_id
 
     def lists(self, record: JobRecord) -> bool:
         return record.marker == self.marker(record.id)
@@ -77,13 +83,14 @@ class QueueStore:
         return (await asyncio.to_thread(self._store.get, self._retry) or b"").decode()
 
     async def notes(self) -> ControllerNotes:
-        data = await asyncio.to_thread(self._store.get, self._notes)
+        """The last controller's notes. One that has stopped writing them counts as ended."""
+        if not (data := await asyncio.to_thread(self._store.get, self._notes)):
+            return ControllerNotes()
         where = f"{self._store.url}/{self._notes}"
-        return (
-            read_versioned(data, where, ControllerNotes.model_validate)
-            if data
-            else ControllerNotes()
-        )
+        notes = read_versioned(data, where, ControllerNotes.model_validate)
+        ages = await asyncio.to_thread(self._store.ages, self._root)
+        is_stale = ages.get(self._notes.removeprefix(self._root), 0) >= _DEAD_AFTER
+        return notes.model_copy(update={"at": 0.0}) if is_stale else notes
 
     async def state(self) -> QueueState:
         notes, ids = await self.notes(), await self.job_ids()
@@ -94,7 +101,19 @@ class QueueStore:
         else:
             started = await gather_or_cancel(JobStore(self._store, each).attempt(0) for each in ids)
             waiting = {"for a controller": started.count(None)} if None in started else {}
-        return QueueState(notes.alive, waiting, len(ids) - sum(waiting.values()))
+        marked = await asyncio.to_thread(list, self._store.list(self._launched))
+        launched = (entry.key.removeprefix(self._launched) for entry in marked)
+        running = len(ids) - sum(waiting.values())
+        running += sum(await gather_or_cancel(map(self._is_running, launched)))
+        return QueueState(notes.alive, waiting, running)
+
+    async def _is_running(self, job_id: str) -> bool:
+        """As far as the store knows. A job that nobody follows ends without an outcome."""
+        job_store = JobStore(self._store, job_id)
+        if not await job_store.record() or await job_store.outcome():
+            return False
+        status = await job_store.status(0, 0)
+        return not status or status["phase"] != "done"
 
     async def put_notes(self, notes: ControllerNotes) -> None:
         await asyncio.to_thread(self._store.put, self._notes, encode(notes))

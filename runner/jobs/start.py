@@ -18,6 +18,7 @@ from runner.domain.store import NotStored
 from runner.jobs import collector, outputs
 from runner.jobs.claims import Claims
 from runner.jobs.job_store import JobStore
+from runner.jobs.machines import machines_of
 from runner.jobs.sharing import DiskPlan, find_disks, folder_specs
 from runner.jobs.submission import Submission
 from runner.jobs.supervisors import start_supervisors
@@ -61,7 +62,7 @@ async def start_attempt(
     won = False
     try:
         shares = await claims.take(candidates, counts)
-        elapsed = time.time() - earlier[0].started if earlier else 0
+        elapsed = await job_store.age(0) if earlier else 0
         nodes = [share.node for share in shares]
         disks = await find_disks(client, record, number, nodes)
         tasks = await tasks_on(client, record, number, shares, disks, elapsed)
@@ -77,15 +78,17 @@ async def start_attempt(
                 *(_connect_to_store(client, job_store, share.node, task) for share, task in pairs),
             ]
         )
+        machines = await machines_of(client, nodes)
         attempt = Attempt(
             number=number,
             started=time.time(),
-            nodes=[_attempt_node(share) for share in shares],
+            nodes=[_attempt_node(share, machines.get(share.node.name)) for share in shares],
             ports={name: port for each in ports for name, port in each.items()},
             sharing=disks.sharing,
             neighbours=disks.neighbours,
             previous=previous,
             token=os.urandom(8).hex(),
+            origin=client.backend.origin,
         )
         starting = asyncio.create_task(_create_and_start(client, submission, attempt, nodes, tasks))
         try:
@@ -111,7 +114,8 @@ async def finish_starting(
         shares = [
             Share(node, m.processes, m.slots) for node, m in zip(nodes, attempt.nodes, strict=True)
         ]
-        elapsed = time.time() - attempts[0].started if attempt.number else 0
+        job_store = JobStore(client.backend.store, submission.record.id)
+        elapsed = await job_store.age(0) if attempt.number else 0
         disks = DiskPlan(attempt.sharing, attempt.neighbours)
         tasks = await tasks_on(client, submission.record, attempt.number, shares, disks, elapsed)
         await start_supervisors(client, submission, attempt, nodes, tasks)
@@ -125,9 +129,10 @@ async def _release_unused(claims: Claims, job_store: JobStore, number: int) -> N
     await claims.release(keeping=[member.name for member in rival.nodes] if rival else [])
 
 
-def _attempt_node(share: Share) -> AttemptNode:
+def _attempt_node(share: Share, machine: str | None) -> AttemptNode:
     """The node's own fields, with the slots that are the job's in place of all that it has."""
-    return AttemptNode(**vars(share.node) | {"slots": share.slots, "processes": share.processes})
+    own = {"slots": share.slots, "processes": share.processes, "machine": machine}
+    return AttemptNode(**vars(share.node) | own)
 
 
 async def _send_code(

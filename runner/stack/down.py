@@ -173,13 +173,17 @@ async def _stop_jobs(client: ClusterClient, nodes: Sequence[Node]) -> None:
 
 def _jobs_that_report(store: Store) -> list[str]:
     """The jobs with a node that has lately told the store that it is not done."""
-    lately = time.time() - 4 * STATUS_EVERY
+
+    def reports(folder: str) -> bool:
+        return any(
+            age < 4 * STATUS_EVERY
+            and json.loads(store.get(folder + name) or b"{}").get("phase", "done") != "done"
+            for name, age in store.ages(folder).items()
+        )
+
+    statuses = {job_id: JobKeys(job_id).statuses for job_id in store.folders("jobs/")}
     return [
         job_id
-        for job_id in store.folders("jobs/")
-        if any(
-            entry.modified > lately
-            and json.loads(store.get(entry.key) or b"{}").get("phase", "done") != "done"
-            for entry in store.list(JobKeys(job_id).statuses)
-        )
+        for job_id, prefix in statuses.items()
+        if any(reports(f"{prefix}{attempt}/") for attempt in store.folders(prefix))
     ]

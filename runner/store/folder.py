@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from infra.model.paths import muster_home
-from runner.domain.store import NotStored, Store, StoreError, read_versioned
+from runner.domain.store import DiskFull, NotStored, Store, StoreError, read_versioned
 from runner.node import disk
 from runner.node.outputs.folder_store import FolderObjects
 
@@ -25,6 +25,8 @@ def _explained(
         try:
             return method(self, *args, **kwargs)
         except OSError as error:
+            if disk.is_full(error):
+                raise DiskFull(self.url) from None
             raise StoreError(
                 f"Cannot use the store {self.url}: {error.strerror}.",
                 "Check the folder's permissions and free space.",
@@ -74,6 +76,20 @@ class FolderStore(FolderObjects):
         with suppress(FileNotFoundError):
             return sorted(entry.name for entry in os.scandir(self.path(prefix)) if entry.is_dir())
         return []
+
+    @_explained
+    def ages(self, prefix: str) -> dict[str, float]:
+        # The folder may be another machine's. Where it cannot be touched, things only look younger.
+        with suppress(OSError):
+            os.utime(self.root)
+        found = {}
+        with suppress(FileNotFoundError):
+            now = self.root.stat().st_mtime
+            for entry in os.scandir(self.path(prefix)):
+                with suppress(FileNotFoundError):
+                    if entry.is_file() and not entry.name.startswith(disk.ASIDE):
+                        found[entry.name] = max(now - entry.stat().st_mtime, 0)
+        return found
 
     def download(self, key: str, path: Path, size: int) -> None:
         try:

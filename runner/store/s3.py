@@ -4,6 +4,7 @@ import builtins
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from email.utils import parsedate_to_datetime
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, Self
@@ -127,6 +128,17 @@ class S3Store:
         pages = self._pages(prefix, Delimiter="/")
         found = (item["Prefix"] for page in pages for item in page.get("CommonPrefixes", []))
         return sorted(name.removeprefix(self._prefix + prefix).rstrip("/") for name in found)
+
+    def ages(self, prefix: str) -> dict[str, float]:
+        found = {}
+        for page in self._pages(prefix, Delimiter="/"):
+            # A proxy may add a date of its own to the server's.
+            date = page["ResponseMetadata"]["HTTPHeaders"]["date"].partition("GMT")[0]
+            now = parsedate_to_datetime(date + "GMT")
+            for item in page.get("Contents", []):
+                age = (now - item["LastModified"]).total_seconds()
+                found[item["Key"].rpartition("/")[2]] = max(age, 0)
+        return found
 
     def delete(self, key: str) -> None:
         with self._explained():

@@ -3,6 +3,8 @@
 import asyncio
 import json
 import os
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -48,6 +50,29 @@ def test_objects_are_put_listed_copied_and_deleted(store):
     store.delete_all("a/b/")
     store.delete("a/none")
     assert (store.get("a/b/1"), store.get("a/c/1"), store.get("ab/2")) == (None, b"one", b"")
+
+
+@pytest.mark.parametrize("skew", [-300, 300])
+def test_ages_and_a_controllers_life_do_not_depend_on_our_clock(store, monkeypatch, skew):
+    queue, real = QueueStore(SimpleNamespace(store=store, queue_id="a")), time.time
+    store.put("queue/a/jobs/1", b"")
+    asyncio.run(queue.put_notes(ControllerNotes(at=real() - skew)))
+
+    def our_time():  # the simulated S3 has threads in this process, and keeps the right time
+        is_ours = threading.current_thread().name.startswith(("MainThread", "asyncio"))
+        return real() + skew * is_ours
+
+    monkeypatch.setattr(time, "time", our_time)
+    ((name, age),) = store.ages("queue/a/").items()
+    assert (name, 0 <= age < 30, store.ages("none/")) == ("notes.json", True, {})
+    assert asyncio.run(queue.notes()).alive
+
+
+def test_a_controller_whose_notes_are_old_is_dead_whatever_they_say(tmp_path):
+    queue = QueueStore(SimpleNamespace(store=FolderStore(tmp_path), queue_id="a"))
+    asyncio.run(queue.put_notes(ControllerNotes(at=time.time() + 300)))
+    os.utime(tmp_path / "queue/a/notes.json", (time.time() - 100,) * 2)
+    assert not asyncio.run(queue.notes()).alive
 
 
 def test_a_missing_object_is_not_stored(store, tmp_path):
