@@ -4,7 +4,8 @@ import asyncio
 import functools
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 T = TypeVar("T")
@@ -49,22 +50,26 @@ class LoopThread:
         if self.closed:
             work.close()
             raise RuntimeError("this Cluster is closed")
-        started: Future[asyncio.Task[T]] = Future()
-        ended = threading.Event()
+        tasks: list[asyncio.Task[T]] = []
+        # Not an Event, whose lock an interrupt can leave in the wrong state.
+        ended: SimpleQueue[object] = SimpleQueue()
 
         def begin() -> None:
-            task = self._loop.create_task(work)
-            task.add_done_callback(lambda _: ended.set())
-            started.set_result(task)
+            tasks.append(self._loop.create_task(work))
+            tasks[0].add_done_callback(ended.put)
 
-        self._loop.call_soon_threadsafe(begin)
+        def cancel() -> None:
+            if not (tasks and tasks[0].cancel()):
+                ended.put(None)  # it had not begun, or its end has been taken already
+
         try:
-            ended.wait()
+            self._loop.call_soon_threadsafe(begin)
+            ended.get()
         except BaseException:
-            self._loop.call_soon_threadsafe(started.result().cancel)
-            ended.wait()
+            self._loop.call_soon_threadsafe(cancel)
+            ended.get()
             raise
-        return started.result().result()
+        return tasks[0].result()
 
     def close(self) -> None:
         if not self.closed:

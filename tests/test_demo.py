@@ -57,7 +57,7 @@ class Clone:
         return env | {"HOME": str(self.home), "PATH": SYSTEM_PATH if IS_ROOT else path}
 
     @contextmanager
-    def demo(self, as_root=False):
+    def demo(self, as_root=False, ends_within=800):
         command = ["make", "demo"]
         if IS_ROOT:
             account = 0 if as_root else USER_ID
@@ -75,7 +75,7 @@ class Clone:
             )
         try:
             yield make
-            make.wait()
+            make.wait(ends_within)
             wait_for(lambda: not self.processes(), f"the demo's processes to end:\n{self.output()}")
         finally:
             processes.kill_all(self.processes)
@@ -157,8 +157,10 @@ def test_a_failed_job_fails_the_demo_and_the_cluster_still_goes(clone):
 
 def test_an_interrupted_demo_still_destroys_the_cluster(clone):
     waiting = "import time; print('now', 'waiting', flush=True); time.sleep(600)"
-    with clone.training_replaced_by(waiting), clone.demo(IS_ROOT) as make:
+    with clone.training_replaced_by(waiting), clone.demo(IS_ROOT, ends_within=90) as make:
         wait_for(lambda: "now waiting" in clone.output() or make.poll() is not None, timeout=600)
         assert make.poll() is None, clone.output()
         os.killpg(make.pid, signal.SIGINT)
     assert "The demo did not finish (status 130)" in clone.output()
+    assert "was cancelled" in clone.output()
+    assert "RuntimeError" not in clone.output()

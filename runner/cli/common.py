@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -45,10 +46,6 @@ _CLUSTER_OPTIONS = (
 )
 TAKES_A_COMMAND = {"allow_interspersed_args": False}
 """Context settings under which all that follows the command's first word belongs to it."""
-
-
-class Terminated(KeyboardInterrupt):
-    """The interrupt raised on SIGTERM, after which `launch` cancels without asking."""
 
 
 class DurationType(click.ParamType[float]):
@@ -100,13 +97,18 @@ def cluster_options(command: Command) -> Command:
     return command
 
 
-def open_cluster(
+def open_cluster(**names: Any) -> "runner.Cluster":
+    cluster = open_async_cluster(**names)  # first, so that the rest is imported while it waits
+    return runner.Cluster(cluster)
+
+
+def open_async_cluster(
     stack: str | None,
     hosts: str | None,
     ssh_config: str | None,
     store: str | None = None,
     results_only: bool = False,
-) -> "runner.Cluster":
+) -> "runner.AsyncCluster":
     named = {"--stack": stack, "--hosts": hosts, "--store": store}
     given = [flag for flag, value in named.items() if value is not None]
     if len(given) > 1:
@@ -118,14 +120,14 @@ def open_cluster(
             "--ssh-config goes with --hosts.", "A stack brings its own keys and addresses."
         )
     if hosts:
-        return runner.Cluster.from_hosts(hosts, ssh_config=ssh_config, progress=progress())
+        return runner.AsyncCluster.from_hosts(hosts, ssh_config=ssh_config, progress=progress())
     if store:
-        return runner.Cluster.from_store(store, progress=progress())
+        return runner.AsyncCluster.from_store(store, progress=progress())
     from runner.backends.open import open_stack
 
     # Not `from_stack`: this way the library is imported during the wait for Pulumi.
     backend = open_stack(stack, results_only=results_only, preload=["runner.cluster.blocking"])
-    return runner.Cluster(runner.AsyncCluster(backend, progress()))
+    return runner.AsyncCluster(backend, progress())
 
 
 def assignments(flag: str, texts: Iterable[str]) -> dict[str, str]:
@@ -176,5 +178,6 @@ def print_outcome(outcome: "runner.Outcome", as_json: bool) -> int:
     headline, _, rest = outcome.report().partition("\n")
     if has_colour():
         headline = click.style(headline, fg="green" if outcome.succeeded else "red", bold=True)
-    click.echo(f"{headline}\n{rest}".rstrip(), err=True)
+    with suppress(BrokenPipeError):  # the status still tells
+        click.echo(f"{headline}\n{rest}".rstrip(), err=True)
     return outcome.exit_code

@@ -7,7 +7,7 @@ import click
 
 import runner
 from infra.model.durations import format_duration
-from runner.cli import common
+from runner.cli import common, ending
 from runner.cli.display import has_colour
 from runner.domain.stack_dumps import describe_stacks
 from runner.text import format_bytes, plural
@@ -46,8 +46,12 @@ def _row(job: "runner.JobInfo") -> tuple[object, ...]:
 )
 def logs(cluster: "runner.Cluster", job: str | None, follow: bool, rank: tuple[int, ...]) -> None:
     """Print a job's output, the newest job's by default. Leaving never stops the job."""
-    output = runner.LabelledOutput(ranks=rank or None, colour=has_colour())
-    if outcome := cluster.job(job).logs(output, follow=follow):
+    from runner.output import StrictOutput
+
+    output = StrictOutput(ranks=rank or None, colour=has_colour())
+    with ending.while_read():
+        outcome = cluster.job(job).logs(output, follow=follow)
+    if outcome:
         common.print_outcome(outcome, as_json=False)
 
 

@@ -1,5 +1,6 @@
 """The commands that start jobs, either at once or through the queue and its controller."""
 
+import os
 import shlex
 import sys
 from typing import Any
@@ -7,8 +8,8 @@ from typing import Any
 import click
 
 import runner
-from infra.model.errors import BadInput
-from runner.cli import common
+from infra.model.errors import BadInput, ClusterError
+from runner.cli import common, ending
 from runner.cli.display import has_colour, progress
 from runner.cli.dry_run import print_dry_run
 from runner.cli.job_options import job_from, job_options, sweep_from
@@ -28,54 +29,29 @@ def launch(
     detach: bool, dry_run: bool, resume: str | None, down: bool, as_json: bool, **options: Any
 ) -> int:
     """Run a job across the cluster, and follow it."""
+    ending.on_signals(lambda *_: os._exit(ending.INTERRUPTED))  # there is nothing to undo yet
     job = job_from(options)
+    cluster = common.open_async_cluster(**options)
+    if dry_run:
+        ending.interrupt_on_signals()
+        with runner.Cluster(cluster) as blocking:
+            print_dry_run(blocking, job, resume, as_json)
+        return 0
+    from runner.cli.launching import Launch
+
     # With --json, standard output is for the outcome alone.
     output = runner.LabelledOutput(sys.stderr.buffer if as_json else None, colour=has_colour())
-    with common.open_cluster(**options) as cluster:
-        if dry_run:
-            print_dry_run(cluster, job, resume, as_json)
-            return 0
-        handle = cluster.launch(job, resume=resume, down=down)
-        outcome = None if detach else _follow(handle, output)
-        if outcome:
-            return common.print_outcome(outcome, as_json)
-        common.print_result(as_json, {"id": handle.id}, handle.id)
-        progress().note(f"Follow it with `logs {handle.id} --follow {cluster.flags}`.")
-        if handle.restarts and not cluster.ensure_controller():
-            wait = f"`wait {handle.id} {cluster.flags}`"
-            progress().warn(f"It restarts only while {wait} or a controller is following it.")
+    job_id, outcome = Launch(cluster, output, detach).run(job, resume, down)
+    ending.leave_on_signals(outcome.exit_code if outcome else 0)
+    if not outcome:
+        common.print_result(as_json, {"id": job_id}, job_id)
         return 0
-
-
-def _follow(handle: "runner.JobHandle", output: "runner.LabelledOutput") -> "runner.Outcome | None":
-    """Waits for the job, and handles Ctrl-C. Returns None if the user chose to detach."""
-    try:
-        return handle.wait(output)
-    except KeyboardInterrupt as interrupt:
-        terminated = isinstance(interrupt, common.Terminated)
-    choice = _ask() if sys.stdin.isatty() and sys.stderr.isatty() and not terminated else "cancel"
-    if choice == "detach":
-        return None
-    if choice == "continue":
-        return _follow(handle, output)
-    handle.ask_to_cancel()
-    click.echo(f"Cancelling job {handle.id}. It will stop even if you leave now.", err=True)
-    return handle.wait(output)
-
-
-def _ask() -> str:
-    try:
-        question = "\n[c]ancel the job, [d]etach from it, or Enter to go on following? "
-        click.echo(question, nl=False, err=True)
-        answer = sys.stdin.readline()
-    except KeyboardInterrupt:
-        click.echo(err=True)
-        return "cancel"
-    except OSError:  # the terminal has gone, and that never cancels
-        return "detach"
-    if not answer:
-        return "detach"
-    return {"c": "cancel", "d": "detach"}.get(answer.strip().lower()[:1], "continue")
+    code = common.print_outcome(outcome, as_json)
+    if error := output.write_error:
+        fix = f"`logs {job_id} {cluster.flags}` has the job's output."
+        progress().note(f"error: {error.filename}: {error.strerror}. {fix}")
+        return code or ClusterError.exit_code
+    return code
 
 
 @click.command(context_settings=common.TAKES_A_COMMAND)

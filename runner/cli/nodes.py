@@ -2,7 +2,6 @@
 
 import os
 import re
-import signal
 import sys
 import threading
 from typing import Any
@@ -11,7 +10,7 @@ import click
 
 import runner
 from infra.model.errors import BadInput
-from runner.cli import common
+from runner.cli import common, ending
 from runner.cli.display import has_colour
 from runner.text import format_bytes, join_names
 
@@ -52,16 +51,17 @@ def exec_(
     variables = common.assignments("--env", env)
     results = []
     try:
-        results = cluster.run(words, on=on, env=variables, timeout=timeout, output=output)
+        with ending.while_read():
+            results = cluster.run(words, on=on, env=variables, timeout=timeout, output=output)
     except ReaderGone:
-        # Python would otherwise complain at exit of what it cannot flush.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        return ending.READER_GONE
     finally:
         if output:
             output.finish([result.node.name for result in results])
     if output:
         _print_failures(results)
+        if error := output._lines.write_error:
+            raise error
     else:
         fields = ("exit_code", "stdout", "stderr", "error")
         common.print_json(

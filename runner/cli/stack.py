@@ -11,7 +11,7 @@ import click
 import runner
 from infra.model.durations import format_duration
 from infra.model.errors import BadInput, ClusterError
-from runner.cli import common
+from runner.cli import common, ending
 from runner.cli.display import progress
 from runner.text import join_names, plural
 
@@ -200,6 +200,11 @@ def status(cluster: "runner.Cluster", watch: bool, as_json: bool) -> None:
     """Show the nodes, the pools, the time left and the cost. Needs no SSH."""
     if not watch:
         return _show_status(cluster.status(), as_json)
+    with ending.while_read():
+        _watch(cluster, as_json)
+
+
+def _watch(cluster: "runner.Cluster", as_json: bool) -> None:
     while True:
         try:
             found, queue = cluster.status(), cluster.queue_state()

@@ -1,5 +1,6 @@
 """Jobs outlive their runner and their nodes: following, restarts, and stored results."""
 
+import itertools
 import json
 import os
 import pty
@@ -8,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -72,17 +74,69 @@ def test_following_resumes_after_the_network_is_cut(drill, launch, silent):
     threading.Timer(4, drill.hosts.heal).start()  # longer than `lost_after`
     threading.Timer(5, drill.release, ["go"]).start()
     assert_counted(first + runner.stdout.read())
-    assert runner.wait() == 0
+    assert runner.wait(60) == 0
+    assert "not affected" not in said
+    assert "counts as lost after 3 s" in said
 
 
-@pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM])
-def test_off_a_terminal_a_signal_cancels(drill, launch, signum):
-    runner = launch("print('up'); time.sleep(100)")
+def signal_until_it_ends(runner, pause):
+    give_up = time.monotonic() + 40
+    for signum in itertools.cycle([signal.SIGINT, signal.SIGTERM]):
+        if runner.poll() is not None:
+            return
+        assert time.monotonic() < give_up
+        runner.send_signal(signum)
+        time.sleep(pause)
+
+
+@pytest.mark.parametrize("signals", ["INT", "TERM", "INT TERM", "without end"])
+def test_off_a_terminal_any_signals_cancel(drill, launch, signals):
+    script = "signal.signal(15, lambda *_: time.sleep(1.2) or os._exit(0)); print('up'); until('x')"
+    runner = launch(script, "--nproc-per-node=1")
     runner.stdout.readline()
-    runner.send_signal(signum)
-    _, said = runner.communicate()
+    if signals == "without end":
+        signal_until_it_ends(runner, 0.002)
+    else:
+        for name in signals.split():
+            runner.send_signal(signal.Signals[f"SIG{name}"])
+    _, said = runner.communicate(timeout=40)
     assert (runner.returncode, "was cancelled" in said, "Traceback" in said) == (130, True, False)
     drill.assert_clean()
+
+
+@pytest.mark.parametrize("sign", ["claims/*.json", "jobs/*/*/start.json"])
+def test_signals_while_a_job_starts_leave_nothing_running(drill, launch, sign):
+    runner = launch("until('x')")
+    give_up = time.monotonic() + 40
+    while not any(drill.hosts[0].home.glob(f".muster/nodes/*/{sign}")):
+        assert time.monotonic() < give_up
+        time.sleep(0.002)
+    signal_until_it_ends(runner, 0.002)
+    assert (runner.returncode, "Traceback" in runner.stderr.read()) == (130, False)
+    assert {job.state for job in drill.cluster.jobs()} <= {"cancelled"}
+    assert not [claim for n in drill.hosts for claim in n.home.glob(".muster/*/*/claims/*.json")]
+    drill.assert_clean()
+
+
+def test_lost_output_is_an_error_and_a_reader_that_leaves_stops_no_job(drill, launch, project):
+    runner = launch("print('up'); until('go'); print('more')", "--nodes=1", "--nproc-per-node=1")
+    follow = ["logs", "--follow", *drill.hosts.args]
+    runner.stdout.readline()
+    runner.stdout.close()
+    runner.stderr.close()
+    follower = project.spawn_runner(*follow)
+    assert follower.stdout.readline().endswith("up\n")
+    follower.stdout.close()
+    assert (follower.wait(20), follower.stderr.read()) == (141, "")
+    with open("/dev/full", "w") as full:
+        for words in (follow, ["jobs", *drill.hosts.args], ["exec", *drill.hosts.args, "seq 9999"]):
+            result = project.runner(*words, stdout=full, timeout=30)
+            assert result.returncode == 125
+            assert result.stderr.startswith("error: standard output: No space left on device")
+        drill.release("go")
+        assert runner.wait(40) == 0
+        assert launch("print('up')", "--nodes=1", stdout=full).wait(40) == 125
+    assert [job.state for job in drill.cluster.jobs()] == ["succeeded"] * 2
 
 
 @pytest.mark.parametrize(
