@@ -5,7 +5,8 @@ import functools
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 T = TypeVar("T")
@@ -29,6 +30,13 @@ async def cancel_all(tasks: Iterable[asyncio.Future[Any]]) -> None:
     for task in listed:
         task.cancel()
     await asyncio.gather(*listed, return_exceptions=True)
+
+
+def _take(queue: SimpleQueue[T]) -> T:
+    """Waits in short steps. A signal that another thread took is handled only when this wakes."""
+    while True:
+        with suppress(Empty):
+            return queue.get(timeout=0.1)
 
 
 class LoopThread:
@@ -64,10 +72,10 @@ class LoopThread:
 
         try:
             self._loop.call_soon_threadsafe(begin)
-            ended.get()
+            _take(ended)
         except BaseException:
             self._loop.call_soon_threadsafe(cancel)
-            ended.get()
+            _take(ended)
             raise
         return tasks[0].result()
 

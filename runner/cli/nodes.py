@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-import threading
+import time
 from typing import Any
 
 import click
@@ -172,4 +172,5 @@ def forward(cluster: "runner.Cluster", ports: str, on: str | None, as_json: bool
     node, local, remote = opened.node.name, opened.local_port, opened.remote_port
     text = f"127.0.0.1:{local} leads to port {remote} on {node}. Ctrl-C ends it."
     common.print_result(as_json, {"node": node, "local_port": local, "remote_port": remote}, text)
-    threading.Event().wait()
+    while True:
+        time.sleep(0.2)  # in short steps, in case another thread takes the signal
