@@ -86,6 +86,8 @@ get_test_programs() {
         for_tests actionlint "" "" actionlint
     for_tests shellcheck shellcheck ShellCheck shellcheck
     for_tests git git git git
+    for_tests git-lfs git-lfs git-lfs git-lfs
+    for_tests gcc gcc gcc ""
     for_tests ps procps procps-ng ""
     for_tests lsof lsof lsof ""
     # Only root on Linux can make the isolated hosts, containers and guests that these serve.

@@ -24,6 +24,10 @@ class FoldedOutput:
         self._timer = threading.Timer(_MOST_SECONDS, self._release)
         self._timer.daemon = True
 
+    @property
+    def write_error(self) -> OSError | None:
+        return self._lines.write_error
+
     def write(self, node: str, frames: Iterable[Frame]) -> None:
         with self._lock:
             for frame in frames:

@@ -60,7 +60,7 @@ def exec_(
             output.finish([result.node.name for result in results])
     if output:
         _print_failures(results)
-        if error := output._lines.write_error:
+        if error := output.write_error:
             raise error
     else:
         fields = ("exit_code", "stdout", "stderr", "error")

@@ -17,6 +17,7 @@ _WHAT_HAPPENED = {
     "gpu_oom": "{who} ran out of GPU memory",
     "signal": "{who} was killed by {signal}",
     "disk_full": "the disk is full for {who}",
+    "shm_full": "shared memory (/dev/shm) is full for {who}",
     "setup": "setup failed on {node}",
     "shared_disk": "its shared folder could not be made on {node}",
     "launcher": "the launcher failed on {node}",
@@ -39,6 +40,7 @@ _ADVICE = {
     "node has a folder of its own.",
     "gpu_oom": "Use a smaller batch, or shard the model.",
     "disk_full": "Keep fewer checkpoints, use $MUSTER_SCRATCH_DIR, or raise the pool's `disk.gb`.",
+    "shm_full": "Use fewer data loader workers, smaller batches, or a larger /dev/shm.",
     "deadline": "Go on with `launch --resume {id}` on a new stack. `extend` postpones a deadline.",
     "never_started": "Launch it again.",
     "timeout": "Go on with `launch --resume {id}`.",
@@ -108,6 +110,8 @@ def headline(failure: Failure) -> str:
         if failure.signal in (1, 2, 3, 4, 6, 8, 9, 11, 13, 15)
         else None
     )
+    if failure.cause == "hang" and failure.rank is not None:
+        return f"{who} kept the others waiting"
     return _WHAT_HAPPENED[failure.cause].format(
         who=who,
         node=failure.node,

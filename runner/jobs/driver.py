@@ -11,7 +11,7 @@ from runner.domain.job import Job
 from runner.domain.outcome import Outcome, Verdict, details, headline
 from runner.domain.records import Attempt, JobRecord
 from runner.domain.store import Damaged, DiskFull, StoreError, StoreOutage
-from runner.jobs import outputs, restart
+from runner.jobs import left_out, outputs, restart
 from runner.jobs.job_store import JobStore
 from runner.jobs.logs import Cursor, show_stored
 from runner.jobs.machines import owned
@@ -139,6 +139,10 @@ class JobDriver:
         ran = [attempt for attempt in attempts if attempt.nodes]
         if self._job.secrets and (self._job.restarts or self.record.queue):
             await asyncio.to_thread(self._backend.vault.forget, self.record.id, self.record.cluster)
+        if verdict.failure and (
+            why := left_out.explain(verdict.failure.excerpt, self.record.left_out)
+        ):
+            verdict = verdict.model_copy(update={"warnings": [*verdict.warnings, why]})
         ours, stored = outcome_of(self.record.id, verdict, len(ran), time.time()), []
         with suppress(Damaged):  # `fetch` will say so, and the job must still end
             stored = await asyncio.to_thread(outputs.load, self.job_store) if ran else []

@@ -60,7 +60,9 @@ def fetched_names(selection: Selection) -> Files:
     return files
 
 
-def fetch(job_store: JobStore, folder: Path, force: bool, missing: list[str]) -> list[Path]:
+def fetch(
+    job_store: JobStore, folder: Path, force: bool, missing: list[str], lost_a_node: bool = False
+) -> list[Path]:
     """`missing` says what the caller already knows to be missing."""
     if folder.exists() and not folder.is_dir():
         raise BadInput(f"{folder} is a file.", "Name a folder to fetch into.")
@@ -91,6 +93,11 @@ def fetch(job_store: JobStore, folder: Path, force: bool, missing: list[str]) ->
     missing = missing + [
         f"{naming.shown(path)} is missing: {why}." for path, why in sorted(selection.unsent.items())
     ]
+    if lost_a_node:
+        missing += [
+            f"{naming.shown(path)} is missing: it was being written when its node was lost."
+            for path in _never_stored(selection)
+        ]
     if missing:
         lines = "".join(f"\n  {line}" for line in missing[:10])
         raise Incomplete(
@@ -99,6 +106,16 @@ def fetch(job_store: JobStore, folder: Path, force: bool, missing: list[str]) ->
             "If the job is running, fetch again later. `get` copies from a node that is up.",
         )
     return written
+
+
+def _never_stored(selection: Selection) -> list[str]:
+    """The unfinished files of which the store has neither a part nor an earlier version."""
+    stored = {*selection.files, *selection.partial, *naming.folders_of(selection.partial)}
+    return [
+        path
+        for path in selection.withheld
+        if path not in stored and naming.with_suffix(path, ".partial") not in stored
+    ]
 
 
 def _write(job_store: JobStore, files: Files, folder: Path, force: bool) -> list[Path]:

@@ -145,8 +145,10 @@ class AsyncJobHandle:
             await collector.pull_from_any(
                 self._client, self._job_store, collector.downloads_in(files)
             )
-        missing = (outcome or verdict or Verdict()).unstored
-        return await asyncio.to_thread(fetch, self._job_store, Path(folder), force, missing)
+        known = outcome or verdict or Verdict()
+        return await asyncio.to_thread(
+            fetch, self._job_store, Path(folder), force, known.unstored, bool(known.lost)
+        )
 
     async def remove(self) -> int:
         """Deletes the job from the store and its nodes. Returns the bytes freed in the store."""

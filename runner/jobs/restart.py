@@ -41,8 +41,10 @@ async def restart(
     lost_before = {name for each in earlier if each.previous for name in each.previous.lost}
     lost_before -= {member.name for member in last.nodes}
     live = await backend.nodes()
-    if len(live) - len(lost) - len(lost_before) >= len(last.nodes):
-        replaced |= lost_before
+    usable = {node.name for node in live if node.pool in counts} - {*verdict.lost, *lost_before}
+    if len(usable) >= len(last.nodes):
+        replaced |= lost_before | {node.name for node in doubtful}
+        doubtful = []
     else:
         doubtful += [node for node in live if node.name in lost_before]
     timeout = max(5 * Job(**submission.record.job).lost_after, _LEAST_WAIT_FOR_RETURN)

@@ -102,3 +102,12 @@ def test_a_secret_is_masked_however_it_is_printed(drill, monkeypatch):
     records = Path(os.environ["MUSTER_HOME"]).glob("store/*/jobs/*/[ors]*/**/*.json")
     shown = [log, outcome.report(), json.dumps(outcome.model_dump()), *map(Path.read_text, records)]
     assert [text for text in shown if "s3c" in text] == []
+
+
+def test_the_verdict_says_that_a_missing_file_was_not_sent(drill):
+    (drill.workdir / ".gitignore").write_text("data/\n")
+    (drill.workdir / "data").mkdir()
+    (drill.workdir / "data" / "labels.json").write_text("{}")
+    outcome, _ = drill.run("open('data/labels.json')", **ONE)
+    assert "data/labels.json was not sent" in outcome.report()
+    assert "add `!data/labels.json` to .musterignore" in outcome.report()

@@ -273,9 +273,6 @@ def test_binary_output_a_huge_line_and_progress_bars(drill):
         handle.logs(LabelledOutput(live[rank], ranks=[rank]))
     every_byte = bytes(range(256)).replace(b"\n", b"").replace(b"\r", b"")
     assert live[0].getvalue() == b"[node0 rank 0] " + every_byte + b"\n"
-    assert (
-        live[1].getvalue().replace(b"[node0 rank 1] ", b"")
-        == b"".join(b"\r%d%%" % n for n in range(101)) + b"\n"
-    )
+    assert live[1].getvalue() == b"[node0 rank 1] 100%\n"
     assert live[2].getvalue() == b"[node1 rank 2] " + b"x" * 100_000_000 + b"\n"
     wait_for(lambda: not drill.job_processes(), "the job to be gone")

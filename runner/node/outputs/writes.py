@@ -27,7 +27,6 @@ class OpenFiles:
         self._look = look
         # Two, since the last may have been taken between a death and our hearing of it.
         self._samples: deque[Writing] = deque([{}, {}], maxlen=2)
-        self._at_term: Writing = {}
         self.at_death: dict[str, bool] = {}
         self.sudden_deaths = 0
 
@@ -35,13 +34,6 @@ class OpenFiles:
         """Notes which files are open, as that cannot be asked once a process is dead."""
         self._samples.append(found := self._look())
         return found
-
-    def before_term(self) -> None:
-        self._at_term = self._look()
-
-    def died_of_term(self) -> None:
-        """It may be a shell, whose children die a moment later, so no open file is trusted."""
-        self.at_death = {**self.at_death, **self._at_term}
 
     def killed(self, writing: Writing) -> None:
         self.at_death = {**self.at_death, **writing}

@@ -128,7 +128,12 @@ class FolderKeeper:
     def _to_restore(self, store: ObjectStore) -> Files:
         selection = select(manifests.load(store, JobKeys(self._task["job_id"])))
         if selection.withheld and self._task["node_rank"] == 0:
-            self._note(f"Not restored, since unfinished: {naming.listed(selection.withheld)}")
+            older = [path for path in selection.withheld if path in selection.files]
+            absent = [path for path in selection.withheld if path not in selection.files]
+            if older:
+                self._note(f"Restored as it was before an unfinished save: {naming.listed(older)}")
+            if absent:
+                self._note(f"Not restored, since unfinished: {naming.listed(absent)}")
         return (
             latest_only(selection.files) if self._spec["restore"] == "latest" else selection.files
         )

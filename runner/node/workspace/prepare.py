@@ -20,6 +20,13 @@ from .workspaces import Workspace
 
 Spawn = Callable[[ProcessSpec], "subprocess.Popen[bytes]"]
 
+_CHECK_PYTHON = [
+    "python3",
+    "-c",
+    "import sys; sys.version_info >= (3, 9) or sys.exit("
+    "'Its python3 is Python %d.%d, and Muster needs 3.9.' % sys.version_info[:2])",
+]
+
 
 class StepFailed(Exception):
     """A command that prepares the node has failed."""
@@ -70,7 +77,7 @@ class Preparation:
         task = self._task
         if task["container"]:
             await self._engine(self._environment.container().start(self._image))
-            await self._step("Looking for bash and python3 in the image", ["python3", "-c", ""])
+            await self._step("Looking for bash and python3 in the image", _CHECK_PYTHON)
         elif task["activate"]:
             await self._step("`activate`", ["true"])
 

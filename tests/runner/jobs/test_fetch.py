@@ -17,7 +17,9 @@ def new_job(tmp_path):
     def make(name):
         job_store = JobStore(FolderStore(tmp_path / "store"), name)
         job = StoredJob(tmp_path / name, job_store.store, keys=job_store.keys)
-        job.fetch = lambda force=False: fetch(job_store, tmp_path / "out", force, [])
+        job.fetch = lambda force=False, **more: fetch(
+            job_store, tmp_path / "out", force, [], **more
+        )
         return job
 
     return make
@@ -140,3 +142,19 @@ def test_a_file_of_the_users_stays_theirs_though_the_job_once_had_the_same(new_j
     job.round()
     with pytest.raises(BadInput, match="--force"):
         job.fetch()
+
+
+def test_a_file_that_was_open_on_a_lost_node_is_named_as_missing(new_job, tmp_path):
+    job = new_job("a")
+    job[0].write("done.pt")
+    job[0].write("model.pt", b"older")
+    job.round()
+    for name in ("model.pt", "scores.bin"):
+        job[0].write(name, b"half", close=False)
+    job.round(seconds=1)
+    with pytest.raises(
+        ClusterError, match=r"wrote:\n  scores.bin is missing: it was being"
+    ) as error:
+        job.fetch(lost_a_node=True)
+    assert "model.pt" not in str(error.value)
+    assert contents(tmp_path / "out") == {"done.pt": b"whole", "model.pt": b"older"}

@@ -1,9 +1,12 @@
+from typing import get_args
+
 import pytest
 
+from runner.domain.outcome import Failure, headline
 from runner.domain.stack_dumps import describe_stacks, ranks_text
 from runner.jobs.verdict import judge, may_restart, outcome_of
 from runner.node.causes import Ending, diagnose
-from runner.node.protocol import failure, new_status
+from runner.node.protocol import Cause, failure, new_status
 from runner.node.supervisor.coordination import CAUSE_TIMEOUT, decide, no_directive
 
 
@@ -166,3 +169,14 @@ def test_more_causes(error, cause):
 def test_what_was_printed_earlier_is_not_why_a_rank_exits(earlier, code, just_before):
     ending = Ending(code, "step 9", earlier, earlier if just_before else "step 9")
     assert diagnose("n", 0, ending)["cause"] == "exit"
+
+
+@pytest.mark.parametrize("cause", [*get_args(Cause), "never_started"])
+def test_every_cause_has_words(cause):
+    assert " " in headline(Failure(node="n", cause=cause))
+
+
+def test_a_hang_names_the_rank_that_the_others_waited_for():
+    assert (
+        headline(Failure(node="n", rank=3, cause="hang")) == "rank 3 on n kept the others waiting"
+    )
