@@ -150,6 +150,8 @@ class History:
         files = _flatten({path: self._chosen(path) for path in paths})
         held = {path: self._current(path) for path in self._overrides}
         held = {path: each for path, each in held.items() if each and each[0].kind != "folder"}
+        # A file that was sent twice, unchanged, was not held back.
+        held = {p: each for p, each in held.items() if _content(each) != _content(self._chosen(p))}
         unfinished = {node: each for node, each in self._unfinished.items() if node != INHERITED}
         for each in unfinished.values():
             held.update({path: (entry,) for path, entry in each.items() if entry})
@@ -236,6 +238,10 @@ class History:
             elif not chosen and path not in listing.unfinished:
                 group.remove(path)
                 del self._group_of[path]
+
+
+def _content(versions: Iterable[Entry]) -> list[Entry]:
+    return [entry._replace(parts=(), rewritten=False) for entry in versions]
 
 
 def _group_of(path: str, entry: Entry | None) -> str | None:
