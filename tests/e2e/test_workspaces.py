@@ -209,3 +209,14 @@ def test_variables_are_filled_in_once_and_only_ours(drill):
     assert (given, home, to) == (out, "$HOME", f"{out}/logs")
     assert path.startswith("/x:/")
     assert path.count("/x:") == 1
+
+
+def test_setup_follows_the_variables_that_its_python_reads_and_the_jobs_own_folders(drill):
+    write(drill, {"prepare.py": "import data", "data.py": "import os; print(os.environ['DATA'])"})
+    keys = {"run": "cat made", "setup": "env -u PYTHONDONTWRITEBYTECODE python3 prepare.py >made"}
+    assert run(drill, env={"DATA": "a"}, **keys) == (["a"], True)
+    assert run(drill, env={"DATA": "b"}, **keys) == (["b"], True)
+    scratch = {"run": "cat $MUSTER_SCRATCH_DIR/x", "setup": "echo x >$MUSTER_SCRATCH_DIR/x"}
+    assert run(drill, **scratch) == run(drill, **scratch) == (["x"], True)
+    assert run(drill, env={"DATA": "b"}, **keys) == (["b"], True)
+    assert run(drill, env={"DATA": "b", "LR": "1"}, **keys) == (["b"], False)

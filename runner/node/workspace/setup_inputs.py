@@ -20,6 +20,7 @@ _LOOKED_FOR = re.compile(
 _READ_BY_TOOLS = re.compile(
     r"(PIP|UV|CONDA|CMAKE)_\w+|C(XX)?|(C|CXX|LD)FLAGS|CUDA_HOME|TORCH_CUDA_ARCH_LIST|PATH"
 )
+_OF_ONE_ATTEMPT = ("MUSTER_JOB_ID", "MUSTER_ATTEMPT", "MUSTER_OUTPUT_DIR", "MUSTER_SCRATCH_DIR")
 
 
 class Inputs(TypedDict):
@@ -84,9 +85,13 @@ class Code:
 
 def code_of(task: Task, listing: Mapping[str, Any]) -> Code:
     image = task["container"] and task["container"]["image"]
-    return Code(
-        listing, [task["setup"] and task["setup"]["script"], task["activate"], image], task["env"]
-    )
+    env = {
+        **task["env"],
+        **dict.fromkeys(_OF_ONE_ATTEMPT, f"{task['job_id']}.{task['attempt']}"),
+        "MUSTER_NODE_RANK": str(task["node_rank"]),
+        "MUSTER_NUM_NODES": str(len(task["nodes"])),
+    }
+    return Code(listing, [task["setup"] and task["setup"]["script"], task["activate"], image], env)
 
 
 def digest(value: object) -> str:
@@ -97,9 +102,15 @@ def is_script(path: str) -> bool:
     return path.endswith((".sh", ".bash", "/Makefile", "/setup.py"))
 
 
+def words_in(texts: Iterable[str]) -> set[str]:
+    """Also the name alone of `${NAME-default}`."""
+    return {word for text in texts for word in re.findall(r"(?<=\$\{)\w+|[\w.-]+", text)}
+
+
 def combined(earlier: Inputs | None, paths: Collection[str] | None, texts: Iterable[str]) -> Inputs:
     """Earlier runs count too, since `make` does not read again what it has built from."""
-    words = {word for text in texts for word in re.findall(r"[\w.-]+", text)}
+    # Those of one attempt would make setup run for every job, long after it stopped naming them.
+    words = words_in(texts) | set(earlier["words"] if earlier else ()).difference(_OF_ONE_ATTEMPT)
     before = earlier["paths"] if earlier else []
     known = None if paths is None or before is None else sorted({*before, *paths})
-    return Inputs(paths=known, words=sorted(words.union(earlier["words"] if earlier else ())))
+    return Inputs(paths=known, words=sorted(words))

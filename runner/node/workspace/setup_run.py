@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import glob
 import os
-from collections.abc import Awaitable, Callable
+import re
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
@@ -17,6 +19,8 @@ from . import setup_inputs, sites, workspaces
 from .reads import ReadObserver
 from .setup_inputs import Code
 from .workspaces import Workspace
+
+_LONGEST_SCRIPT = 1 << 20
 
 
 class SetupSteps(Protocol):
@@ -107,15 +111,18 @@ class SetupRun:
             read = await asyncio.to_thread(observer.finish)
             after = await asyncio.to_thread(self._versions, folder)
             edited = sorted(path for path in before if after.get(path) != before[path])
-            scripts = filter(
-                setup_inputs.is_script, (set(code.files) & (read or set())).difference(edited)
-            )
-            texts = [
-                self._script,
-                *((folder / path).read_text(errors="replace") for path in scripts),
-            ]
+            opened = set(code.files if read is None else read.intersection(code.files)) - {*edited}
+            scripts = filter(setup_inputs.is_script, () if read is None else opened)
+            texts = [self._script, *_texts(folder, scripts)]
+            others = _texts(folder, _named_or_imported(folder, opened, texts))
             inputs = setup_inputs.combined(
-                workspace.state["inputs"], None if read is None else read | set(edited), texts
+                workspace.state["inputs"],
+                None if read is None else read | set(edited),
+                [
+                    *texts,
+                    *others,
+                    *re.findall(r"\$\{?(?!MUSTER_)\w+", self._task["activate"] or ""),
+                ],
             )
             workspace.save(inputs=inputs, edited=edited)
         listed = await self._steps.active_sites(workspace)
@@ -147,3 +154,26 @@ class SetupRun:
             with suppress(OSError):  # without the change time, which a hard link moves
                 found[path] = Seen.of(os.lstat(f"{folder}/{path}"))._replace(ctime_ns=0)
         return found
+
+
+def _texts(folder: Path, paths: Iterable[str]) -> list[str]:
+    files = (folder / path for path in paths)
+    return [f.read_text(errors="replace") for f in files if f.stat().st_size <= _LONGEST_SCRIPT]
+
+
+def _named_or_imported(folder: Path, paths: Iterable[str], scripts: list[str]) -> list[str]:
+    """The Python that setup ran and the requirements that it gave pip, which read variables too.
+
+    Not the sources that it only copied, or each value of a sweep would install a package again.
+    """
+    words = setup_inputs.words_in(scripts)
+
+    def is_imported(file: Path) -> bool:
+        return any((file.parent / "__pycache__").glob(f"{glob.escape(file.stem)}.*.pyc"))
+
+    return [
+        path
+        for path in paths
+        if path.endswith((".py", ".txt", ".yaml", ".yml"))
+        and (os.path.basename(path) in words or is_imported(folder / path))
+    ]
