@@ -220,3 +220,12 @@ def test_setup_follows_the_variables_that_its_python_reads_and_the_jobs_own_fold
     assert run(drill, **scratch) == run(drill, **scratch) == (["x"], True)
     assert run(drill, env={"DATA": "b"}, **keys) == (["b"], True)
     assert run(drill, env={"DATA": "b", "LR": "1"}, **keys) == (["b"], False)
+
+
+def test_a_setup_that_cannot_run_twice_in_one_folder_starts_over(drill, offline):
+    keys = {"run": "cat made", "setup": "uv venv -q; cp wanted made", "env": offline[1]}
+    for text in "ab":
+        write(drill, {"wanted": text})
+        assert run(drill, **keys) == ([text], True)
+    outcome, log = drill.run(run="true", setup="mkdir twice; mkdir twice", **ONE)
+    assert (outcome.failure.cause, log.count("Running setup")) == ("setup", 2)

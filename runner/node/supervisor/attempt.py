@@ -245,7 +245,13 @@ class Supervisor:
         """Setup and a restore can each take minutes, and neither needs the other."""
         spawn, note = self.workers.spawn, self._log_writer.note
         preparation = Preparation(
-            self._task, self._paths, self._environment, spawn, note, self.workers.members
+            self._task,
+            self._paths,
+            self._environment,
+            spawn,
+            note,
+            self.workers.members,
+            lambda: self._log_writer.tail(NO_RANK)[2],
         )
         code = asyncio.ensure_future(self._succeeds("setup", self._get_code()))
 

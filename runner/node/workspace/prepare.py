@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import re
 import shlex
 import subprocess
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from ..protocol import ProcessSpec, Task
 from . import containers, sites
 from .environment import Environment
 from .setup_inputs import Code, digest
-from .setup_run import SetupRun
+from .setup_run import LeftoverInTheWay, SetupRun
 from .workspaces import Workspace
 
 Spawn = Callable[[ProcessSpec], "subprocess.Popen[bytes]"]
@@ -26,6 +27,8 @@ _CHECK_PYTHON = [
     "import sys; sys.version_info >= (3, 9) or sys.exit("
     "'Its python3 is Python %d.%d, and Muster needs 3.9.' % sys.version_info[:2])",
 ]
+# As `uv venv`, `git clone`, `conda create`, `mkdir`, `mv` and `unzip` say it on a second run.
+_EXISTS = re.compile(r"already exists|File exists|Directory not empty|^replace .*\[y\]es", re.M)
 
 
 class StepFailed(Exception):
@@ -47,12 +50,13 @@ class Preparation:
         spawn: Spawn,
         note: Callable[[str], None],
         members: Callable[[], object],
+        last_lines: Callable[[], str],
     ) -> None:
         self._task = task
         self._paths = paths
         self._environment = environment
         self._spawn = spawn
-        self._note, self._members = note, members
+        self._note, self._members, self._last_lines = note, members, last_lines
         self._image = task["container"]["image"] if task["container"] else ""
         self.workspace: Workspace | None = None
 
@@ -94,7 +98,15 @@ class Preparation:
         if plan:
             await self._engine(plan.start_for_setup(str(workspace.folder)))
         command = self._environment.setup_command(self._task["setup"]["script"], workspace.folder)
-        await self._wait("`setup`", self._spawn(command), poll)
+        try:
+            await self._wait("`setup`", self._spawn(command), poll)
+        except StepFailed:
+            if not (workspace.state["inputs"] and _EXISTS.search(self._last_lines())):
+                raise
+            if plan:
+                await asyncio.to_thread(containers.remove, plan.engine, plan.name)
+            self._note("Setup met what it made earlier, so it starts over in an empty workspace.")
+            raise LeftoverInTheWay from None
         if plan:
             await self._engine([plan.engine, "commit", plan.name, _image_of(workspace)])
             await asyncio.to_thread(containers.remove, plan.engine, plan.name)

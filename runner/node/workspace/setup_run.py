@@ -23,6 +23,10 @@ from .workspaces import Workspace
 _LONGEST_SCRIPT = 1 << 20
 
 
+class LeftoverInTheWay(Exception):
+    """Setup failed on something that an earlier run of it had made."""
+
+
 class SetupSteps(Protocol):
     """The parts of setup that start processes."""
 
@@ -30,7 +34,7 @@ class SetupSteps(Protocol):
         """Whether what setup left outside the workspace, such as an image, is still there."""
 
     def run_setup(self, workspace: Workspace, poll: Callable[[], None]) -> Awaitable[bool]:
-        """Returns whether it left a process running."""
+        """Returns whether it left a process running. It may raise `LeftoverInTheWay`."""
 
     def active_sites(self, workspace: Workspace) -> Awaitable[list[str]]: ...
 
@@ -53,7 +57,11 @@ class SetupRun:
         try:
             workspace = await asyncio.to_thread(self._choose)
             if not workspace.state["signature"]:
-                await self._run(workspace)
+                try:
+                    await self._run(workspace)
+                except LeftoverInTheWay:
+                    await asyncio.to_thread(self._start_over, workspace)
+                    await self._run(workspace)
             workspace.use()
             await asyncio.to_thread(workspaces.remove_old, self._project)
             return workspace
@@ -77,6 +85,10 @@ class SetupRun:
         if not workspace.update(self._node, snapshot_id, self._code, workspace not in ready):
             workspace.update(self._node, snapshot_id, self._code, for_setup=True)
         return workspace
+
+    def _start_over(self, workspace: Workspace) -> None:
+        workspace.clear()
+        workspace.update(self._node, self._task["snapshot"], self._code, for_setup=True)
 
     def _is_current(self, workspace: Workspace) -> bool:
         """Whether its setup suits this job, and no other has since installed over it."""
