@@ -1,6 +1,7 @@
 """Each job runs its own code, and setup runs again exactly when it must: with real pip and uv."""
 
 import json
+import shutil
 import sys
 import sysconfig
 from pathlib import Path
@@ -229,3 +230,50 @@ def test_a_setup_that_cannot_run_twice_in_one_folder_starts_over(drill, offline)
         assert run(drill, **keys) == ([text], True)
     outcome, log = drill.run(run="true", setup="mkdir twice; mkdir twice", **ONE)
     assert (outcome.failure.cause, log.count("Running setup")) == ("setup", 2)
+
+
+INSTALL = """
+    site=$(python3 -c 'import site; print(site.getusersitepackages())')
+    mkdir -p $site/pkg-1.dist-info; echo $VERSION >$site/version; echo $PWD >$site/pkg.pth
+    echo "{\\"url\\": \\"file://$PWD\\"}" >$site/pkg-1.dist-info/direct_url.json; touch $site
+"""
+"""What `pip install --user -e .` leaves, in a fraction of its time."""
+SHOW = (
+    "cd ~/.local/lib/*/site-packages; echo $(cat version $(cat pkg.pth)/pkg/__init__.py); "
+    "until [ -e ~/go ]; do sleep 0.05; done"
+)
+
+
+def test_two_checkouts_that_install_one_package_outside_each_run_their_own(
+    loopback_hosts, drill_on, tmp_path
+):
+    drill = drill_on(loopback_hosts(1, slots=2))
+    for name in "AB":
+        (tmp_path / name / "pkg").mkdir(parents=True)
+        (tmp_path / name / "pkg/__init__.py").write_text(name)
+    a, b = ({"run": SHOW, "setup": INSTALL, "workdir": tmp_path / name, **ONE} for name in "AB")
+    await_text(first := drill.launch(**a), "] A")
+    await_text(second := drill.launch(**b), f"Waiting for job {first.id}")
+    drill.release("go")
+    assert first.wait().succeeded
+    assert second.wait().succeeded
+    assert lines_of(second.text(), 0) == ["B"]
+    assert run(drill, **a) == (["A"], True)
+    assert run(drill, **a) == (["A"], False)
+    shutil.rmtree(drill.hosts[0].home / ".local")
+    assert run(drill, **a) == (["A"], True)
+
+
+def test_one_code_waits_only_for_a_variable_that_changes_what_is_installed_outside(
+    loopback_hosts, drill_on
+):
+    drill = drill_on(loopback_hosts(1, slots=3))
+    write(drill, {"pkg/__init__.py": "A"})
+    handles = []
+    for version, seed, text in (("1", "1", "] 1 A"), ("1", "2", "] 1 A"), ("2", "1", "other code")):
+        env = {"VERSION": version, "SEED": seed}
+        handles.append(drill.launch(run=SHOW, setup=INSTALL, env=env, **ONE))
+        await_text(handles[-1], text)
+    drill.release("go")
+    assert all(handle.wait().succeeded for handle in handles)
+    assert lines_of(handles[-1].text(), 0) == ["2 A"]

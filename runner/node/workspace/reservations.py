@@ -28,8 +28,11 @@ class Holding(TypedDict):
     files: dict[str, str]
     project: str
     """Empty for a job with no setup, or with one in a container."""
+    packages: list[str]
     inputs: str
     """A digest of its code and its setup."""
+    env: str
+    """A digest of its variables, on some of which its setup may depend."""
     workspace: str
     """Empty until its setup has run."""
 
@@ -48,6 +51,8 @@ class JobReservation:
             files={os.path.expanduser(path): digest(each) for path, each in code.outside.items()},
             project=setup["project"] if setup and not task["container"] else "",
             inputs=code.signature(Inputs(paths=None, words=[])) if setup else "",
+            env=digest(task["env"]),
+            packages=code.packages,
             workspace="",
         )
 
@@ -94,10 +99,13 @@ class JobReservation:
         for path, content in own["files"].items():
             if other["files"].get(path, content) != content:
                 return f"has other content in {path}"
-        if (
-            not own["project"]
-            or other["project"] != own["project"]
-            or other["inputs"] == own["inputs"]
+        # Two checkouts of one project install one package.
+        is_akin = other["project"] == own["project"] or set(own["packages"]).intersection(
+            other.get("packages", ())
+        )
+        same_code = other["inputs"] == own["inputs"]
+        if not (own["project"] and other["project"] and is_akin) or (
+            same_code and other.get("env") == own["env"]
         ):
             return None
         if not other["workspace"]:
@@ -105,6 +113,8 @@ class JobReservation:
         theirs = Workspace(Path(other["workspace"]))
         for site, points_there in theirs.state["sites"].items():
             is_private = other["home"] != own["home"] and site.startswith(f"{other['home']}/")
-            if not is_private and (points_there or not theirs.suits(self._code)):
+            if not is_private and (
+                (points_there and not same_code) or not theirs.suits(self._code)
+            ):
                 return f"has other code or packages installed in {site}"
         return None

@@ -64,6 +64,13 @@ class Code:
     def files(self) -> list[str]:
         return [path for path, each in self.entries.items() if isinstance(each, list)]
 
+    @property
+    def packages(self) -> list[str]:
+        """The names of its top Python packages, by which another checkout of it is known."""
+        found = {posixpath.dirname(path) for path in self.entries if path.endswith("/__init__.py")}
+        top = (posixpath.split(path) for path in found)
+        return sorted({name for above, name in top if above not in found} - {".", "test", "tests"})
+
     def signature(self, inputs: Inputs) -> str:
         """It is the same for two jobs if setup would do the same for both."""
         words = set(inputs["words"])

@@ -96,6 +96,7 @@ class SetupRun:
         return (
             workspace.suits(self._code)
             and all(installs.get(place) == mark for place, mark in self._marks(workspace).items())
+            and workspace.has_its_packages()
             and self._steps.is_installed(workspace)
         )
 
@@ -152,6 +153,7 @@ class SetupRun:
             signature=signature,
             fingerprint=fingerprint,
             sites=outside,
+            packages={site: sites.packages_in(site) for site in outside},
             has_environment=has_environment,
         )
         self._note_installs(self._marks(workspace))

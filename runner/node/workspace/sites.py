@@ -45,3 +45,15 @@ def installed_in(environment: str) -> list[str]:
     """The names that change when a package is installed or removed."""
     sites = Path(environment).glob(_SITES)
     return sorted(name for site in sites for name in os.listdir(site) if name != "__pycache__")
+
+
+def packages_in(site: str) -> list[str]:
+    """Each with its version, and with the project whose workspace it came from, if one did."""
+    found = []
+    for entry in (*Path(site).glob("*.dist-info"), *Path(site).glob("*.egg-link")):
+        origin = None
+        with suppress(OSError):
+            file = entry / "direct_url.json" if entry.is_dir() else entry
+            origin = re.search(r"/(\w+)/\d+/work\b", file.read_text(errors="replace"))
+        found.append(f"{entry.name} {origin[1] if origin else ''}")
+    return sorted(found)

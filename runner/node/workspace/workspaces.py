@@ -39,6 +39,8 @@ class WorkspaceState(TypedDict):
     fingerprint: str
     sites: dict[str, bool]
     """The environments outside it that setup installs into, and whether each points at it."""
+    packages: dict[str, list[str]]
+    """What each of those held after setup."""
     has_environment: bool
 
 
@@ -57,10 +59,11 @@ class Workspace:
             edited=[],
             fingerprint="",
             sites={},
+            packages={},
             has_environment=False,
         )
         with suppress(ValueError):  # a power cut may leave it empty
-            self.state = disk.read_json(home / "state.json") or self.state
+            self.state.update(disk.read_json(home / "state.json") or self.state)
 
     def save(self, **fields: Any) -> None:
         self.state.update(fields)  # type: ignore[typeddict-item]
@@ -96,6 +99,13 @@ class Workspace:
 
     def is_as_setup_left_it(self) -> bool:
         return self.survey()[0] == self.state["fingerprint"]
+
+    def has_its_packages(self) -> bool:
+        """Another project, or someone by hand, may have replaced or removed one outside it."""
+        return all(
+            os.path.isdir(site) and set(packages) <= set(sites.packages_in(site))
+            for site, packages in self.state["packages"].items()
+        )
 
     def survey(self) -> tuple[str, bool]:
         """A fingerprint of what setup made, and whether an environment is among it."""
