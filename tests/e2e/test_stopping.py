@@ -49,8 +49,9 @@ def saved(drill, handle, folder):
         f"trap 'rm -f x' EXIT; {FORWARDS}",
         "trap 'kill 0' EXIT; python3 main.py & wait",
         ["python3", "-c", "import subprocess; subprocess.run(['python3', 'main.py'])"],
+        ["python3", "-c", "import os; os.system('python3 main.py'); open('saved-next', 'w')"],
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_through_shells_and_wrappers(drill, tmp_path, run):
     (drill.workdir / "go.sh").write_text("python3 main.py\necho never >saved-next\n")
@@ -128,3 +129,31 @@ def test_shared_memory_is_freed_for_the_restart_of_a_rank_that_outlasts_grace(dr
     outcome, log = drill.run(script, nodes=1, restarts=1, grace="0.5s")
     assert (outcome.state, outcome.attempts) == ("succeeded", 2), log
     assert list(Path("/dev/shm").glob(f"{name}*")) == []
+
+
+def test_a_trap_on_exit_has_the_rest_of_grace(drill, tmp_path):
+    run = "trap 'sleep 0.8 && cp saved0 saved-copy' EXIT; python3 main.py"
+    handle = drill.launch(SAVER, run=run, grace="20s", nodes=1, nproc_per_node=1)
+    await_text(handle, "] up")
+    handle.cancel()
+    assert saved(drill, handle, tmp_path / "out") == {"saved0": "1 True", "saved-copy": "1 True"}
+
+
+def test_spawned_workers_save_when_the_handler_is_set_at_the_top_of_the_script(drill, tmp_path):
+    script = """
+        import multiprocessing
+        terms = []
+        signal.signal(signal.SIGTERM, lambda *_: terms.append(1))
+        def work():
+            print("up")
+            while not terms:
+                time.sleep(0.02)
+            time.sleep(0.5)
+            Path("saved").write_text(str(len(terms)))
+        if __name__ == "__main__":
+            multiprocessing.get_context("spawn").Process(target=work).start()
+    """
+    handle = drill.launch(script, grace="5s", nodes=1, nproc_per_node=1)
+    await_text(handle, "] up")
+    handle.cancel()
+    assert saved(drill, handle, tmp_path / "out") == {"saved": "1"}

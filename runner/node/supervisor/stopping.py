@@ -26,6 +26,7 @@ _HELPERS = re.compile(
     r"pt_data_worker|multiprocessing\.(resource_tracker|forkserver)|torch_shm_manag"
     r"|compile_worker|wandb-(core|service)"
 )
+_SPAWNED = "multiprocessing.spawn"
 
 
 class Order(NamedTuple):
@@ -82,8 +83,11 @@ def programs(processes: Mapping[int, ProcessInfo], roots: Iterable[int]) -> Orde
             chosen = working
         elif not process.catches_term and (handlers := list(filter(handles_term, working))):
             chosen = handlers  # it only started them, as `mp.spawn` does
+            if all(_is_independent(each, process) for each in handlers):
+                order.pause.add(process.pid)  # a driver, which would start its next run
         else:
-            chosen = []
+            # These ran the script's top level again, so its handler may be meant for them.
+            chosen = [each for each in working if _SPAWNED in each.command and each.catches_term]
             order.term.add(process.pid)
             if is_shell(process):  # which runs its trap only once its command has ended
                 order.term.update(each.pid for each in children[process.pid] if _is_idle(each))
@@ -93,6 +97,12 @@ def programs(processes: Mapping[int, ProcessInfo], roots: Iterable[int]) -> Orde
     for root in roots:
         visit(processes[root])
     return order
+
+
+def _is_independent(child: ProcessInfo, parent: ProcessInfo) -> bool:
+    """Whether it can go on while its parent is paused."""
+    is_worker = child.command == parent.command or "multiprocessing" in child.command
+    return not is_worker and child.stdout == parent.stdout
 
 
 def _is_idle(process: ProcessInfo) -> bool:

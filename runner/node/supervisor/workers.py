@@ -188,9 +188,7 @@ class Workers:
             for pid in ranks
             if not processes.family(parents, [pid]) & (self._told | self._paused)
         ]
-        if not new and any(
-            not stopping.is_shell(described[pid]) or described[pid].traps_term for pid in waiting
-        ):
+        if not new and waiting:  # also for a shell, which is then running its trap on EXIT
             self._next_at = None
             return
         if not new and self._told:
