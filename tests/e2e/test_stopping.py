@@ -157,3 +157,25 @@ def test_spawned_workers_save_when_the_handler_is_set_at_the_top_of_the_script(d
     await_text(handle, "] up")
     handle.cancel()
     assert saved(drill, handle, tmp_path / "out") == {"saved": "1"}
+
+
+def test_a_rank_that_was_on_its_way_never_starts(drill):
+    script = """
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(print("saving") or until("saved")))
+        print("up")
+        time.sleep(1000)
+    """
+    # Its first run is the check before the ranks start.
+    activate = """
+        if [[ $MUSTER_NODE_RANK == 1 && -e ~/checked ]]; then
+          until [ -e ~/go ]; do sleep 0.05; done
+        fi; touch ~/checked
+    """
+    handle = drill.launch(script, activate=activate, timeout="2s", grace="20s", nproc_per_node=1)
+    await_text(handle, "] saving")
+    time.sleep(0.5)
+    drill.release("go")
+    time.sleep(1)
+    drill.release("saved")
+    assert drill.finish(handle).failure.cause == "timeout"
+    assert lines_of(handle.text(), 1) == []

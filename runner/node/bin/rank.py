@@ -55,6 +55,8 @@ def main(run: str) -> None:
     rank = int(next(os.environ[name] for name in plan["rank_variable"] if name in os.environ))
     lifeline = os.open(f"{run}/lifeline", os.O_RDONLY | os.O_NONBLOCK)
     os.set_blocking(lifeline, True)
+    if not os.path.exists(f"{run}/running"):  # the job was stopped while this rank was on its way
+        _die_with_supervisor(lifeline)
     # Blocked and not ignored, so that one sent to the child before its exec still arrives.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGINT])
     child = os.fork()
