@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .protocol import Cause, FailureReport
-from .workspace.shell import STRICT
+from .workspace.shell import STRICT, has_bare_wait
 
 _TRACEBACK = "Traceback (most recent call last):"
 _EXCERPT_LINES = 40
@@ -185,9 +185,8 @@ def diagnose(node: str, rank: int | None, ending: Ending) -> FailureReport:
 
 
 def hidden_status(command: Sequence[str], crashes: Sequence[Crash]) -> int:
-    """1 if the command's own bare `wait`, which always succeeds, has hidden a crash."""
-    is_strict = list(command[:-1]) == STRICT and "set +e" not in command[-1]
-    waits = is_strict and re.search(r"(^|[;&])\s*wait\s*(;|&&|$)", command[-1], re.M)
+    """1 if the command's own bare `wait` has hidden a crash, such as one that came before it."""
+    waits = list(command[:-1]) == STRICT and has_bare_wait(command[-1])
     return int(bool(waits and any(each.in_background for each in crashes)))
 
 

@@ -112,7 +112,7 @@ class Environment:
 
     def setup_command(self, script: str, folder: Path) -> ProcessSpec:
         return self._wrap(
-            self._bash(shell.ACTIVATE_THEN_SETUP, folder, shell.forgiving(script)), self._marker
+            self._bash(shell.ACTIVATE_THEN_SETUP, folder, shell.judged(script)), self._marker
         )
 
     def container(self) -> containers.ContainerPlan:

@@ -22,6 +22,14 @@ _END = '\n\nmuster_end $? "${PIPESTATUS[@]}"'
 _RUN_SCRIPTS = """command_not_found_handle() { [[ $1 == *.py && -f $1 ]] && exec python3 "$@";
 echo "$1: command not found" >&2; return 127; };
 """.replace("\n", " ")
+# A bare `wait` always succeeds. Not for a script that ends its background jobs itself.
+_JUDGE_WAIT = r"""wait() { local muster_job muster_status=0; if (($#)); then builtin wait "$@" &&
+return || return; fi; for muster_job in $(jobs -p); do builtin wait "$muster_job" ||
+{ set -- $?; [[ $1 == 141 || $muster_status != 0 ]] || muster_status=$1; }; done; builtin wait;
+return $muster_status; };
+""".replace("\n", " ")
+_BARE_WAIT = re.compile(r"(^|[;&])\s*wait[ \t]*(;|&&|#|$)", re.M)
+_ENDS_JOBS = re.compile(r"\b(p?kill|killall|trap|stop|shutdown)\b")
 
 # The snippets travel as arguments, and leave before the user's text can see or shift them.
 _ENTER = """\
@@ -34,13 +42,13 @@ ACTIVATE_THEN_EXEC = (
     + """\
 muster_failed() {
   [[ $2 == 0 && $muster_activate != *"set +e"* ]] || return 0
-  local line=$(($3 - muster_line + 1)) text
-  while ((line-- > 0)) && IFS= read -r text; do :; done <<<"$muster_activate"
+  local line=$(($3 - muster_line + 1)) text next
+  while ((line-- > 0)) && IFS= read -r next; do text=${next:-$text}; done <<<"$muster_activate"
   echo "\\`activate\\` failed with status $1 at: $text" >&2
   exit "$1"
 }
 trap 'muster_failed $? ${#BASH_SOURCE[@]} $LINENO' ERR
-muster_line=$LINENO; eval "$muster_activate"
+muster_line=$LINENO; eval "$muster_activate"$'\\n\\n(exit $?)'
 trap - ERR
 exec "${muster_words[@]}"
 """
@@ -55,16 +63,22 @@ set -e -o pipefail; eval "${muster_words[0]}"
 )
 
 
-def forgiving(script: str) -> str:
-    """A script for `bash -e -o pipefail` in which `yes | head` is no failure."""
-    return _FORGIVE_SIGPIPE + script + _END if "|" in script.replace("||", "") else script
+def has_bare_wait(script: str) -> bool:
+    return "set +e" not in script and bool(_BARE_WAIT.search(script))
+
+
+def judged(script: str) -> str:
+    """A script for `bash -e -o pipefail` in which `false & wait` fails, and `yes | head` not."""
+    waiting = _JUDGE_WAIT if has_bare_wait(script) and not _ENDS_JOBS.search(script) else ""
+    has_pipe = "|" in script.replace("||", "")
+    return waiting + (_FORGIVE_SIGPIPE + script + _END if has_pipe else script)
 
 
 def as_run(command: Sequence[str], variables: Mapping[str, str]) -> list[str]:
     """The words that a rank really runs. Bash fills in a string's variables by itself."""
     if list(command[:-1]) == STRICT:
         is_plain = ".py" not in command[-1] or re.fullmatch(r"python[^\n;&|]*\n?", command[-1])
-        return [*STRICT, ("" if is_plain else _RUN_SCRIPTS) + forgiving(command[-1])]
+        return [*STRICT, ("" if is_plain else _RUN_SCRIPTS) + judged(command[-1])]
     if list(command[:3]) == ["bash", "--norc", "-c"]:
         return list(command)
     return [filled(word, variables) for word in command]
