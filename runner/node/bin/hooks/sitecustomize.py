@@ -15,7 +15,10 @@ import sys
 
 _PID, _RANK = os.getpid(), os.environ.get("RANK", "")
 _SHIMS_RANK = os.environ.get("MUSTER_RANK", "")
-_LAUNCHERS = ("torchrun", "accelerate", "torch.distributed.run", "torch.distributed.launch")
+_LAUNCHERS = (
+    *("torchrun", "torch.distributed.run", "torch.distributed.launch", "horovodrun"),
+    *("accelerate-launch", "accelerate.commands.launch", "deepspeed"),
+)
 
 
 def _listen() -> None:
@@ -47,21 +50,20 @@ def _record_crash(in_background: bool) -> None:
         pass
 
 
+def _program() -> str:
+    """The script's or the module's name. Before Python 3.10 a module's is not to be had."""
+    words = getattr(sys, "argv", [""])
+    if words[0] == "-m" and hasattr(sys, "orig_argv"):
+        return str(sys.orig_argv[-len(words)])
+    return str(os.path.basename(words[0]))
+
+
 def _refuse_launcher() -> None:
-    words = getattr(sys, "orig_argv", getattr(sys, "argv", []))[:5]
-    names = [os.path.basename(word) for word in words]
-    found = [
-        name
-        for name in names[:3]
-        if name in _LAUNCHERS and ("launch" in names or name != "accelerate")
-    ]
-    if found and "MUSTER_LAUNCHER" in os.environ:
+    name, arguments = _program(), getattr(sys, "argv", [])[1:]
+    is_launcher = name in _LAUNCHERS or [name, *arguments[:1]] == ["accelerate", "launch"]
+    if is_launcher and "MUSTER_LAUNCHER" in os.environ:
         sys.stderr.write(
-            "`"
-            + found[0]
-            + "` is a launcher itself, and `"
-            + os.environ["MUSTER_LAUNCHER"]
-            + "` has "
+            "`" + name + "` is a launcher itself, and `" + os.environ["MUSTER_LAUNCHER"] + "` has "
             "started it once per process.\nGive just the script, or use `--launcher shell`.\n"
         )
         sys.stderr.flush()
