@@ -1,5 +1,6 @@
 """Each job runs its own code, and setup runs again exactly when it must: with real pip and uv."""
 
+import itertools
 import json
 import shutil
 import sys
@@ -277,3 +278,16 @@ def test_one_code_waits_only_for_a_variable_that_changes_what_is_installed_outsi
     drill.release("go")
     assert all(handle.wait().succeeded for handle in handles)
     assert lines_of(handles[-1].text(), 0) == ["2 A"]
+
+
+def test_nodes_with_one_home_install_in_turn_and_otherwise_at_once(
+    loopback_hosts, drill_on, tmp_path
+):
+    (tmp_path / "home").mkdir()
+    drill = drill_on(loopback_hosts(2, slots=1, env={"HOME": tmp_path / "home"}))
+    alone = f"mkdir ~/busy; cat wanted; sleep 0.3; {INSTALL} rmdir ~/busy"
+    together = "touch ~/$(cat wanted)$MUSTER_NODE; [ $(cat wanted) = b ] || exit 0;"
+    together += " until [ -e ~/bnode0 -a -e ~/bnode1 ]; do sleep 0.05; done"
+    for setup, text in itertools.product([together, alone], "ab"):
+        write(drill, {"wanted": text})
+        assert run(drill, run="true", setup=setup, nodes=2, timeout="20s") == ([], True)

@@ -6,8 +6,8 @@ import asyncio
 import glob
 import os
 import re
-from collections.abc import Awaitable, Callable, Iterable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -49,6 +49,7 @@ class SetupRun:
         self._task, self._node, self._code, self._steps = task, node, code, steps
         self._script, self._project = task["setup"]["script"], root / task["setup"]["project"]
         self._installs = state / f"{task['setup']['project']}.installs"
+        self._shared_key = f"shared by {setup_inputs.digest([self._script, task['activate']])}"
 
     async def workspace(self) -> Workspace:
         self._project.mkdir(parents=True, exist_ok=True)
@@ -57,16 +58,36 @@ class SetupRun:
         try:
             workspace = await asyncio.to_thread(self._choose)
             if not workspace.state["signature"]:
-                try:
-                    await self._run(workspace)
-                except LeftoverInTheWay:
-                    await asyncio.to_thread(self._start_over, workspace)
-                    await self._run(workspace)
+                async with self._turn():
+                    try:
+                        await self._run(workspace)
+                    except LeftoverInTheWay:
+                        await asyncio.to_thread(self._start_over, workspace)
+                        await self._run(workspace)
             workspace.use()
             await asyncio.to_thread(workspaces.remove_old, self._project)
             return workspace
         finally:
             os.close(lock)
+
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        """Nodes that share a disk take turns, until setup is known to install nothing on it.
+
+        Two runs of pip at once break the environment that they both write.
+        """
+        lock = None
+        while (
+            not self._task["container"]
+            and (disk.read_json(self._installs) or {}).get(self._shared_key) != []
+            and (lock := disk.try_lock(self._installs.with_suffix(".installing"))) is None
+        ):
+            await asyncio.sleep(0.1)
+        try:
+            yield
+        finally:
+            if lock is not None:
+                os.close(lock)
 
     def _choose(self) -> Workspace:
         """One with this job's code in it. Its signature is empty if setup must run."""
@@ -141,11 +162,15 @@ class SetupRun:
         listed = await self._steps.active_sites(workspace)
         named = [*texts, self._task["activate"] or "", *self._task["command"]]
         known = disk.read_json(self._installs) or {}
-        outside = {
-            str(site): sites.leads_to(site, folder)
+        possible = [
+            site
             for site in ([] if self._task["container"] else sites.candidates(named, listed))
             if not site.is_relative_to(folder.resolve())
-            and (str(site) in known or site.stat().st_mtime_ns >= began)
+        ]
+        outside = {
+            str(site): sites.leads_to(site, folder)
+            for site in possible
+            if str(site) in known or site.stat().st_mtime_ns >= began
         }
         fingerprint, has_environment = await asyncio.to_thread(workspace.survey)
         signature = "" if left_running else code.signature(inputs)
@@ -156,7 +181,14 @@ class SetupRun:
             packages={site: sites.packages_in(site) for site in outside},
             has_environment=has_environment,
         )
-        self._note_installs(self._marks(workspace))
+        # With all its packages there already, pip has changed nothing this time.
+        may_install = not has_environment and "install" in setup_inputs.words_in(texts)
+        shared = [
+            str(site)
+            for site in (possible if may_install else map(Path, outside))
+            if site.stat().st_dev == self._installs.parent.stat().st_dev
+        ]
+        self._note_installs({**self._marks(workspace), self._shared_key: shared})
 
     def _note_installs(self, marks: dict[str, list[str]]) -> None:
         with disk.locked(self._installs.with_name("installs.lock")):
