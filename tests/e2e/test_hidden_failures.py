@@ -111,3 +111,19 @@ def test_the_verdict_says_that_a_missing_file_was_not_sent(drill):
     outcome, _ = drill.run("open('data/labels.json')", **ONE)
     assert "data/labels.json was not sent" in outcome.report()
     assert "add `!data/labels.json` to .musterignore" in outcome.report()
+
+
+def test_nor_is_it_blamed_for_a_last_word_on_stderr_or_on_a_rank_that_was_stopped(drill):
+    script = """
+        import traceback
+        try:
+            open("/dev/full", "wb", buffering=0).write(b"x")
+        except OSError:
+            traceback.print_exc()
+        time.sleep(1.8)
+        print("step 1")
+        time.sleep(1000 if RANK else 0.5)
+        sys.exit("The loss is not a number.")
+    """
+    outcome, _ = drill.run(script, nodes=1, nproc_per_node=2)
+    assert (outcome.failure.cause, outcome.followers, outcome.others) == ("exit", [1], [])

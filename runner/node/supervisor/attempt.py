@@ -442,7 +442,7 @@ class Supervisor:
     def _ending(self, rank: int, code: int, died: Sequence[causes.Crash] = ()) -> causes.Ending:
         return causes.Ending(
             code,
-            *self._log_writer.tail(rank),
+            *self._log_writer.tail(rank, only_fresh=code == -signal.SIGTERM),
             crashes=tuple(died),
             # A process may take a while to end after its exception, but prints no more results.
             active_until=time.time() - min(self._log_writer.quiet_for(rank) + 0.5, 20),

@@ -50,6 +50,8 @@ class LogWriter:
         self._secrets = list(secrets)
         self._maskers = {source: Masker(self._secrets) for source in pipes}
         self._tails = dict.fromkeys(pipes, b"")
+        self._fresh = dict.fromkeys(pipes, b"")
+        """The tails, less the errors after which a rank has gone on to print results."""
         self._wrote = dict.fromkeys(pipes, 0.0)
         self._unwritten = b""
         self._lock = threading.RLock()
@@ -71,14 +73,15 @@ class LogWriter:
         data = masker.feed(text.encode("utf-8", "surrogateescape")) + masker.finish()
         return data.decode(errors="replace")
 
-    def tail(self, rank: int) -> tuple[str, str, str]:
+    def tail(self, rank: int, only_fresh: bool = False) -> tuple[str, str, str]:
         """The end of the rank's stdout and stderr, and what it wrote on either just now."""
         with self._lock:
             for stream in (STDOUT, STDERR):
                 self._drain((rank, stream))
-            out, err = self._tails[rank, STDOUT], self._tails[rank, STDERR]
+            tails = self._fresh if only_fresh else self._tails
+            out, err = tails[rank, STDOUT], tails[rank, STDERR]
             recent = [
-                self._tails[rank, s]
+                self._fresh[rank, s]
                 for s in (STDOUT, STDERR)
                 if time.monotonic() - self._wrote[rank, s] < _RECENT
             ]
@@ -132,8 +135,11 @@ class LogWriter:
 
     def _record(self, source: tuple[int, int], data: bytes) -> None:
         if data:
-            self._tails[source] = (self._tails[source] + data[-_TAIL:])[-_TAIL:]
+            for tails in (self._tails, self._fresh):
+                tails[source] = (tails[source] + data[-_TAIL:])[-_TAIL:]
             self._wrote[source] = time.monotonic()
+            if self._wrote[source] - self._wrote[source[0], STDERR] > _RECENT:
+                self._fresh[source[0], STDERR] = b""
             self._write(logformat.encode(source[1], source[0], data))
             if self.observer:
                 self.observer(data)
