@@ -217,6 +217,11 @@ def doubt(failure: FailureReport) -> int:
     return 1 if failure["signal"] == signal.SIGTERM or failure["cause"] == "launcher" else 0
 
 
+def has_waited(failure: FailureReport) -> bool:
+    """Whether the rank only timed out in a collective."""
+    return failure["echo"] and bool(_WAITED.search(failure["excerpt"]))
+
+
 def blame(failures: Sequence[FailureReport]) -> FailureReport:
     """The earliest of the least doubtful. The order is one of arrival, never of clocks.
 
@@ -227,8 +232,9 @@ def blame(failures: Sequence[FailureReport]) -> FailureReport:
     absent = [
         each for each in failures if each["after_stop"] and each["rank"] not in (None, *waited)
     ]
-    if first["echo"] and absent and _WAITED.search(first["excerpt"]):
+    if absent and has_waited(first):
         culprit = min(absent, key=lambda each: each["rank"] or 0)
-        why = f"Rank {first['rank']} gave up waiting for it:\n{first['excerpt']}"
+        who = f"rank {culprit['rank']} on {culprit['node']}"
+        why = f"Rank {first['rank']} gave up waiting for {who}:\n{first['excerpt']}"
         return {**culprit, "cause": "hang", "excerpt": why, "signal": None}
     return first

@@ -127,3 +127,16 @@ def test_nor_is_it_blamed_for_a_last_word_on_stderr_or_on_a_rank_that_was_stoppe
     """
     outcome, _ = drill.run(script, nodes=1, nproc_per_node=2)
     assert (outcome.failure.cause, outcome.followers, outcome.others) == ("exit", [1], [])
+
+
+def test_after_nccls_watchdog_the_absent_rank_is_named_and_its_stack_shown(drill):
+    script = """
+        def stuck_in_the_loader():
+            time.sleep(1000)
+        stuck_in_the_loader() if RANK else time.sleep(0.5)
+        print("  what():  Watchdog caught collective operation timeout", file=sys.stderr)
+        os.abort()
+    """
+    outcome, _ = drill.run(script, nproc_per_node=1)
+    assert "Rank 0 gave up waiting for rank 1 on node1" in outcome.report()
+    assert "stuck_in_the_loader" in outcome.report()

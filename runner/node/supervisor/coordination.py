@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import TypedDict
 
-from ..causes import doubt
+from ..causes import doubt, has_waited
 from ..protocol import Cause, FailureReport, Phase
 
 CAUSE_TIMEOUT = 3.0
@@ -105,7 +105,8 @@ def decide(
     if failures and not stop:
         likeliest = min(failures, key=doubt)
         if doubt(likeliest) == 0 or first_failure_age >= CAUSE_TIMEOUT:
-            stop = likeliest["cause"]
+            # For a hang the nodes take stacks, which show where the absent rank is.
+            stop = "hang" if has_waited(likeliest) else likeliest["cause"]
     return {
         **previous,
         "go": previous["go"] or (not failures and all(phase == "ready" for phase in phases)),
