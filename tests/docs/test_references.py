@@ -58,7 +58,7 @@ def test_causes_and_which_are_restarted():
     }
     assert stated == {
         cause: may_restart(Verdict(failure=Failure(node="", cause=cause)), attempts=1, restarts=1)
-        for cause in set(Cause.__args__) - {"cancelled"}
+        for cause in {*Cause.__args__, "never_started"} - {"cancelled"}
     }
 
 
