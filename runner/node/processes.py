@@ -91,6 +91,13 @@ def _describe(pid: int, parent: int) -> ProcessInfo:
     )
 
 
+def has_term_pending(pid: int) -> bool:
+    with suppress(OSError, IndexError):
+        pending = _read(f"/proc/{pid}/status").partition(b"ShdPnd:")[2].split()[0]
+        return bool(int(pending, 16) >> signal.SIGTERM - 1 & 1)
+    return False
+
+
 def marker_of(paths: AttemptDir) -> str:
     return f"{paths.job_id}.{paths.attempt}.{paths.node.root.name}."
 

@@ -77,7 +77,8 @@ class Supervisor:
             self._launch()
             await self._until(lambda: self._ranks_succeeded() or self._stop_cause() is not None)
         preparing.cancel()
-        self.status["succeeded"] = self.status["phase"] == "running" and self._ranks_succeeded()
+        undisturbed = self.status["phase"] == "running" and self._leave_at is None
+        self.status["succeeded"] = undisturbed and self._ranks_succeeded()
         if not self.status["succeeded"]:
             await self._stop()
         self._nccl.read_files()
@@ -360,6 +361,9 @@ class Supervisor:
         if cause == "hang":
             found = await asyncio.to_thread(stacks.collect, self._paths)
             self.status["stacks"] = {r: self._log_writer.masked(text) for r, text in found.items()}
+        if cause == "shutdown":
+            await asyncio.sleep(0.1)  # systemd signals one process after another
+            self.workers.note_shutdown()
         grace = limits["grace"]
         if cause == "deadline":
             grace = limits["deadline_grace"] / 2  # the other half is for sending results
@@ -432,9 +436,9 @@ class Supervisor:
         for each in causes.unexplained(died, found) if not self.workers.stopping else ():
             self.warn(f"A process of rank {rank} on {self._name} {each}", kind=f"crash {each}")
         if found:
-            if (
-                found["cause"] in ("signal", "host_oom", "disk_full")
-                and found["signal"] != signal.SIGTERM
+            if found["cause"] in ("signal", "host_oom", "disk_full") and (
+                found["signal"] != signal.SIGTERM
+                or (self._leave_at is not None and self.workers.note_shutdown())
             ):
                 self._open_files.died_suddenly()
             self._fail(found)

@@ -74,7 +74,22 @@ class Workers:
             )
 
     def start(self, process: ProcessSpec, service: bool = False) -> None:
-        (self._services if service else self._launchers).append(self.spawn(process))
+        """A launcher must not hear a shutdown, since it would signal the ranks and kill them."""
+        blocked = [] if service else [signal.SIGTERM, signal.SIGHUP]
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
+        try:
+            (self._services if service else self._launchers).append(self.spawn(process))
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    def note_shutdown(self) -> bool:
+        """Notes whether systemd has sent TERM to all. True if it has, and none is left to save."""
+        if not any(map(processes.has_term_pending, self._shims.values())):  # they block it
+            return False
+        members = self.members()
+        described = processes.describe({pid: members[pid] for pid in self._workers(members)})
+        self._told |= described.keys()
+        return not any(each.catches_term for each in described.values())
 
     def start_daemon(self, process: Callable[[], ProcessSpec]) -> None:
         """MPI's daemon for this node. The first node keeps asking, and it starts once."""
