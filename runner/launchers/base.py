@@ -86,6 +86,8 @@ def _job_variables(shares: Sequence[Share]) -> dict[str, str]:
 def _defaults(share: Share) -> dict[str, str]:
     # Gloo would otherwise use whatever the hostname resolves to, which is often loopback.
     defaults = {"PYTHONUNBUFFERED": "1", "GLOO_SOCKET_IFNAME": "{interface}"}
+    # The job's own torchrun hears a shutdown, and would kill its ranks before their 45 s are up.
+    defaults["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = "60"
     if share.processes > 1:
         defaults["OMP_NUM_THREADS"] = "1"
     if share.node.instance_id:

@@ -57,6 +57,7 @@ def main(run: str) -> None:
     os.set_blocking(lifeline, True)
     if not os.path.exists(f"{run}/running"):  # the job was stopped while this rank was on its way
         _die_with_supervisor(lifeline)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # as under nohup, whatever the launcher did
     # Blocked and not ignored, so that one sent to the child before its exec still arrives.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGINT])
     child = os.fork()

@@ -31,6 +31,7 @@ NAME = "muster-job"
 def main(paths: AttemptDir, start: StartRequest | None) -> None:
     """Without `start`, it takes over from a guardian that died."""
     processes.set_process_name(NAME)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # at a shutdown, systemd sends it after TERM
     paths.root.mkdir(parents=True, exist_ok=True)
     if disk.try_lock(paths.pid) is None:
         return

@@ -1,0 +1,69 @@
+"""systemd stops a session by sending TERM, and then HUP, to every process in it."""
+
+import signal
+
+import pytest
+
+from infra.model.errors import BadInput
+from runner.node import processes
+from tests.e2e.drills import await_text
+
+pytestmark = pytest.mark.slow
+
+SAVER = """
+    terms = []
+    signal.signal(signal.SIGTERM, lambda *_: terms.append(1))
+    print("up")
+    while not terms:
+        time.sleep(0.02)
+    time.sleep(1.5)
+    Path("saved").write_text(f"after {len(terms)} TERM")
+"""
+
+
+def shut_down(drill, handle):
+    pids = sorted(each.pid for each in drill.job_processes())
+    for signum in (signal.SIGTERM, signal.SIGHUP):
+        processes.send(pids, signum)
+    outcome = drill.finish(handle)
+    assert (outcome.exit_code, outcome.failure.cause) == (125, "shutdown")
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{"launcher": "torchrun"}, {"run": "python3 main.py; touch never"}],
+    ids=["torchrun", "under a shell"],
+)
+def test_the_program_gets_term_once_and_its_checkpoint_is_stored(
+    loopback_hosts, drill_on, tmp_path, keys
+):
+    drill = drill_on(loopback_hosts(1))
+    handle = drill.launch(SAVER, grace="20s", **keys)
+    await_text(handle, "] up")
+    shut_down(drill, handle)
+    stored = {file.name: file.read_text() for file in handle.fetch(tmp_path / "out")}
+    assert stored == {"saved": "after 1 TERM"}
+
+
+def test_a_program_that_exits_with_0_at_once_has_not_succeeded(loopback_hosts, drill_on):
+    drill = drill_on(loopback_hosts(1))
+    script = "signal.signal(signal.SIGTERM, lambda *_: os._exit(0)); print('up'); time.sleep(99)"
+    handle = drill.launch(script)
+    await_text(handle, "] up")
+    shut_down(drill, handle)
+
+
+def test_a_file_that_the_signal_cut_short_is_not_restored(loopback_hosts, drill_on):
+    drill = drill_on(loopback_hosts(1))
+    script = """
+        with open("model.pt", "wb", buffering=0) as file:
+            file.write(b"half")
+            time.sleep(1.2)
+            print("up")
+            time.sleep(99)
+    """
+    handle = drill.launch(script)
+    await_text(handle, "] up")
+    shut_down(drill, handle)
+    with pytest.raises(BadInput, match=r"Unfinished: model\.pt"):
+        drill.launch(script, resume=handle.id)
