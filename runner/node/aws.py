@@ -11,18 +11,22 @@ import http.client
 import json
 import os
 import re
+import ssl
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
+from functools import cache
 from urllib.parse import quote, urlencode, urlsplit
 
-from . import aws
 from .protocol import AwsSettings, Cause
 
 _ATTEMPTS = 5
-_RETRIED = re.compile(rb"Throttl|SlowDown|RequestTimeout|ExpiredToken|InternalError")
+_RETRIED = re.compile(r"HTTP (429|5)|Throttl|SlowDown|RequestTimeout|ExpiredToken|InternalError")
+_KEPT_FOR = 10.0  # seconds; a NAT gateway forgets an idle connection and tells neither end
+_idle: dict[str, list[tuple[float, http.client.HTTPConnection]]] = {}
+_lock = threading.Lock()
 
 
 class AwsError(OSError):
@@ -30,27 +34,49 @@ class AwsError(OSError):
 
     def __init__(self, what: str, status: int, body: bytes) -> None:
         said = re.findall(
-            r'(?:<Code>|<Message>|"message": ?")([^<"]*)', body.decode("latin-1"), re.I
+            r'(?:<Code>|<Message>|"(?:message|__type)": ?")([^<"]*)', body.decode("latin-1"), re.I
         )
         super().__init__(f"{what}: HTTP {status} {': '.join(said)}")
         self.status = status
+
+
+@cache
+def _tls() -> ssl.SSLContext:
+    """Made once, since reading the certificates costs more than most requests."""
+    return ssl.create_default_context()
+
+
+def _connection(scheme: str, host: str, timeout: float) -> http.client.HTTPConnection:
+    with _lock:
+        while _idle.get(host):
+            since, connection = _idle[host].pop()
+            if time.monotonic() - since < _KEPT_FOR:
+                return connection
+            connection.close()
+        if scheme == "https":
+            return http.client.HTTPSConnection(host, timeout=timeout, context=_tls())
+        return http.client.HTTPConnection(host, timeout=timeout)
 
 
 def _exchange(
     url: str, method: str, headers: dict[str, str], body: bytes, timeout: float
 ) -> tuple[int, http.client.HTTPMessage, bytes]:
     parts = urlsplit(url)
-    kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-    connection = kind(parts.netloc, timeout=timeout)
+    connection = _connection(parts.scheme, parts.netloc, timeout)
+    was_open = connection.sock is not None
     try:
         target = parts.path + (f"?{parts.query}" if parts.query else "")
         connection.request(method, target, body or None, headers)
         response = connection.getresponse()
-        return response.status, response.headers, response.read()
-    except http.client.HTTPException as error:
-        raise OSError(f"{parts.netloc}: {error!r}") from None
-    finally:
+        reply = response.read()
+    except (OSError, http.client.HTTPException) as error:
         connection.close()
+        if was_open and isinstance(error, (ConnectionError, ssl.SSLError)):  # closed while idle
+            return _exchange(url, method, headers, body, timeout)
+        raise OSError(f"{parts.netloc}: {error!r}") from None
+    with _lock:
+        _idle.setdefault(parts.netloc, []).append((time.monotonic(), connection))
+    return response.status, response.headers, reply
 
 
 def metadata(path: str) -> str | None:
@@ -58,11 +84,13 @@ def metadata(path: str) -> str | None:
     endpoint = os.environ.get("AWS_EC2_METADATA_SERVICE_ENDPOINT", "http://169.254.169.254")
     base = endpoint.rstrip("/") + "/latest"
     lifetime = {"X-aws-ec2-metadata-token-ttl-seconds": "60"}
-    token = _exchange(f"{base}/api/token", "PUT", lifetime, b"", 2)[2].decode()
-    headers = {"X-aws-ec2-metadata-token": token}
+    status, _, token = _exchange(f"{base}/api/token", "PUT", lifetime, b"", 2)
+    if status != 200:
+        raise OSError(f"instance metadata gave no token: HTTP {status}")
+    headers = {"X-aws-ec2-metadata-token": token.decode()}
     status, _, body = _exchange(f"{base}/meta-data/{path}", "GET", headers, b"", 2)
     if status not in (200, 404):
-        raise AwsError(f"instance metadata {path}", status, body)
+        raise OSError(f"instance metadata {path}: HTTP {status}")
     return body.decode() if status == 200 else None
 
 
@@ -145,8 +173,8 @@ def call(
                 return reply_headers, reply
             raise AwsError(f"{service} {method} {path}", status, reply)
         except OSError as error:
-            refused = isinstance(error, AwsError) and error.status < 500
-            if attempt == _ATTEMPTS or (refused and not _RETRIED.search(str(error).encode())):
+            refused = isinstance(error, AwsError) and not _RETRIED.search(str(error))
+            if attempt == _ATTEMPTS or refused:
                 raise
         time.sleep(0.2 * 2**attempt)
     raise AssertionError("the last attempt returns or raises")
@@ -205,13 +233,13 @@ def _poll_notices(
         return due is not None and time.time() >= due - deadline_grace
 
     while True:
-        with suppress(OSError):
-            if node["spot"] and (notice := aws.metadata("spot/instance-action")):
+        with suppress(OSError, ValueError):
+            if node["spot"] and (notice := metadata("spot/instance-action")):
                 return alarm("spot_reclaim", f"AWS gave notice: {notice}")
-        with suppress(OSError):
+        with suppress(OSError, ValueError, KeyError):
             # Read once more before acting on it, in case it has just been extended.
             if is_near() or time.monotonic() - read_at >= _DEADLINE_EVERY:
-                due = aws.deadline(node["region"], node["deadline_parameter"])
+                due = deadline(node["region"], node["deadline_parameter"])
                 read_at = time.monotonic()
         if is_near():
             when = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(due))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import shutil
+import threading
 from contextlib import suppress
 
 from .. import claims, disk, logformat
@@ -29,6 +30,7 @@ def supervise(
     log_writer = LogWriter(paths.log, pipes, start["secrets"].values())
     log_writer.start()
     uploader = Uploader(task, paths, log_writer, status)
+    threading.excepthook = uploader.warn_of_dead_thread
     supervisor = Supervisor(start, paths, status, log_writer, uploader)
     # Not asyncio.run, which would wait for threads that are restoring files nobody needs now.
     loop = asyncio.new_event_loop()

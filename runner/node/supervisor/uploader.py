@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 
@@ -63,8 +64,12 @@ class Uploader:
             self._status["warnings"].append(text)
             self.note(f"warning: {text}")
 
-    def warn_of(self, error: OSError) -> None:
+    def warn_of(self, error: Exception) -> None:
         self.warn(f"Cannot write to the store, and will keep trying: {_reason(error)}", "store")
+
+    def warn_of_dead_thread(self, death: threading.ExceptHookArgs) -> None:
+        traceback.print_exception(death.exc_type, death.exc_value, death.exc_traceback)
+        self.warn(f"Part of the supervisor died of {death.exc_value!r}: see {self._paths.crashes}.")
 
     def repeat(self, name: str, step: Callable[[], object], share: float = 1.0) -> None:
         """Each step has a thread, so that a long upload never holds back the log.
@@ -79,7 +84,7 @@ class Uploader:
                 began = time.thread_time()
                 try:
                     step()
-                except OSError as error:
+                except Exception as error:  # such as a proxy's page in place of S3's reply
                     self.warn_of(error)
                 spent = time.thread_time() - began
 
@@ -138,5 +143,5 @@ class Uploader:
             self._status_sent = (text, time.monotonic())
 
 
-def _reason(error: OSError) -> str:
-    return error.strerror or str(error)
+def _reason(error: Exception) -> str:
+    return (error.strerror or str(error)) if isinstance(error, OSError) else repr(error)
