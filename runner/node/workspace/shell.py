@@ -57,6 +57,7 @@ exec "${muster_words[@]}"
 ACTIVATE_THEN_SETUP = (
     _ENTER
     + """\
+[[ ! -r /var/lib/muster/pip.lock ]] || flock -s /var/lib/muster/pip.lock true  # see boot.sh
 { eval "$muster_activate"; } 2>/dev/null
 set -e -o pipefail; eval "${muster_words[0]}"
 """
