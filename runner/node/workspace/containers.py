@@ -6,6 +6,7 @@ import hashlib
 import os
 import re
 import shutil
+from pathlib import Path
 from typing import NamedTuple
 
 from ..facts import output_of
@@ -32,6 +33,12 @@ def ecr_registry(image: str) -> tuple[str, str] | None:
     return (match[1], match[2]) if match else None
 
 
+def stack_mounts(fstab: Path) -> list[Path]:
+    """The stack's `mounts`, by the options with which the boot script ends their lines."""
+    found = re.findall(r"^\S+ (\S+) .*,_netdev,nofail 0 0$", fstab.read_text(), re.M)
+    return [Path(path.replace("\\040", " ").replace("\\134", "\\")) for path in found]
+
+
 class ContainerPlan(NamedTuple):
     """The command lines that start an attempt's container and run things in it."""
 
@@ -45,6 +52,7 @@ class ContainerPlan(NamedTuple):
     devices: list[str]
     user: str
     workdir: str
+    home: str
 
     @property
     def _is_podman(self) -> bool:
@@ -52,8 +60,8 @@ class ContainerPlan(NamedTuple):
 
     def start(self, image: str) -> list[str]:
         # Under Docker root would own the results, and the supervisor could not signal it.
-        user = [] if self._is_podman else ["--user", self.user, "--env", f"HOME={self.workdir}"]
-        return self._run(image, self.workdir, user)
+        user = ["--user", self.user, "--env", f"HOME={self.home}", "--env", "USER"]
+        return self._run(image, self.workdir, [] if self._is_podman else user)
 
     def start_for_setup(self, folder: str) -> list[str]:
         """As the image's own user, so that setup can install packages. `commit` keeps them."""
@@ -71,6 +79,8 @@ class ContainerPlan(NamedTuple):
 
     def _options(self, workdir: str) -> list[str]:
         options = ["--network", "host", "--ipc", "host", "--pid", "host", "--workdir", workdir]
+        if not self._is_podman:  # Docker allows 1,024 open files
+            options += ["--ulimit", f"nofile={min(os.sysconf('SC_OPEN_MAX'), 1 << 20)}"]
         if self.gpus:
             options += ["--device", "nvidia.com/gpu=all"] if self._is_podman else ["--gpus", "all"]
         if self.devices:

@@ -20,7 +20,7 @@ AUTOMATIC_ACTIVATION = """\
 for muster_bin in /opt/amazon/efa/bin /opt/amazon/openmpi/bin /opt/aws/neuron/bin; do
   if [ -d "$muster_bin" ]; then PATH=$muster_bin:$PATH; fi
 done
-for muster_env in /opt/pytorch /opt/aws_neuronx_venv_pytorch_[0-9]_[0-9]; do
+for muster_env in /opt/pytorch /opt/aws_neuronx_venv_{torch_neuronx_*,pytorch_[0-9]_[0-9]}; do
   if [ -f "$muster_env/bin/activate" ]; then . "$muster_env/bin/activate"; break; fi
 done
 """
@@ -119,8 +119,10 @@ class Environment:
         assert self._task["container"]
         self._engine = self._engine or containers.find_engine(self._task["container"]["engine"])
         paths = self._paths
+        (home := paths.node.root / "home").mkdir(exist_ok=True)
         mounts = [CODE, paths.node.root, paths.run.root, paths.scratch, self._folder.path]
         mounts += [self.workspaces] if self._task["aws"] and self._task["setup"] else []
+        mounts += containers.stack_mounts(Path("/etc/fstab")) if self._task["aws"] else []
         if (link := self._folder.setup_link).exists():  # on a shared home it is the first node's
             mounts += [link, link.resolve()]
         return containers.ContainerPlan(
@@ -136,6 +138,7 @@ class Environment:
             devices=facts.devices("infiniband/uverbs*") + facts.devices("neuron*"),
             user=f"{os.getuid()}:{os.getgid()}",
             workdir=str(self._folder.work),
+            home=str(home),
         )
 
     def _bash(self, script: str, folder: Path, *words: str) -> list[str]:

@@ -1,4 +1,6 @@
 import ast
+import resource
+import subprocess
 import sys
 import time
 
@@ -11,7 +13,7 @@ from runner.node import aws, claims, stacks
 from runner.node.paths import CODE, NodeDir
 from runner.node.protocol import obstacles
 from runner.node.workspace import containers
-from runner.node.workspace.environment import devices_for, visible_devices
+from runner.node.workspace.environment import AUTOMATIC_ACTIVATION, devices_for, visible_devices
 
 
 def test_node_code_is_python_3_9_with_the_standard_library_alone():
@@ -91,8 +93,9 @@ def test_a_rank_speaks_through_its_outermost_python_that_is_not_a_launcher():
 )
 def test_a_container_gets_gpus_efa_and_the_host_network_and_secrets_by_name(engine, gpus):
     container = {"image": "image", "engine": engine, "args": []}
+    devices = ["/dev/infiniband/uverbs0"]
     plan = containers.ContainerPlan(
-        engine, container, "c", ["/w"], ["TOKEN"], True, ["/dev/infiniband/uverbs0"], "1:1", "/w"
+        engine, container, "c", ["/w"], ["TOKEN"], True, devices, "1:1", "/w", "/home"
     )
     started = " ".join(plan.start("image"))
     for option in (
@@ -103,6 +106,18 @@ def test_a_container_gets_gpus_efa_and_the_host_network_and_secrets_by_name(engi
         "memlock=-1",
     ):
         assert option in started
+    files = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], 1 << 20)
+    for option in ("--env HOME=/home --env USER", f"--ulimit nofile={files}"):
+        assert (option in started) == (engine == "docker")
     assert plan.run_inside(["x"], {}) == [engine, "exec", "--env", "TOKEN", "c", "x"]
     registry = "123456789012.dkr.ecr.eu-west-1.amazonaws.com"
     assert containers.ecr_registry(f"{registry}/train:1") == (registry, "eu-west-1")
+
+
+@pytest.mark.parametrize("name", ["pytorch_2_9", "torch_neuronx_2_14_0"])
+def test_neurons_environment_is_activated_under_either_name(tmp_path, name):
+    for each in ("jax_0_7", "pytorch_2_9_nxd_inference", name):
+        (folder := tmp_path / f"aws_neuronx_venv_{each}" / "bin").mkdir(parents=True)
+        (folder / "activate").write_text(f"echo {each}")
+    script = AUTOMATIC_ACTIVATION.replace("/opt/", f"{tmp_path}/")
+    assert subprocess.check_output(["bash", "--norc", "-c", script], text=True) == f"{name}\n"
