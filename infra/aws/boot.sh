@@ -2,7 +2,7 @@
 # Prepares a node or the gateway, once, as root. It ends by leaving `ready` or `failed`.
 # The settings are assigned above this text, and none of them is secret.
 : "${SSH_USER:?}" "${SSH_PORT:?}" "${AUTHORIZED_KEYS:?}" "${FSTAB_LINES=}" "${BOOT_COMMANDS=}"
-: "${IDLE_PROGRAM=}" "${IDLE_ARGUMENTS=}" "${WANTS_NFS=}"
+: "${IDLE_PROGRAM=}" "${IDLE_ARGUMENTS=}" "${WANTS_NFS=}" "${RUNS_JOBS=}"
 
 set -euo pipefail
 umask 022
@@ -43,12 +43,20 @@ retry() {
 # Takes the package's name on Debian and Ubuntu, then on Amazon Linux.
 install_package() {
     if has apt-get; then
-        # Unattended upgrades hold the lock during a first boot.
-        retry apt-get -q -o DPkg::Lock::Timeout=600 update
-        retry apt-get -qy -o DPkg::Lock::Timeout=600 install "$1"
+        retry apt-get -q update
+        retry apt-get -qy install "$1"
     else
         retry yum -qy install "$2"
     fi
+}
+
+# An upgrade could replace the NVIDIA driver's libraries under a job. One that has begun is left
+# to finish, and every caller of apt waits for its lock.
+configure_apt() {
+    [ -d /etc/apt/apt.conf.d ] || return 0
+    printf '%s\n' 'DPkg::Lock::Timeout "600";' 'APT::Periodic::Enable "0";' \
+        >/etc/apt/apt.conf.d/90muster
+    systemctl disable --now apt-daily.timer apt-daily-upgrade.timer || true
 }
 
 # cloud-init prints the key only after this script ends, and EC2 keeps only recent output.
@@ -133,7 +141,10 @@ configure_sshd() {
     rm "$file.part"
     # Recent Ubuntu listens through a socket unit, which is generated from that file.
     systemctl daemon-reload
-    if systemctl is-active --quiet ssh.socket; then systemctl restart ssh.socket; fi
+    if systemctl is-active --quiet ssh.socket; then
+        systemctl stop ssh.service # a socket refuses to start while its service runs
+        systemctl restart ssh.socket
+    fi
     systemctl restart ssh || systemctl restart sshd
 }
 
@@ -156,6 +167,81 @@ END
     systemctl enable --now muster-idle.service
 }
 
+# systemd would signal all of a session's processes at once, so that a program's loader workers
+# and container died while it saved. Units stop in the reverse of their order, so this one stops
+# first: it tells the supervisors alone, and waits for them.
+stop_jobs_before_shutdown() {
+    cat >"$STATE/stop-jobs" <<'END'
+#!/bin/sh
+supervises() { [ "$(cat "/proc/$1/comm" 2>/dev/null)" = muster-job ]; }
+pids=$(cat "$HOME"/.muster/nodes/*/jobs/*/*/supervisor.pid 2>/dev/null | sort -u)
+for pid in $pids; do
+    if supervises "$pid"; then kill -TERM "$pid"; fi
+done
+for pid in $pids; do
+    while supervises "$pid"; do sleep 0.2; done
+done
+END
+    cat >/etc/systemd/system/muster-jobs.service <<END
+[Unit]
+Description=Let jobs save and send their results before a shutdown
+After=network-online.target remote-fs.target nss-lookup.target systemd-logind.service
+After=nfs-server.service docker.service containerd.service ssh.service sshd.service
+[Service]
+Type=oneshot
+RemainAfterExit=yes
+User=$SSH_USER
+ExecStart=/bin/true
+ExecStop=/bin/sh $STATE/stop-jobs
+TimeoutStopSec=300
+[Install]
+WantedBy=multi-user.target
+END
+    local kind
+    for kind in session docker; do
+        mkdir -p "/etc/systemd/system/$kind-.scope.d"
+        printf '[Unit]\nBefore=muster-jobs.service\n' >"/etc/systemd/system/$kind-.scope.d/muster.conf"
+    done
+    systemctl daemon-reload
+    systemctl enable --now --no-block muster-jobs.service
+}
+
+# A Deep Learning AMI puts CUDA on LD_LIBRARY_PATH, which is searched before the cuDNN that comes
+# with a wheel. The loader's cache is searched after it, and still serves all other programs.
+move_cuda_behind_wheels() {
+    local profile=/etc/profile.d/dlami.sh
+    [ -f "$profile" ] || return 0
+    LD_LIBRARY_PATH='' bash -c '. "$0" >/dev/null; echo "$LD_LIBRARY_PATH"' "$profile" |
+        tr : '\n' | grep '^/usr/local/cuda' >>/etc/ld.so.conf.d/000-muster-cuda.conf || return 0
+    ldconfig
+    cat >>"$profile" <<'END'
+
+# Muster: the loader finds CUDA through /etc/ld.so.conf.d/000-muster-cuda.conf instead.
+LD_LIBRARY_PATH=$(echo "$LD_LIBRARY_PATH" | tr : '\n' | grep -v '^/usr/local/cuda' | paste -sd:)
+END
+}
+
+# Each block of a new root volume is fetched when it is first read. Many readers at once are much
+# quicker at that than the first `import torch`.
+read_ahead() {
+    local folder
+    for folder in /opt/pytorch /opt/aws_neuronx_venv_{torch_neuronx_*,pytorch_[0-9]_[0-9]}; do
+        [ -d "$folder" ] || continue
+        # shellcheck disable=SC2016
+        systemd-run --no-block --nice=19 sh -c \
+            'find "$0/" -type f -print0 | xargs -0 -n 16 -P 16 cat >/dev/null' "$folder" || true
+        return
+    done
+}
+
+# libfabric copies between the ranks of one node by reading their memory, which Ubuntu forbids.
+allow_efa_shared_memory() {
+    compgen -G '/dev/infiniband/uverbs*' >/dev/null || return 0
+    mkdir -p /etc/sysctl.d
+    echo 'kernel.yama.ptrace_scope = 0' >/etc/sysctl.d/99-muster.conf
+    sysctl -e -p /etc/sysctl.d/99-muster.conf || true
+}
+
 # Only disks of instance storage that hold nothing at all.
 blank_instance_disks() {
     local name model
@@ -169,7 +255,7 @@ blank_instance_disks() {
 prepare_scratch() {
     local root=/opt/dlami/nvme disks device
     # Deep Learning AMIs claim the disks themselves, in a service that may still be running.
-    if [ -e /etc/systemd/system/dlami-nvme.service ]; then
+    if systemctl cat dlami-nvme.service >/dev/null 2>&1; then
         systemctl start dlami-nvme.service || true
     fi
     if ! mountpoint -q "$root"; then
@@ -220,26 +306,38 @@ mount_all() {
     done 3<<<"$FSTAB_LINES"
 }
 
-# After `ready`, so that no job waits for it but one that shares its folder, which takes this lock.
-# apt gets lists of its own, and other callers wait for its lock, so that no `setup` fails for it.
+# With package lists of its own, since apt does not wait for their lock and a `setup` would fail.
+install_beside_jobs() {
+    local apt=(apt-get -qy -o "Dir::State::Lists=$STATE/apt" -o "Dir::Cache=$STATE/apt")
+    mkdir -p "$STATE/apt/partial" "$STATE/apt/archives/partial"
+    retry "${apt[@]}" update
+    retry "${apt[@]}" --no-install-recommends install "$@"
+}
+
 install_nfs() {
     if has exportfs && has mount.nfs4; then return; fi
     if has apt-get; then
-        local apt=(apt-get -qy -o "Dir::State::Lists=$STATE/apt" -o "Dir::Cache=$STATE/apt")
-        mkdir -p "$STATE/apt/partial" "$STATE/apt/archives/partial"
-        retry "${apt[@]}" update
-        retry "${apt[@]}" --no-install-recommends install nfs-kernel-server
+        install_beside_jobs nfs-kernel-server
     else
         retry yum -qy install nfs-utils
+    fi
+}
+
+install_pip() {
+    if [ -d /opt/pytorch ] || python3 -c 'import ensurepip, pip' 2>/dev/null; then return; fi
+    if has apt-get; then
+        install_beside_jobs python3-pip python3-venv python-is-python3
+    else
+        retry yum -qy install python3-pip
     fi
 }
 
 prepare_job_folders() {
     mkdir -p "$STATE/runs"
     chown "$SSH_USER:" "$STATE/runs"
-    if [ -d /etc/apt/apt.conf.d ]; then
-        echo 'DPkg::Lock::Timeout "600";' >/etc/apt/apt.conf.d/90muster
-    fi
+    # Ubuntu's pip refuses to install outside a virtual environment, even into the user's home.
+    grep -qs '^\[install\]' /etc/pip.conf ||
+        printf '\n[install]\nbreak-system-packages = true\n' >>/etc/pip.conf
 }
 
 run_boot_commands() {
@@ -255,6 +353,12 @@ trap on_exit EXIT
 
 begin "printing the host key"
 print_host_key
+configure_apt
+if [ -n "$RUNS_JOBS" ]; then
+    begin "preparing for jobs"
+    read_ahead
+    move_cuda_behind_wheels
+fi
 begin "setting up SSH"
 raise_limits
 prepare_user
@@ -267,6 +371,10 @@ if [ -n "$IDLE_PROGRAM" ]; then
     begin "starting the idle watcher"
     watch_for_idleness
 fi
+if [ -n "$RUNS_JOBS" ]; then
+    begin "ordering jobs before a shutdown"
+    stop_jobs_before_shutdown
+fi
 begin "preparing instance storage"
 prepare_scratch
 prepare_job_folders
@@ -275,11 +383,19 @@ if [ -n "$BOOT_COMMANDS" ]; then
     begin "the pool's boot commands"
     run_boot_commands
 fi
+allow_efa_shared_memory
 begin "ready"
-exec 9>>"$STATE/nfs.lock"
+# Only a job that shares its folder waits for the first lock, and only a `setup` for the second.
+exec 9>>"$STATE/nfs.lock" 8>>"$STATE/pip.lock"
 flock 9
+flock 8
 leave_marker ready "$(date -u +%FT%TZ)"
 if [ -n "$WANTS_NFS" ]; then
     begin "installing NFS"
     install_nfs || echo "muster: NFS could not be installed; the first job to need it tries again"
+fi
+flock -u 9
+if [ -n "$RUNS_JOBS" ]; then
+    begin "installing pip"
+    install_pip || echo "muster: pip could not be installed"
 fi

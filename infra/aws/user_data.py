@@ -27,6 +27,7 @@ def render(config: StackConfig, plan: Plan, pool: str | None, user: str, public_
         "SSH_PORT": str(config.ssh.port),
         "AUTHORIZED_KEYS": "\n".join([public_key, *config.ssh.authorized_keys]),
         "FSTAB_LINES": "\n".join(fstab_line(*mount, config, region) for mount in mounts),
+        "RUNS_JOBS": "yes" if pool else "",
         "BOOT_COMMANDS": (pool and config.pools[pool].boot) or "",
     }
     if pool and sum(each.max_nodes for each in plan.pools.values()) > 1:  # a job may span pools
@@ -50,14 +51,15 @@ def fstab_line(path: str, source: str, config: StackConfig, region: str) -> str:
     if source.startswith("s3://"):
         device, kind = source.rstrip("/") + "/", "mount-s3"
         writable = any(device.startswith(each.rstrip("/") + "/") for each in config.iam.write)
-        options = "allow-other,dir-mode=0777,file-mode=0666,"
+        options = "nosuid,nodev,allow-other,dir-mode=0777,file-mode=0666,"
         options += "rw,allow-delete,allow-overwrite" if writable else "ro"
     elif "@tcp:" in source:
         device, kind, options = source, "lustre", "relatime,flock"
     else:
         file_system, _, folder = source.partition(":")
         device = f"{file_system}.efs.{region}.amazonaws.com:{folder or '/'}"
-        kind, options = "nfs4", _NFS_OPTIONS
+        # With NFS's default caching, a rank misses a file that another has just written.
+        kind, options = "nfs4", f"{_NFS_OPTIONS},lookupcache=positive,actimeo=0"
     return f"{_escaped(device)} {_escaped(path)} {kind} {options},_netdev,nofail 0 0"
 
 

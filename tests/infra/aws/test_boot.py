@@ -1,16 +1,20 @@
 """User data, and the real boot script. It edits /etc, so it runs on isolated hosts only."""
 
 import gzip
+import json
 import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from infra.aws import user_data
 from infra.model.errors import PoolRefused
+from runner.node.workspace import containers, shell
 from tests import rig
+from tests.e2e.drills import Drill, await_text
 from tests.infra.model.planning import config, plan
 from tests.rig.isolated.hosts import unavailable
 
@@ -20,7 +24,7 @@ STATE = "/var/lib/muster"
 
 
 def render(pool=None, user="ubuntu", **keys):
-    return user_data.render(config(pool, **keys), plan(), "gpu", user, KEY)
+    return user_data.render(config(pool, **keys), plan(pool), "gpu", user, KEY)
 
 
 def test_the_script_passes_shellcheck():
@@ -44,6 +48,17 @@ def test_user_data_that_cannot_fit_is_refused():
 def test_the_gateway_runs_nothing_of_a_pools():
     made = config({"boot": "echo pool-only"}, mounts={"/data": "s3://pool-only"})
     assert b"pool-only" not in user_data.render(made, plan(), None, "ubuntu", KEY)
+
+
+def test_mounts_have_the_options_that_they_need_and_containers_find_them(tmp_path):
+    efs, s3 = (
+        user_data.fstab_line(*mount, config(), "us-west-2")
+        for mount in (("/my data", "fs-01234567"), ("/s3", "s3://bucket"))
+    )
+    assert {"lookupcache=positive", "actimeo=0"} <= set(efs.split()[3].split(","))
+    assert {"nosuid", "nodev", "_netdev"} <= set(s3.split()[3].split(","))
+    (tmp_path / "fstab").write_text(f"LABEL=root / ext4 discard,nofail 0 0\n{efs}\n{s3}\n")
+    assert containers.stack_mounts(tmp_path / "fstab") == [Path("/my data"), Path("/s3")]
 
 
 @pytest.fixture
@@ -107,7 +122,7 @@ def test_a_node_becomes_ready_with_every_setting_and_its_text_intact(host, tmp_p
 @pytest.mark.slow
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_nfs_is_installed_after_ready_and_only_where_a_job_can_span_nodes(host, nodes):
-    apt = f'[ -e {STATE}/ready ] || exit 0; echo "$*" >>/after-ready'
+    apt = f'[ -e {STATE}/ready ] && [[ $* == *nfs* ]] || exit 0; echo "$*" >>/after-ready'
     boot = host.boot(render({"nodes": nodes, "max_nodes": nodes}), {"apt-get": apt})
     assert boot.exit_code == 0
     installs = [call for call in boot.calls if "nfs-kernel-server" in call]
@@ -117,7 +132,8 @@ def test_nfs_is_installed_after_ready_and_only_where_a_job_can_span_nodes(host, 
 
 @pytest.mark.slow
 def test_a_node_that_booted_without_nfs_gets_it_at_first_use(host):
-    host.boot(render({"nodes": 1, "max_nodes": 1}), {"apt-get": 'echo "E: no route" >&2; exit 100'})
+    host.boot(render({"nodes": 1, "max_nodes": 1}))
+    host.stand_in("apt-get", 'echo "E: no route" >&2; exit 100')
     install = "from runner.node import shared_disk; shared_disk.install()"
     failed = host.run([sys.executable, "-c", install])
     assert "Cannot install NFS: E: no route" in failed.stderr
@@ -148,3 +164,75 @@ def test_the_host_key_is_printed_before_anything_can_fail_and_again_by_the_timer
     unit = read(host, "/etc/systemd/system/muster-host-key.service")
     host.run(unit.partition("ExecStart=")[2].split(), check=True)
     assert host.console.count(host.host_key) == 3
+
+
+@pytest.mark.slow
+def test_a_deep_learning_image_is_made_fit_for_jobs(host):
+    image = """mkdir -p /opt/pytorch /dev/infiniband /etc/apt/apt.conf.d /usr/local/cuda/lib
+        touch /dev/infiniband/uverbs0
+        cp "$(ldconfig -p | awk '/libz.so.1 /{print $NF; exit}')" /usr/local/cuda/lib/libz.so.1
+        echo 'export LD_LIBRARY_PATH=/opt/efa:/usr/local/cuda/lib:/lib' >/etc/profile.d/dlami.sh"""
+    host.run(["sh", "-ec", image], check=True)
+    # As systemd does, it refuses to start a socket whose service is running.
+    systemctl = """case $* in "stop ssh.service") touch /stopped ;;
+        "restart ssh.socket") [ -e /stopped ] ;; esac"""
+    boot = host.boot(render({"boot": "apt-config dump >/apt"}), {"systemctl": systemctl})
+
+    assert boot.exit_code == 0, read(host, f"{STATE}/boot.log")
+    calls = [" ".join(call) for call in boot.calls]
+    assert "systemctl start dlami-nvme.service" in calls
+    assert "systemctl disable --now apt-daily.timer apt-daily-upgrade.timer" in calls
+    assert {'DPkg::Lock::Timeout "600";', 'APT::Periodic::Enable "0";'} <= set(
+        read(host, "/apt").splitlines()
+    )
+    assert read(host, "/etc/sysctl.d/99-muster.conf") == "kernel.yama.ptrace_scope = 0\n"
+    assert "sysctl -e -p /etc/sysctl.d/99-muster.conf" in calls
+    [reader] = [call for call in boot.calls if call[0] == "systemd-run"]
+    assert reader[-1] == "/opt/pytorch"
+    host.run(reader[reader.index("sh") :], check=True)
+    login = host.run(["sh", "-c", ". /etc/profile.d/dlami.sh; printenv LD_LIBRARY_PATH"])
+    assert login.stdout == "/opt/efa:/lib\n"
+    assert "/usr/local/cuda/lib/libz.so.1" in host.run(["ldconfig", "-p"]).stdout
+
+
+@pytest.mark.slow
+def test_pip_is_installed_after_ready_and_a_setup_waits_for_it(host):
+    apt = '[[ $* != *"python3-pip python3-venv"* ]] || { sleep 1.5; echo pip >/installed; }'
+    with ThreadPoolExecutor() as pool:
+        pool.submit(host.boot, render(), {"python3": "exit 1", "apt-get": apt})
+        rig.wait_for(host.path(f"{STATE}/ready").exists, "ready")
+        assert not host.path("/installed").exists()
+        setup = ["bash", "-c", shell.ACTIVATE_THEN_SETUP, "muster", "/", "", "", "cat /installed"]
+        assert host.run(["runuser", "-u", "nobody", "--", *setup]).stdout == "pip\n"
+    assert "break-system-packages = true" in read(host, "/etc/pip.conf")
+
+
+@pytest.mark.slow
+def test_the_unit_that_stops_before_sessions_lets_a_job_save_with_its_helpers(
+    isolated_hosts, tmp_path
+):
+    hosts = isolated_hosts(1)
+    host = hosts[0]
+    assert host.boot(render(user="root")).exit_code == 0
+    order = read(host, "/etc/systemd/system/session-.scope.d/muster.conf")
+    assert order == "[Unit]\nBefore=muster-jobs.service\n"
+    unit = read(host, "/etc/systemd/system/muster-jobs.service")
+    script = """
+        import multiprocessing
+        (worker := multiprocessing.Process(target=time.sleep, args=[99], daemon=True)).start()
+        def save(*_):
+            time.sleep(0.5)
+            sys.exit(not Path("saved").write_text(str(worker.is_alive())))
+        signal.signal(signal.SIGTERM, save)
+        print("up")
+        time.sleep(99)
+    """
+    drill = Drill(hosts, tmp_path)
+    with drill.cluster:
+        handle = drill.launch(script, grace="20s")
+        await_text(handle, "] up")
+        host.run(unit.partition("ExecStop=")[2].splitlines()[0].split(), check=True)
+        [status] = host.home.glob(".muster/nodes/*/jobs/*/*/status.json")
+        assert json.loads(status.read_text())["phase"] == "done"
+        assert handle.wait().failure.cause == "shutdown"
+        assert [file.read_text() for file in handle.fetch(tmp_path / "out")] == ["True"]
