@@ -44,6 +44,7 @@ class Disk(InputModel):
     type: Annotated[Literal["gp3", "gp2", "io1", "io2"], AnyCase] = "gp3"
     iops: Count | None = None
     throughput: Annotated[Count, Field(ge=125, le=2000)] | None = None
+    initialization_rate: Annotated[Count, Field(ge=100, le=300)] | None = None
 
     @model_validator(mode="after")
     def _suits_the_type(self) -> Self:

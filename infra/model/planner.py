@@ -213,6 +213,9 @@ def _pool_warnings(
     needs_drivers = plan.accelerator or plan.hardware[plan.instance_type].efa_interfaces
     if pool.image in ("ubuntu", "al2023") and needs_drivers:
         yield f"{where}: `image: {pool.image}` has no accelerator drivers or EFA libraries."
+    if not pool.image and plan.instance_type.startswith(("g6f.", "gr6f.", "inf1.")):
+        driver = "Neuron 2.26 or older" if plan.accelerator == "neuron" else "NVIDIA's GRID driver"
+        yield f"{where}: {plan.instance_type} needs an `image` with {driver}."
     if plan.public_ip and (closed := [s.name for s in plan.subnets if not s.public]):
         yield (
             f"{where}: {', '.join(closed)} has no route to an internet gateway, so SSH to a public "

@@ -123,6 +123,7 @@ class MachineComponent(Component):
             volume_type=machine.disk.type,
             iops=machine.disk.iops,
             throughput=machine.disk.throughput,
+            volume_initialization_rate=machine.disk.initialization_rate,
             encrypted="true",
             delete_on_termination="true",
         )

@@ -54,7 +54,8 @@ def made():
     @pulumi.runtime.test
     def program():
         big = AwsCluster("big", config({"instance_type": "p5.48xlarge"}, **keys))
-        small = AwsCluster("small", config({"image": "al2023", "disk": 1000}, **keys))
+        disk = {"gb": 1000, "initialization_rate": 300}
+        small = AwsCluster("small", config({"image": "al2023", "disk": disk}, **keys))
         return pulumi.Output.all(big.output, small.output)
 
     def run():
@@ -132,7 +133,7 @@ def test_the_disk_is_encrypted_and_on_the_images_root_device(made):
     [disk] = made.inputs("LaunchTemplate")["small-pool-gpu.on-demand"]["blockDeviceMappings"]
     assert disk["deviceName"] == "/dev/xvda"
     wanted = {"encrypted": "true", "volumeSize": 1000, "volumeType": "gp3"}
-    assert disk["ebs"].items() >= wanted.items()
+    assert disk["ebs"].items() >= (wanted | {"volumeInitializationRate": 300}).items()
 
 
 def test_nodes_name_themselves_both_ways_and_only_ssh_comes_in(made):

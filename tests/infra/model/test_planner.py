@@ -4,9 +4,11 @@ import re
 from datetime import timedelta
 
 import pytest
+from moto.ec2.models.instance_types import INSTANCE_TYPES
 
 from infra.model.errors import BadInput, PoolRefused
 from infra.model.facts import Prices, Quota, Reservation, Vpc
+from infra.model.hardware import InstanceType
 from infra.model.pinned import Choice
 from infra.model.plan import SubnetPlan
 from tests.infra.model.planning import NOW, PRICES, ZONES, A, B, C, applied, plan, published
@@ -224,6 +226,16 @@ def test_a_choice_that_the_config_does_not_allow_is_the_pools_refusal():
 def test_warnings(pool, keys, said):
     [warning] = plan(pool, **keys).warnings
     assert said in warning
+
+
+@pytest.mark.parametrize(("name", "said"), [("g6f.large", "GRID"), ("inf1.xlarge", "Neuron 2.26")])
+def test_a_type_that_its_default_image_has_no_driver_for(name, said):
+    known = {
+        "types": {name: InstanceType.from_description(INSTANCE_TYPES[name])},
+        "offered": {name: [A]},
+    }
+    assert said in " ".join(plan({"instance_type": name}, known).warnings)
+    assert said not in " ".join(plan({"instance_type": name, "image": "ubuntu"}, known).warnings)
 
 
 class TestTheNextRun:
