@@ -45,6 +45,9 @@ class Reading:
     neuron_devices: int = 0
     efa_devices: int = 0
     efa_provider: bool = False
+    cuda_error: str = ""
+    plugin_error: str = ""
+    logout_kills: bool = False
     memlock: int | None = None
     """In bytes, or None for no limit."""
     versions: Mapping[str, str] = field(default_factory=dict)
@@ -83,7 +86,7 @@ def judge(readings: Readings, absent: Iterable[Finding] = ()) -> list[Finding]:
     if not readings:
         return findings
     findings.append(_passed("ssh", readings, f"{plural(len(readings), 'node')} answered."))
-    for check in (network, clocks, disk, gpus, efa, memlock, versions):
+    for check in (network, clocks, disk, gpus, efa, memlock, logind, versions):
         found = _merged(check(readings))
         findings += [each for each in found if each.status != "ok"] or found
     return findings
@@ -153,6 +156,8 @@ def gpus(readings: Readings) -> Iterator[Finding]:
         elif not expected and node.gpus is None and each.gpus < most[node.pool]:
             message = f"Found {found}, where another node has {most[node.pool]}."
             yield _fault("gpus", each, message, f"If that is not meant: {fix}", "warning")
+        if each.gpus and each.cuda_error:
+            yield _fault("gpus", each, f"CUDA cannot start: {each.cuda_error}", fix)
         if node.accelerator == "neuron" and not each.neuron_devices:
             yield _fault("gpus", each, "Found no Neuron device.", "Use `image: dlami-neuron`.")
     total = sum(each.gpus for each in readings)
@@ -169,6 +174,8 @@ def efa(readings: Readings) -> Iterator[Finding]:
         elif not each.efa_provider:
             message = "`fi_info -p efa` finds no provider, so NCCL would use sockets."
             yield _fault("efa", each, message, fix)
+        elif each.gpus and each.plugin_error:
+            yield _fault("efa", each, f"NCCL's plugin does not load: {each.plugin_error}", fix)
     done = "Every interface has its device, and libfabric finds EFA."
     yield _passed("efa", readings, done if with_efa else "No node is meant to have EFA.")
 
@@ -184,6 +191,13 @@ def memlock(readings: Readings) -> Iterator[Finding]:
             status: Severity = "problem" if each.node.efa_interfaces else "warning"
             yield _fault("memlock", each, message, fix, status)
     yield _passed("memlock", readings, "No node with EFA or RDMA limits locked memory.")
+
+
+def logind(readings: Readings) -> Iterator[Finding]:
+    fix = "Set `KillUserProcesses=no` in /etc/systemd/logind.conf, and restart systemd-logind."
+    for each in readings:
+        if each.logout_kills:
+            yield _fault("logind", each, "A job is killed when its SSH session ends.", fix)
 
 
 def versions(readings: Readings) -> Iterator[Finding]:

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from . import facts
-from .paths import NodeDir
+from .paths import CODE, NodeDir
 from .protocol import Health
 from .workspace.environment import AUTOMATIC_ACTIVATION
 
@@ -33,6 +33,9 @@ _PROGRAMS = {
     "gpus": ["nvidia-smi", "-L"],
     "mpi": ["mpirun", "--version"],
     "fabric": ["fi_info", "-p", "efa"],
+    "cuda_error": ["bash", str(CODE / "bin" / "probe.sh"), "cuda"],
+    "plugin_error": ["bash", str(CODE / "bin" / "probe.sh"), "plugin"],
+    "logind": ["bash", str(CODE / "bin" / "probe.sh"), "logind"],
 }
 _ACTIVATED = AUTOMATIC_ACTIVATION + '{ eval "$1"; } >&2 || exit; shift; exec "$@"'
 _LISTENS_FOR = 120
@@ -89,6 +92,9 @@ def examine(node: NodeDir, peers: dict[str, tuple[str, int]], activate: str) -> 
         "neuron_devices": len(facts.devices("neuron[0-9]*")),
         "efa_devices": len(facts.devices("infiniband/uverbs*")),
         "efa_provider": "provider: efa" in said["fabric"],
+        "cuda_error": said["cuda_error"],
+        "plugin_error": said["plugin_error"],
+        "logout_kills": said["logind"].endswith("kills"),
         "memlock": None if memlock == resource.RLIM_INFINITY else memlock,
         "versions": {name: version for name, version in versions.items() if version},
     }

@@ -262,6 +262,9 @@ class Health(TypedDict):
     neuron_devices: int
     efa_devices: int
     efa_provider: bool
+    cuda_error: str
+    plugin_error: str
+    logout_kills: bool
     memlock: int | None
     versions: dict[str, str]
 

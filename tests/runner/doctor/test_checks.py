@@ -43,6 +43,10 @@ def test_a_sound_cluster_gets_one_line_per_check():
         (EFA, WORKING_EFA | {"memlock": 8 << 20}, ("memlock", "problem")),
         ({}, {"efa_devices": 1, "memlock": 0}, ("memlock", "warning")),
         ({}, {"memlock": 8 << 20}, None),
+        (EIGHT_GPUS, {"gpus": 8, "cuda_error": "error 802"}, ("gpus", "problem")),
+        (EFA, WORKING_EFA | {"gpus": 1, "plugin_error": "no such file"}, ("efa", "problem")),
+        (EFA, WORKING_EFA | {"cuda_error": "no driver", "plugin_error": "no such file"}, None),
+        ({}, {"logout_kills": True}, ("logind", "problem")),
         ({}, {"activates": False}, ("versions", "problem")),
     ],
 )

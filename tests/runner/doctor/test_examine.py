@@ -28,11 +28,40 @@ def install(node, **programs):
         file.write("PATH=~/bin:$PATH; echo Welcome\n")
 
 
+def install_libraries(node, cuda_status, names=("libcuda.so.1", "libnccl-net.so")):
+    """A stand-in for `ctypes`, which loads only these."""
+    (node.home / "lib").mkdir()
+    (node.home / "lib" / "ctypes.py").write_text(
+        "class CDLL:\n"
+        "    def __init__(self, name):\n"
+        f"        if name not in {names}: raise OSError(name + ': cannot open')\n"
+        f"    def cuInit(self, flags): return {cuda_status}\n"
+    )
+    with open(node.home / ".bashrc", "a") as file:
+        file.write("export PYTHONPATH=~/lib\n")
+
+
+def test_cuda_the_nccl_plugin_and_logind_are_tried(loopback_hosts):
+    hosts = loopback_hosts(2)
+    for node, last in zip(hosts, ("no", "yes"), strict=True):
+        settings = f"KillExcludeUsers= KillUserProcesses=yes KillUserProcesses={last}"
+        install(node, nvidia_smi="echo GPU 0: H100", systemd_analyze=f"printf '%s\\n' {settings}")
+    install_libraries(hosts[0], 0)
+    install_libraries(hosts[1], 802, ["libcuda.so.1"])
+    report = examined(hosts)
+    assert faults(report) == [("gpus", "node1"), ("logind", "node1")]
+    sound, broken = report.readings
+    assert (sound.cuda_error, sound.plugin_error) == ("", "")
+    assert broken.cuda_error.startswith("error 802, so nvidia-fabricmanager")
+    assert broken.plugin_error == "OSError: libnccl-net.so: cannot open"
+
+
 def test_a_dead_node_hides_no_other_nodes_faults(loopback_hosts):
     hosts = loopback_hosts(3)
     for node, gpus, mpi in ((hosts[0], "0 1", "4.1"), (hosts[2], "0", "5.0")):
         listing = f'[ $1 = -L ] && printf "GPU %s: H100\\n" {gpus} || echo 570.1'
         install(node, nvidia_smi=listing, mpirun=f"echo Open MPI {mpi}")
+        install_libraries(node, 0)
     hosts.kill(1)
     report = examined(hosts)
     assert not report.ok
