@@ -16,7 +16,7 @@ def complaints(log: bytes, interfaces: int) -> list[str]:
     found = []
     slow = "Traffic between nodes will be many times slower. Run `doctor` on this cluster."
     for network in _NETWORK.findall(log):
-        if b"libfabric" not in network.lower():
+        if network.lower() in (b"socket", b"ib"):
             name = network.decode(errors="replace")
             found.append(f"EFA IS NOT IN USE: NCCL fell back to its {name} network. {slow}")
     for provider, count in _PROVIDER.findall(log):

@@ -47,6 +47,8 @@ def test_each_line_of_a_key_is_masked_and_other_output_is_not_held_back():
     [
         (b"NCCL INFO Using network AWS Libfabric\n", []),
         (b"NCCL INFO NET/OFI Selected Provider is efa (found 32 nics)\n", []),
+        (b"NCCL INFO Using network OFI\n", []),
+        (b"NCCL INFO Using network IB\n", ["EFA IS NOT IN USE"]),
         (b"NCCL INFO Using network Socket\n", ["EFA IS NOT IN USE"]),
         (b"NCCL INFO NET/OFI Selected provider is tcp (found 2 nics)\n", ["EFA IS NOT IN USE"]),
         (
