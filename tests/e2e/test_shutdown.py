@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 SAVER = """
     terms = []
     signal.signal(signal.SIGTERM, lambda *_: terms.append(1))
-    print("up")
+    print("up", os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT"))
     while not terms:
         time.sleep(0.02)
     time.sleep(1.5)
@@ -43,6 +43,7 @@ def test_the_program_gets_term_once_and_its_checkpoint_is_stored(
     shut_down(drill, handle)
     stored = {file.name: file.read_text() for file in handle.fetch(tmp_path / "out")}
     assert stored == {"saved": "after 1 TERM"}
+    assert "] up 60" in handle.text()  # longer than a shutdown's 45 s, for the job's own torchrun
 
 
 def test_a_program_that_exits_with_0_at_once_has_not_succeeded(loopback_hosts, drill_on):

@@ -43,7 +43,7 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(text.encode())
         self.close_connection = self.server.hangs_up
 
-    do_GET = do_PUT = do_POST = answer  # noqa: N815
+    do_GET = do_PUT = do_POST = answer
 
     def log_message(self, *_):
         pass
