@@ -1,6 +1,7 @@
 """systemd stops a session by sending TERM, and then HUP, to every process in it."""
 
 import signal
+import time
 
 import pytest
 
@@ -21,10 +22,14 @@ SAVER = """
 """
 
 
-def shut_down(drill, handle):
+def shut_down(drill, handle, supervisor_lags=0):
     pids = sorted(each.pid for each in drill.job_processes())
+    supervisor = drill.supervisor(0, handle)
+    processes.send([supervisor], signal.SIGSTOP)  # so that none gets ahead of the signals
     for signum in (signal.SIGTERM, signal.SIGHUP):
         processes.send(pids, signum)
+    time.sleep(supervisor_lags)
+    processes.send([supervisor], signal.SIGCONT)
     outcome = drill.finish(handle)
     assert (outcome.exit_code, outcome.failure.cause) == (125, "shutdown")
 
@@ -51,7 +56,7 @@ def test_a_program_that_exits_with_0_at_once_has_not_succeeded(loopback_hosts, d
     script = "signal.signal(signal.SIGTERM, lambda *_: os._exit(0)); print('up'); time.sleep(99)"
     handle = drill.launch(script)
     await_text(handle, "] up")
-    shut_down(drill, handle)
+    shut_down(drill, handle, supervisor_lags=0.5)
 
 
 def test_a_file_that_the_signal_cut_short_is_not_restored(loopback_hosts, drill_on):
