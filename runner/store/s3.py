@@ -2,7 +2,7 @@
 
 import builtins
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from email.utils import parsedate_to_datetime
 from functools import partial
@@ -32,7 +32,6 @@ _BROKE_OFF = (ResponseStreamingError, IncompleteReadError, RetriesExceededError)
 _PRIVATE: Any = dict.fromkeys(
     ("BlockPublicAcls", "IgnorePublicAcls", "BlockPublicPolicy", "RestrictPublicBuckets"), True
 )
-_ENCRYPTED: Any = {"Rules": [{"ApplyServerSideEncryptionByDefault": {"SSEAlgorithm": "AES256"}}]}
 # The parts of an upload whose node died are invisible, and would bill for ever.
 _CLEANUP: Any = {
     "Rules": [
@@ -44,6 +43,12 @@ _CLEANUP: Any = {
         }
     ]
 }
+
+
+def _on_bucket(call: Callable[..., Any], **request: Any) -> Any:
+    """S3 takes one change to a bucket at a time, and may not know a new bucket at once."""
+    passing = ("OperationAborted", "NoSuchBucket")
+    return retry(partial(call, **request), [1] * 30, lambda error: error_code(error) in passing)
 
 
 class S3Store:
@@ -75,25 +80,29 @@ class S3Store:
                     if error_code(error) not in ("404", "NoSuchBucket") or not self._owner:
                         raise
                     found = self._make_bucket()
+                # Nobody writes before this is done, so an empty bucket may be half made.
+                first = partial(self._client.list_objects_v2, MaxKeys=1)
+                if self._owner and not _on_bucket(first, **self._at).get("Contents"):
+                    self._configure_bucket()
                 self._region = found or self._client.meta.region_name
         return self._region
 
     def _make_bucket(self) -> str:
-        region: Any = self._client.meta.region_name
-        where: Any = {"CreateBucketConfiguration": {"LocationConstraint": region}}
-        try:
-            self._client.create_bucket(
-                Bucket=self._bucket, **({} if region == "us-east-1" else where)
-            )
-        except ClientError as error:
-            if error_code(error) not in ("BucketAlreadyOwnedByYou", "OperationAborted"):
-                raise
-            self._client.get_waiter("bucket_exists").wait(**self._at)
-            return str(region)
-        self._client.put_public_access_block(**self._at, PublicAccessBlockConfiguration=_PRIVATE)
-        self._client.put_bucket_encryption(**self._at, ServerSideEncryptionConfiguration=_ENCRYPTED)
-        self._client.put_bucket_lifecycle_configuration(**self._at, LifecycleConfiguration=_CLEANUP)
-        return str(region)
+        region = self._client.meta.region_name
+        where = {"CreateBucketConfiguration": {"LocationConstraint": region}}
+        request = {"Bucket": self._bucket} | ({} if region == "us-east-1" else where)
+        with self._explained(ignoring=("BucketAlreadyOwnedByYou",)):
+            _on_bucket(self._client.create_bucket, **request)
+        return region
+
+    def _configure_bucket(self) -> None:
+        for put, setting in (
+            (self._client.put_public_access_block, {"PublicAccessBlockConfiguration": _PRIVATE}),
+            (self._client.put_bucket_lifecycle_configuration, {"LifecycleConfiguration": _CLEANUP}),
+        ):
+            # An organization may forbid these. S3 makes every bucket private and encrypted.
+            with self._explained(ignoring=("AccessDenied",)):
+                _on_bucket(put, **self._at, **setting)
 
     def get(self, key: str) -> bytes | None:
         def read() -> bytes:

@@ -7,8 +7,10 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
+from botocore.exceptions import ClientError
 
 from infra.model.paths import muster_home
 from runner import AsyncCluster, BadInput, Cluster
@@ -226,14 +228,48 @@ def test_version_1_of_a_job_opens_and_a_later_one_is_refused(store, tmp_path):
 
 
 @pytest.mark.slow
-def test_our_bucket_is_made_private_and_encrypted_and_nobody_elses_is_made(shared_cloud):
+def test_our_bucket_is_made_private_and_nobody_elses_is_made(shared_cloud):
     client = shared_cloud.client("s3")
     S3Store("s3://fresh/p", client, shared_cloud.account).prepare()
     assert all(
         client.get_public_access_block(Bucket="fresh")["PublicAccessBlockConfiguration"].values()
     )
-    assert client.get_bucket_encryption(Bucket="fresh")["ServerSideEncryptionConfiguration"][
-        "Rules"
-    ]
     with pytest.raises(StoreError, match="s3://theirs/p"):
         S3Store("s3://theirs/p", client).prepare()
+
+
+def lifecycle_rules(client, bucket):
+    return [
+        rule["ID"] for rule in client.get_bucket_lifecycle_configuration(Bucket=bucket)["Rules"]
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "call", ["create_bucket", "put_public_access_block", "put_bucket_lifecycle_configuration"]
+)
+def test_a_change_to_the_bucket_that_meets_another_is_repeated(shared_cloud, call):
+    client, bucket = shared_cloud.client("s3"), call.replace("_", "-")
+    aborted = ClientError({"Error": {"Code": "OperationAborted"}}, call)
+    answers = [aborted, mock.DEFAULT]
+    with mock.patch.object(client, call, wraps=getattr(client, call), side_effect=answers):
+        S3Store(f"s3://{bucket}/p", client, shared_cloud.account).prepare()
+    assert client.get_public_access_block(Bucket=bucket)["PublicAccessBlockConfiguration"]
+    assert lifecycle_rules(client, bucket) == ["abandoned-uploads"]
+
+
+@pytest.mark.slow
+def test_a_half_made_bucket_is_finished_and_one_in_use_keeps_its_rules(shared_cloud):
+    client = shared_cloud.client("s3")
+    where = {"LocationConstraint": shared_cloud.region}
+    client.create_bucket(Bucket="half", CreateBucketConfiguration=where)
+    S3Store("s3://half/p", client, shared_cloud.account).prepare()
+    assert lifecycle_rules(client, "half") == ["abandoned-uploads"]
+
+    client.put_object(Bucket="half", Key="p/job")
+    rule = {"ID": "mine", "Status": "Enabled", "Filter": {"Prefix": ""}, "Expiration": {"Days": 9}}
+    client.put_bucket_lifecycle_configuration(
+        Bucket="half", LifecycleConfiguration={"Rules": [rule]}
+    )
+    S3Store("s3://half/q", client, shared_cloud.account).prepare()
+    assert lifecycle_rules(client, "half") == ["mine"]
