@@ -116,7 +116,7 @@ class PulumiProject:
         def create() -> str:
             result = self._call("stack", "init", "--no-select", *chosen, stack=stack)
             # Pulumi makes the stack before its key, and one without a key would take a passphrase.
-            if result.returncode and "Created stack" in result.stdout:
+            if result.returncode and "Created stack" in result.stdout + result.stderr:
                 with suppress(MusterError):
                     self.remove_stack(stack)
             return self._output(result, stack)

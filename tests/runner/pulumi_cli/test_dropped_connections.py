@@ -105,3 +105,17 @@ def test_only_a_drop_before_any_step_is_tried_again(tmp_path, monkeypatch, said,
     with pytest.raises(ClusterError, match=said.rpartition(": ")[2]):
         asyncio.run(operations.operate(PulumiProject(tmp_path), "dev", Progress(), "up"))
     assert (tmp_path / "tries").read_text().count("try") == tries
+
+
+@pytest.mark.parametrize("stream", [1, 2], ids=["before 3.194", "from 3.194"])
+def test_a_half_made_stack_is_removed_wherever_pulumi_announces_it(tmp_path, monkeypatch, stream):
+    (tmp_path / "Pulumi.yaml").touch()
+    (tmp_path / "pulumi").write_text(
+        '#!/bin/sh\necho "$*" >>calls\n[ "$4" = init ] || exit 0\n'
+        f'echo "Created stack \'dev\'" >&{stream}\necho "error: no key" >&2\nexit 255\n'
+    )
+    (tmp_path / "pulumi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    with pytest.raises(ClusterError, match="no key"):
+        PulumiProject(tmp_path).create_stack("dev")
+    assert "stack rm --yes --preserve-config --stack=dev" in (tmp_path / "calls").read_text()
