@@ -96,10 +96,10 @@ def _mount_point(path: str) -> str:
 def _tag_text(longest: int) -> Callable[[str], str]:
     def check(text: str) -> str:
         text = unicodedata.normalize("NFC", text)  # macOS may store an accent apart from its letter
-        # EC2 takes any character, but the same tags go on IAM roles and SSM parameters.
-        if len(text) > longest or not re.fullmatch(r"[\w .:/=+@-]*", text):
+        # EC2 takes any character, but the same tags go to IAM, SSM and EventBridge Scheduler.
+        if len(text) > longest or not re.fullmatch(r"[\w .:/=+@-]+", text):
             raise ValueError(
-                f"{text[:60]!r} should be at most {longest} letters, digits, spaces "
+                f"{text[:60]!r} should be 1 to {longest} letters, digits, spaces "
                 "and _ . : / = + - @, which is what AWS accepts in a tag"
             )
         return text
@@ -108,8 +108,8 @@ def _tag_text(longest: int) -> Callable[[str], str]:
 
 
 def _tag_key(key: str) -> str:
-    if not key or key.lower().startswith(("aws:", "muster:")):
-        raise ValueError("a tag's key should not be empty or begin with `aws:` or `muster:`")
+    if key.lower().startswith(("aws:", "muster:")):
+        raise ValueError("a tag's key should not begin with `aws:` or `muster:`")
     return key
 
 

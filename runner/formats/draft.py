@@ -168,8 +168,10 @@ class Draft:
     def add_tag(self, field: Field, key: str, value: str) -> None:
         if _SECRET_NAME.search(key) or self.credentials.are_in(value):
             field.note(HOLDS_CREDENTIAL)
-        elif field.checked(v.TagKey, key, or_note=True) and (
-            not value or field.checked(v.TagValue, value, or_note=True)
+        elif not value:
+            field.note("left out, since a tag needs a value")
+        elif field.checked(v.TagKey, key, or_note=True) and field.checked(
+            v.TagValue, value, or_note=True
         ):
             tags = self.config.setdefault("tags", {})
             same = next((each for each in tags if each.lower() == key.lower()), key)

@@ -45,13 +45,13 @@ def test_text_stays_text_and_a_config_survives_a_round_trip():
     boot = "[ -e /x ] || echo '$(id)' \"é\"\n"
     made = parse(
         {"boot": boot},
-        tags={"run": 7, "paid": True, "note": None},
+        tags={"run": 7, "paid": True},
         ssh={"authorized_keys": KEY},
         allow_from=["203.0.113.7", "203.0.113.7/32"],
         mounts={"/my data/": "s3://bucket/a b"},
     )
     assert made.pools["gpu"].boot == boot
-    assert made.tags == {"run": "7", "paid": "true", "note": ""}
+    assert made.tags == {"run": "7", "paid": "true"}
     assert (made.allow_from, list(made.mounts)) == (["203.0.113.7/32"], ["/my data"])
     assert StackConfig.parse(made.given(), "again") == made
 
@@ -116,6 +116,9 @@ def test_a_bad_pool_is_refused(pool, said):
         ({"mounts": {"/data": "nfs.example.com"}}, "an EFS id"),
         ({"tags": {"muster:cluster": "x"}}, "`muster:`"),
         ({"tags": {"Team": "a", "team": "b"}}, "differ only in case"),
+        ({"tags": {"note": ""}}, "1 to 256"),
+        ({"tags": {"note": None}}, "1 to 256"),
+        ({"tags": {"": "x"}}, "1 to 128"),
         ({"tags": {"who": "O'Neil"}}, "what AWS accepts in a tag"),
         (
             {"job_defaults": {"env": {"T": {"secure": "x"}}}},

@@ -20,6 +20,12 @@ def test_queues_keep_their_order_and_budgets():
     assert noted(imported, "spare", "in no queue")
 
 
+def test_a_tag_without_a_value_is_left_out(importing):
+    imported = importing(TEXT.replace("purpose=training", "purpose="))
+    assert imported.config["tags"] == {"team": "vision"}
+    assert noted(imported, "tags", "needs a value")
+
+
 def test_a_budget_that_means_no_limit_is_lowered_to_ours(importing):
     imported = importing(TEXT.replace("[steady, 1]", "[steady, 999999]"))
     assert imported.config["pools"]["steady"]["max_nodes"] == 10_000
