@@ -26,6 +26,7 @@ On = str | Iterable[str] | None
 REACHABLE_WITHIN = timedelta(minutes=10)
 """From a machine's launch. An older one that does not answer is not booting."""
 BOOTED_WITHIN = timedelta(minutes=45)
+_METAL_STARTS_WITHIN = timedelta(minutes=20)
 _TIMEOUTS_TOLERATED = 6
 
 
@@ -225,4 +226,8 @@ def peer_address(node: Node, facts: NodeFacts, one_machine: bool) -> str:
 
 
 def _age(node: Node) -> timedelta:
-    return datetime.now(UTC) - node.launched if node.launched else timedelta.max
+    """The time that it has had to boot. Bare metal first checks its hardware."""
+    if node.launched is None:
+        return timedelta.max
+    is_metal = ".metal" in (node.instance_type or "")
+    return datetime.now(UTC) - node.launched - _METAL_STARTS_WITHIN * is_metal
