@@ -48,6 +48,10 @@ _UNBOUNDED = {
     "describe_volumes": 500,
 }
 _INTERFACES = re.compile(rb"<networkInterfaceSet>.*?</networkInterfaceSet>", re.DOTALL)
+# The runner would not follow these, so `down` could not remove what Pulumi made with them.
+_PULUMI_ONLY = re.compile(r"aws:(accessKey|assumeRole\w*|shared\w+Files)")
+ACCOUNT_VARIABLE = "MUSTER_RUNNER_ACCOUNT"
+"""By which `up` tells the Pulumi program the id of the account that it is in."""
 AWS_ERRORS = (exceptions.BotoCoreError, exceptions.ClientError)
 
 
@@ -118,14 +122,11 @@ def explained() -> Iterator[None]:
 class Account:
     """A boto3 session for one account and region. It is safe to share between threads."""
 
-    def __init__(
-        self, region: str | None = None, profile: str | None = None, **keys: str | None
-    ) -> None:
+    def __init__(self, region: str | None = None, profile: str | None = None) -> None:
         # The provider reads AWS_REGION, and boto3 does not.
         region = region or os.environ.get("AWS_REGION") or None
         with explained():
-            settings: dict[str, Any] = {"region_name": region, "profile_name": profile, **keys}
-            self._session = boto3.Session(**settings)
+            self._session = boto3.Session(region_name=region, profile_name=profile)
             if not self._session.region_name:
                 raise BadInput(
                     "No AWS region is set.", "Run `pulumi config set aws:region us-west-2`."
@@ -137,18 +138,20 @@ class Account:
     @classmethod
     def from_pulumi(cls, config: Mapping[str, Any]) -> Self:
         """The account that Pulumi's default provider uses, given a stack's whole config."""
-        if config.get("aws:assumeRole") or config.get("aws:assumeRoles"):
+        if key := next((k for k in config if _PULUMI_ONLY.fullmatch(k) and config[k]), None):
             raise BadInput(
-                "aws:assumeRoles would send Pulumi to one account and Muster to another.",
-                "Put the role in an AWS profile (`role_arn`), and set `aws:profile` to that.",
+                f"{key} would send Pulumi to one account and Muster to another.",
+                "Remove it. Use AWS's environment variables, or set `aws:profile` to a profile "
+                "that has the keys or the role (`role_arn`).",
             )
-        return cls(
-            config.get("aws:region"),
-            config.get("aws:profile") or None,
-            aws_access_key_id=config.get("aws:accessKey"),
-            aws_secret_access_key=config.get("aws:secretKey"),
-            aws_session_token=config.get("aws:token"),
-        )
+        account = cls(config.get("aws:region"), config.get("aws:profile") or None)
+        if (runners := os.environ.get(ACCOUNT_VARIABLE)) and runners != account.id:
+            raise BadInput(
+                f"Pulumi is in AWS account {account.id}, and Muster is in {runners}.",
+                "If an ESC environment gives Pulumi its credentials, give them to Muster too: "
+                "`pulumi env run ENVIRONMENT -- muster up`.",
+            )
+        return account
 
     @classmethod
     def signed_in(

@@ -1,6 +1,8 @@
 """Look-ups against the simulated account."""
 
+import hashlib
 import http.server
+import json
 import threading
 
 import pytest
@@ -127,9 +129,35 @@ def test_region_and_profile_come_from_the_stack(cloud, monkeypatch, tmp_path):
         ({}, "No AWS region"),
         ({"aws:profile": "lob"}, "lob"),
         ({"aws:assumeRoles": "[{}]"}, "role_arn"),
+        ({"aws:accessKey": "fake", "aws:secretKey": "fake"}, "aws:accessKey would send"),
+        ({"aws:assumeRoleWithWebIdentity": "{}"}, "WebIdentity would send"),
+        ({"aws:sharedConfigFiles": '["x"]'}, "sharedConfigFiles would send"),
+        ({"aws:sharedCredentialsFiles": '["x"]'}, "sharedCredentialsFiles would send"),
     ):
         with pytest.raises(BadInput, match=said):
             Account.from_pulumi(values)
+
+
+def test_the_program_refuses_an_account_that_is_not_the_runners(cloud, monkeypatch):
+    monkeypatch.setenv("MUSTER_RUNNER_ACCOUNT", cloud.account)
+    assert Account.from_pulumi({}).id == cloud.account
+    monkeypatch.setenv("MUSTER_RUNNER_ACCOUNT", "000000000001")
+    with pytest.raises(BadInput, match=f"{cloud.account}, and Muster is in 000000000001"):
+        Account.from_pulumi({})
+
+
+def test_a_profile_from_aws_login_is_usable(cloud, monkeypatch, tmp_path):
+    session = "arn:aws:iam::000000000001:user/me"
+    token = {"accessKeyId": "fake", "secretAccessKey": "fake", "sessionToken": "fake"}
+    token |= {"accountId": "000000000001", "expiresAt": "2999-01-01T00:00:00Z"}
+    cached = {"accessToken": token, "refreshToken": "x", "dpopKey": "x", "clientId": "x"}
+    (tmp_path / f"{hashlib.sha256(session.encode()).hexdigest()}.json").write_text(
+        json.dumps(cached)
+    )
+    (tmp_path / "config").write_text(f"[profile me]\nlogin_session = {session}\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_LOGIN_CACHE_DIRECTORY", str(tmp_path))
+    assert Account.signed_in("us-west-2", "me")._session.get_credentials().method == "login"
 
 
 @pytest.mark.parametrize(("body", "found"), [(b"192.0.2.5\n", "192.0.2.5/32"), (b"<html>", None)])
