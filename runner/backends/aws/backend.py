@@ -14,7 +14,7 @@ from infra.model.outputs import TAG_CLUSTER, TAG_POOL, ClusterOutput
 from runner.backends.aws import host_keys
 from runner.backends.aws.calls import call_aws, call_aws_shielded
 from runner.backends.aws.capacity import ScalingBackend
-from runner.backends.aws.instances import GATEWAY, InstanceListing, node_name
+from runner.backends.aws.instances import GATEWAY, InstanceListing, node_name, why_ended
 from runner.backends.aws.status import report
 from runner.backends.aws.topology import switches_above
 from runner.domain.backend import Login
@@ -64,7 +64,7 @@ class AwsBackend(ScalingBackend):
         async with self._describing:
             if (self._answered + no_older_than if no_older_than else self._asked) < now:
                 asked, found = time.monotonic(), await call_aws(state.instances, self.account, ours)
-                self._listing = InstanceListing(self.output, found)
+                self._listing = self._listing.updated(found)
                 self._asked, self._answered = asked, time.monotonic()
             return self._listing
 
@@ -86,7 +86,10 @@ class AwsBackend(ScalingBackend):
         gateway = listing.gateway if self.aws.access == "gateway" else None
         now = gateway if node.name == GATEWAY else listing.nodes.get(node.name)
         if now is None or now.state == "leaving":
-            raise ClusterError(f"{node.name} ({node.instance_id}) has been terminated.")
+            why = why_ended(i for i in listing.instances if i["InstanceId"] == node.instance_id)
+            raise ClusterError(
+                f"{node.name} ({node.instance_id}) has been terminated. {why}".strip()
+            )
         if now.state == "pending" or not now.ssh_host:
             raise NodeNotReady(
                 "EC2 is starting it" if now.state == "pending" else "it has no address for SSH"

@@ -13,7 +13,7 @@ from infra.model.outputs import ClusterOutput
 from infra.model.pinned import format_deadline
 from runner.backends.aws import autoscaling, sizing
 from runner.backends.aws.calls import call_aws, call_aws_shielded
-from runner.backends.aws.instances import sample_node
+from runner.backends.aws.instances import sample_node, why_ended
 from runner.backends.aws.scale_requests import ScaleRequest, ScaleRequests
 from runner.backends.aws.sizing import ScalingGroup
 from runner.backends.stack import StackBackend
@@ -193,10 +193,12 @@ class ScalingBackend(StackBackend):
         return None
 
     async def fleet_reason(self, pool: str) -> str | None:
-        """Why the pool's fleet got no nodes, if it got none."""
+        """Why the pool's fleet got no nodes, or why EC2 ended those that it got."""
         fleet_id = self._pools[pool].fleet_id or ""
+        ended = {"tag:aws:ec2:fleet-id": fleet_id, "instance-state-name": "terminated"}
         try:
-            return " ".join(await call_aws(state.fleet_errors, self.account, fleet_id)) or None
+            errors = " ".join(await call_aws(state.fleet_errors, self.account, fleet_id))
+            return errors or why_ended(await call_aws(state.instances, self.account, ended)) or None
         except ClusterError:  # AWS forgets a fleet some hours after its last instance
             return None
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from runner.domain.node import Node, NodeState
 Instance = Mapping[str, Any]
 GATEWAY = "gateway"
 _STATES: dict[str, NodeState] = {"pending": "pending", "running": "running"}
+_LISTED_WITHIN = timedelta(minutes=5)
 
 
 @dataclass
@@ -28,6 +30,22 @@ class InstanceListing:
     @cached_property
     def gateway(self) -> Node | None:
         return gateway_of(self.output, self.instances)
+
+    def updated(self, found: Sequence[Instance]) -> "InstanceListing":
+        """EC2 may leave a new instance out of a listing, and lists an ended one for an hour."""
+        listed, since = {each["InstanceId"] for each in found}, datetime.now(UTC) - _LISTED_WITHIN
+        missed = [
+            each
+            for each in self.instances
+            if each["InstanceId"] not in listed and each["LaunchTime"] > since
+        ]
+        return InstanceListing(self.output, [*found, *missed])
+
+
+def why_ended(instances: Iterable[Instance]) -> str:
+    """EC2's reasons, each once."""
+    reasons = {each.get("StateReason", {}).get("Message", "") for each in instances}
+    return " ".join(sorted(reasons)).strip()
 
 
 def node_name(pool: str, instance_id: str) -> str:

@@ -1,6 +1,7 @@
 """`AwsBackend` growing and shrinking a spot-first pool on simulated EC2."""
 
 import asyncio
+from datetime import timedelta
 
 import pytest
 
@@ -76,3 +77,19 @@ def test_a_timeout_names_allow_as_the_fix(stack):
         return await source.why_unreachable((await source.nodes())[0], timed_out=True)
 
     assert "run `allow --stack dev`" in asyncio.run(explain())
+
+
+def test_a_new_node_that_a_stale_listing_leaves_out_is_not_lost(stack, monkeypatch):
+    async def through_a_stale_listing():
+        source = stack.source()
+        (node,) = await source.nodes()
+        monkeypatch.setattr("infra.aws.state.instances", lambda *_: [])
+        monkeypatch.setattr("runner.backends.aws.instances._LISTED_WITHIN", timedelta(hours=1))
+        assert await source.nodes() == [node]
+        assert await source.gone([node.name], source.identity) == {}
+        assert (await source.login(node)).host_keys
+
+        monkeypatch.setattr("runner.backends.aws.instances._LISTED_WITHIN", timedelta(0))
+        assert await source.nodes() == []
+
+    asyncio.run(through_a_stale_listing())
