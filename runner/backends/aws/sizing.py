@@ -10,10 +10,11 @@ FAILURES_TOLERATED = 3
 
 _QUOTA = re.compile(r"vCPU limit|VcpuLimitExceeded|Max ?Spot ?Instance ?Count ?Exceeded", re.I)
 _SHORTAGE = re.compile(
-    r"Insufficient\w*Capacity|UnfulfillableCapacity|not have sufficient|no Spot capacity"
+    r"Insufficient ?\w*Capacity|UnfulfillableCapacity|not have sufficient|no Spot capacity"
     r"|not supported in your requested Availability Zone|Spot request price|SpotMaxPriceTooLow",
     re.I,
 )
+_UNKNOWN_PROFILE = re.compile(r"iamInstanceProfile|IAM Instance Profile", re.I)
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,10 @@ def is_quota(reason: str) -> bool:
 def is_shortage(reason: str) -> bool:
     """Whether asking again for the same thing at once would be refused again."""
     return is_quota(reason) or bool(_SHORTAGE.search(reason))
+
+
+def is_unknown_profile(reason: str) -> bool:
+    return bool(_UNKNOWN_PROFILE.search(reason))
 
 
 def failures(activities: Sequence[Activity], ignored: Collection[str] = ()) -> list[str]:

@@ -59,6 +59,7 @@ def test_trimming_keeps_the_minimum():
     [
         ("We currently do not have sufficient p5.48xlarge capacity in the zone", False),
         ("Could not launch Spot Instances. UnfulfillableCapacity - Unable to fulfill", False),
+        ("Insufficient capacity. Launching EC2 instance failed.", False),
         ("There is no Spot capacity available that matches your request.", False),
         ("Your Spot request price of 0.1 is lower than the minimum", False),
         ("You have requested more vCPU capacity than your current vCPU limit of 0", True),
