@@ -96,6 +96,17 @@ async def operate(
     await retry_async(attempt, RETRY_PAUSES, may_repeat)
 
 
+async def operate_unlocking(
+    project: PulumiProject, stack: str, progress: Progress, *words: str, force: bool = False
+) -> None:
+    """Like `operate`, but it gets past a lock that `break_lock` can remove."""
+    try:
+        await operate(project, stack, progress, *words)
+    except StackIsLocked as locked:
+        await break_lock(project, stack, locked, force, progress)
+        await operate(project, stack, progress, *words)
+
+
 async def _follow(
     project: PulumiProject, progress: Progress, words: Sequence[str], env: Mapping[str, str] | None
 ) -> tuple[int, list[str]]:

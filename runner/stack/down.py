@@ -21,7 +21,7 @@ from runner.node.paths import JobKeys
 from runner.node.protocol import Obstacle, Stop
 from runner.node.supervisor.uploader import STATUS_EVERY
 from runner.progress import Progress, waiting
-from runner.pulumi_cli.operations import StackState, break_lock, operate
+from runner.pulumi_cli.operations import StackState, operate_unlocking
 from runner.pulumi_cli.project import PulumiProject, StackIsLocked
 from runner.remote.agent import AgentClient
 from runner.remote.client import ClusterClient
@@ -58,13 +58,7 @@ async def tear_down(
         )
     cleanup = await asyncio.to_thread(cleanup_for, project, stack, state, progress)
     backend = await asyncio.to_thread(open_stack, stack, project.root) if state.cluster else None
-
-    async def pulumi(*words: str) -> None:
-        try:
-            await operate(project, stack, progress, *words)
-        except StackIsLocked as locked:
-            await break_lock(project, stack, locked, force, progress)
-            await operate(project, stack, progress, *words)
+    pulumi = partial(operate_unlocking, project, stack, progress, force=force)
 
     async def recover() -> None:
         try:  # this takes the lock, which shows that no `up` is still at work
