@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from botocore.exceptions import ClientError
@@ -196,6 +196,15 @@ class AwsCleanup(Cleanup):
             if (_PULUMI_TYPES.get(each.kind, each.kind.replace("-", "")), each.id) not in recorded
         ]
 
+    async def remove_unrecorded(self, state: StackState, spared: Collection[str]) -> None:
+        """`spared` has ids, or whole kinds."""
+
+        async def find() -> list[Resource]:
+            found = await self.unrecorded(state)
+            return [each for each in found if each.id not in spared and each.kind not in spared]
+
+        self.left = await self._remove(find)
+
     async def sweep(self, state: StackState) -> bool:
         """Removes all but the identity parameter, by which a later `down` would find the rest."""
         if self._creation_id:
@@ -221,15 +230,20 @@ class AwsCleanup(Cleanup):
 
     async def _remove_cluster(self, creation_id: str) -> dict[Resource, str]:
         """Removes the machines first, so that the deadline stays armed while one is left."""
-        if left := await self._remove(creation_id, MACHINES):
-            rest = await call_aws(inventory.find, self._account, creation_id)
-            return dict.fromkeys(rest, "kept while machines remain") | left
-        return await self._remove(creation_id, None)
+        where = (self._account, creation_id)
 
-    async def _remove(self, creation_id: str, kinds: Collection[str] | None) -> dict[Resource, str]:
+        async def everything() -> list[Resource]:
+            ours = await call_aws(inventory.find, *where)
+            return ours + await call_aws(inventory.guard_duty, *where)
+
+        if left := await self._remove(lambda: call_aws(inventory.find, *where, MACHINES)):
+            return dict.fromkeys(await everything(), "kept while machines remain") | left
+        return await self._remove(everything)
+
+    async def _remove(self, find: Callable[[], Awaitable[list[Resource]]]) -> dict[Resource, str]:
         started, blocked, pause = time.monotonic(), 0, 0.25
         with waiting(self._progress):
-            while found := await call_aws(inventory.find, self._account, creation_id, kinds):
+            while found := await find():
                 self._progress.waiting(f"Removing {join_names(list(map(str, found)), 3)}")
                 refusals = await call_aws_shielded(delete, self._account, found)
                 blocked = blocked + 1 if len(refusals) == len(found) else 0
@@ -237,7 +251,7 @@ class AwsCleanup(Cleanup):
                 late = time.monotonic() - started > _GONE_WITHIN
                 if hopeless or late or blocked > _BLOCKED_ROUNDS:
                     # A refusal may also mean that the thing has just gone.
-                    found = await call_aws(inventory.find, self._account, creation_id, kinds)
+                    found = await find()
                     return {each: str(refusals.get(each, "still being deleted")) for each in found}
                 await asyncio.sleep(pause)
                 pause = min(pause * 2, 15)

@@ -77,6 +77,17 @@ def fleets(account: Account, creation_id: str) -> list[str]:
     return found
 
 
+def guard_duty(account: Account, creation_id: str) -> list[Resource]:
+    """What GuardDuty has put in the stack's own VPC, which cannot be deleted before it."""
+    vpcs = tagged(account, "vpc", {TAG_CLUSTER: creation_id})
+    return [
+        Resource(kind, name)
+        for kind in (("vpc-endpoint", "security-group") if vpcs else ())
+        for name, each in tagged(account, kind, {"GuardDutyManaged": "true"}).items()
+        if each["VpcId"] in vpcs
+    ]
+
+
 def _named(
     account: Account, service: str, operation: str, field: str, *names: str
 ) -> Iterable[str]:
