@@ -47,9 +47,6 @@ def kill_up_while_it_makes_the_group(stack, monkeypatch):
 
 def test_down_after_a_killed_up_leaves_nothing(stack, monkeypatch):
     kill_up_while_it_makes_the_group(stack, monkeypatch)
-    # For all that a second `up` knows, the first is still at work.
-    assert "Stack 'dev' is locked by" in stack.refused(125, "up")
-    assert len(stack.nodes()) == 2
     done = stack.json("down")
     assert "auto-scaling-group" in [each["kind"] for each in done["swept"]]
     assert stack.cloud.leftovers() == []

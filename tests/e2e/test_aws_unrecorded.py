@@ -1,4 +1,4 @@
-"""`down` when `up` was interrupted between AWS making something and Pulumi hearing of it."""
+"""`up` and `down` after AWS made something and an interrupted Pulumi never heard of it."""
 
 import json
 from collections import Counter
@@ -70,11 +70,15 @@ def test_what_shares_its_name_with_a_recorded_resource_is_found_before_destroy(s
     stack.configure(pools={"gpu": GPU | {"nodes": 0}})
     stack.project.up(stack.name)
     forget(stack, "KeyPair", "InstanceProfile")
-    assert "`down --stack dev` removes it" in stack.refused(125, "up")
+    stack.run("up")
+    assert len(stack.cloud.calls("ec2:CreateVpc")) == 1
+    assert len(stack.cloud.calls("ec2:ImportKeyPair")) == 2
+    forget(stack, "KeyPair", "InstanceProfile")
+    earlier = len(stack.cloud.calls("iam:Delete*"))
 
     swept = stack.json("down")["swept"]
     assert sorted(each["kind"] for each in swept) == ["instance-profile", "key-pair"]
     assert stack.cloud.leftovers() == []
     # Found only afterwards, it would follow Pulumi's own deletions.
     deleted = [call.action for call in stack.cloud.calls("iam:Delete*")]
-    assert deleted[0] == "iam:DeleteInstanceProfile"
+    assert deleted[earlier] == "iam:DeleteInstanceProfile"

@@ -8,8 +8,9 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager
+from functools import partial
 
-from infra.aws.account import Account
+from infra.aws.account import ACCOUNT_VARIABLE, Account
 from infra.aws.prepare import prepare
 from infra.aws.state import creation_id_in, live_instances, read_pinned, tags_of
 from infra.model import costs
@@ -30,7 +31,7 @@ from runner.domain.node import Node
 from runner.node.protocol import Obstacle
 from runner.progress import Progress
 from runner.pulumi_cli.config import StackSettings
-from runner.pulumi_cli.operations import StackState, operate
+from runner.pulumi_cli.operations import StackState, operate, operate_unlocking
 from runner.pulumi_cli.project import PulumiProject, StackIsLocked, short_name
 from runner.remote.client import ClusterClient
 from runner.remote.drain import BY_REQUEST, NEW_NODES, Drain, draining
@@ -48,7 +49,7 @@ class AwsProvisioner(Provisioner):
         self.backend: AwsBackend | None = None
         """The stack as it was last opened."""
         self._project, self._stack = project, short_name(stack)
-        self._home = state.home if state else None
+        self._home, self._values = state.home if state else None, settings.values
         self.creation_id: str | None = None
         if state:
             self.learn(state)
@@ -72,7 +73,31 @@ class AwsProvisioner(Provisioner):
     async def provision(
         self, project: PulumiProject, wait: float | None, progress: Progress, ephemeral: bool
     ) -> Backend:
+        if self.creation_id:
+            await self._recover(project, progress)
         return await _CapacitySearch(self, project, wait, progress).run(ephemeral)
+
+    async def _recover(self, project: PulumiProject, progress: Progress) -> None:
+        """Removes what an interrupted `up` made and Pulumi never recorded, to be made again."""
+        read = partial(asyncio.to_thread, StackState.read, project, self.stack)
+        pulumi = partial(operate_unlocking, project, self.stack, progress)
+        state, names = await read(), (self._project, self._stack)
+        sweeper = await call_aws(cleanup.AwsCleanup, *names, state, self._values, progress)
+        has_machines = any(each["type"].endswith((":Group", ":Fleet")) for each in state.resources)
+        was_up = has_machines or state.cluster
+        if was_up and not (state.interrupted or await sweeper.unrecorded(state)):
+            return
+        # This takes the lock, which shows that no `up` is still at work.
+        await pulumi("refresh", "--clear-pending-creates")
+        if was_up:
+            nodes = await self.backend.nodes() if self.backend else []  # they may have jobs
+            await sweeper.remove_unrecorded(await read(), {n.group or "fleet" for n in nodes})
+        else:  # starting afresh also takes the routes and rules, which have no tags to go by
+            await sweeper.sweep(await read())
+            await pulumi("refresh")
+            self.learn(await read())  # its creation id may itself have been unrecorded
+        for resource, why in sweeper.left.items():
+            progress.warn(f"An interrupted `up` left {resource}: {why}")
 
     def plan_with(self, steering: Mapping[str, Choice] | None) -> Plan:
         here = (self.account.region, self.account.id)
@@ -101,6 +126,7 @@ class AwsProvisioner(Provisioner):
 
 _PAUSE = 30.0
 _EMPTIED_WITHIN = 1800.0
+_PROFILE_PAUSES = (5.0, 15.0, 30.0, 60.0)
 
 
 class _CapacitySearch:
@@ -172,6 +198,7 @@ class _CapacitySearch:
             yield drain
 
     async def _fill(self, empty: set[str]) -> AwsBackend:
+        profile_pauses = iter(_PROFILE_PAUSES)
         while True:
             steering = await self._next_move(empty) if empty else {}
             old = await self._activity_ids()
@@ -183,14 +210,20 @@ class _CapacitySearch:
             self._progress.waiting(None)
             refused = {pool: why for pool, why in zip(pools, reasons, strict=True) if why}
             for pool, reason in refused.items():
-                self._refuse(pool, self._current[pool], reason, sizing.is_quota(reason))
+                if not sizing.is_unknown_profile(reason):
+                    self._refuse(pool, self._current[pool], reason, sizing.is_quota(reason))
+                elif (pause := next(profile_pauses, None)) is None:
+                    raise ClusterError(f"Pool '{pool}' cannot use its instance profile: {reason}")
+                else:  # no zone or type would do better, so the same choice is asked for again
+                    self._progress.waiting("Waiting for EC2 to learn of the instance profile")
+                    await asyncio.sleep(pause)
             if not (empty := set(refused)):
                 return await self._restore_minimums(backend)
             if self._until is not None and time.monotonic() >= self._until:
                 raise self._no_capacity("--wait ran out")
 
     async def _apply(self, steering: dict[str, Choice]) -> AwsBackend:
-        env = steering_env(steering)
+        env = steering_env(steering) | {ACCOUNT_VARIABLE: self._aws.account.id}
         await operate(self._project, self._aws.stack, self._progress, "up", env=env)
         backend = await self._aws.open(self._project)
         held = await call_aws(read_pinned, self._aws.account, Names(backend.identity))
