@@ -80,10 +80,9 @@ class S3Store:
                     if error_code(error) not in ("404", "NoSuchBucket") or not self._owner:
                         raise
                     found = self._make_bucket()
-                # Nobody writes before this is done, so an empty bucket may be half made.
-                first = partial(self._client.list_objects_v2, MaxKeys=1)
-                if self._owner and not _on_bucket(first, **self._at).get("Contents"):
-                    self._configure_bucket()
+                if self._owner:
+                    with self._explained(ignoring=("AccessDenied",)):  # as to the controller
+                        self._configure_if_empty()
                 self._region = found or self._client.meta.region_name
         return self._region
 
@@ -95,14 +94,13 @@ class S3Store:
             _on_bucket(self._client.create_bucket, **request)
         return region
 
-    def _configure_bucket(self) -> None:
-        for put, setting in (
-            (self._client.put_public_access_block, {"PublicAccessBlockConfiguration": _PRIVATE}),
-            (self._client.put_bucket_lifecycle_configuration, {"LifecycleConfiguration": _CLEANUP}),
-        ):
-            # An organization may forbid these. S3 makes every bucket private and encrypted.
-            with self._explained(ignoring=("AccessDenied",)):
-                _on_bucket(put, **self._at, **setting)
+    def _configure_if_empty(self) -> None:
+        """Nobody writes before this is done, so only an empty bucket can be half made."""
+        s3, at = self._client, self._at
+        if not _on_bucket(s3.list_objects_v2, **at, MaxKeys=1).get("Contents"):
+            _on_bucket(s3.put_bucket_lifecycle_configuration, **at, LifecycleConfiguration=_CLEANUP)
+            # Last, since an organization may forbid it. S3 makes buckets private and encrypted.
+            _on_bucket(s3.put_public_access_block, **at, PublicAccessBlockConfiguration=_PRIVATE)
 
     def get(self, key: str) -> bytes | None:
         def read() -> bytes:

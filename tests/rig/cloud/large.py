@@ -306,6 +306,10 @@ class LargeAccount:
     def _HeadBucket(self, _):
         return b""
 
+    def _ListObjectsV2(self, _):
+        """Only `prepare` lists, to see that the bucket is in use."""
+        return b"<ListBucketResult><Contents><Key>earlier</Key></Contents></ListBucketResult>"
+
     def _GetObject(self, params):
         if params["Key"] not in self.objects:
             raise Refusal("NoSuchKey", 404)

@@ -259,6 +259,14 @@ def test_a_change_to_the_bucket_that_meets_another_is_repeated(shared_cloud, cal
 
 
 @pytest.mark.slow
+def test_a_role_that_may_not_list_the_whole_bucket_can_use_it(shared_cloud):
+    client, denied = shared_cloud.client("s3"), ClientError({"Error": {"Code": "AccessDenied"}}, "")
+    with mock.patch.object(client, "list_objects_v2", side_effect=denied):
+        store = S3Store("s3://narrow/p", client, shared_cloud.account)
+        assert store.prepare() == shared_cloud.region
+
+
+@pytest.mark.slow
 def test_a_half_made_bucket_is_finished_and_one_in_use_keeps_its_rules(shared_cloud):
     client = shared_cloud.client("s3")
     where = {"LocationConstraint": shared_cloud.region}
