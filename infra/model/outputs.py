@@ -59,7 +59,7 @@ class PoolOutput(Record):
     """Auto Scaling groups, in the order in which to fill them. None for a fleet."""
     fleet_id: str | None = None
     aws_scales_in: bool = False
-    """AWS may remove nodes by itself, so a job protects those that it runs on."""
+    """AWS resizes the pool by its load."""
     instance_type: str | None = None
     """What new nodes get, with `image_id`. A node that differs in either is outdated."""
     market: Literal["on-demand", "spot", "capacity-block"] | None = None

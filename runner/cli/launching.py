@@ -14,7 +14,7 @@ from typing import Any
 
 import click
 
-from infra.model.errors import MusterError
+from infra.model.errors import BadInput, MusterError
 from runner.cli import ending
 from runner.cli.display import progress
 from runner.cluster.api import AsyncCluster
@@ -57,7 +57,16 @@ class Launch:
             return handle.id, None
 
     async def _start(self, job: Job, resume: str | None, down: bool) -> AsyncJobHandle:
-        starting = asyncio.create_task(self._cluster.launch(job, resume=resume, down=down))
+        async def start() -> AsyncJobHandle:
+            cluster = self._cluster
+            if self._detach and down and job.restarts and not await cluster.ensure_controller():
+                raise BadInput(
+                    "No controller is alive to restart the job, and then give its nodes back.",
+                    f"Run `controller {cluster.flags}` first, or leave out --detach or --restarts.",
+                )
+            return await cluster.launch(job, resume=resume, down=down)
+
+        starting = asyncio.create_task(start())
         if not await self._ends_first(starting):
             starting.cancel()  # only once, so that it undoes all that it had begun
         try:

@@ -1,7 +1,6 @@
 """`launch` and its dry run, which share everything up to the moment that a node is claimed."""
 
 import asyncio
-from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -66,6 +65,8 @@ async def launch(client: ClusterClient, job: Job, resume: str | None, down: bool
     """If it raises or is interrupted, no job is left running and no node was added."""
     backend = client.backend
     job, submission, counts = await _plan(client, job)
+    for pool in counts if down else ():
+        placement.check_can_shrink(backend.pools[pool])
     inherited = await outputs.inheritance(client, resume, submission)
     record = outputs.resuming(submission.record, inherited).model_copy(update={"down": down})
     if job.restarts or down:  # what a controller can do for it
@@ -83,8 +84,11 @@ async def launch(client: ClusterClient, job: Job, resume: str | None, down: bool
         marker = record.marker or QueueStore(backend).launch_marker(record.id)
         await asyncio.to_thread(backend.store.put, marker, b"")
     except BaseException:
-        with suppress(MusterError):
+        try:
             await _undo(client, handle, job_store, bool(submission.secrets))
+        except MusterError:
+            fix = f"`cancel {record.id} {backend.flags}` stops it"
+            client.progress.warn(f"Job {record.id} may be running: {fix}.")
         raise
     finally:
         client.progress.waiting(None)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from . import claims, disk, facts, protocol, stacks
+from . import claims, disk, facts, protection, protocol, stacks
 from .fork_server import ForkServer
 from .paths import JobKeys, NodeDir
 from .protocol import (
@@ -202,8 +202,11 @@ class Agent(Requests):
         from .host_results import forget
         from .workspace.removal import remove_job
 
+        starts = list(map(disk.read_json, self._node.jobs.glob(f"{job_id}/attempt-*/start.json")))
         forget(self._node, job_id, downloads_too=True)
         remove_job(self._node, job_id, root)
+        for start in starts[:1]:  # its unsent results may be what kept the node
+            protection.update(start["task"], self._node)
 
     def locate_copy(self, destination: str, name: str) -> str:
         path = _from_home(destination)

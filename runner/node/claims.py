@@ -99,12 +99,11 @@ def release_lease(paths: AttemptDir) -> None:
 
 
 @contextmanager
-def releasing(paths: AttemptDir) -> Iterator[bool]:
-    """Frees the claim after the block, which learns whether it is the node's last."""
-    with _held(paths.node) as live:
-        started = [held for held in live if held["lease_until"] is None]
+def releasing(paths: AttemptDir) -> Iterator[None]:
+    """Frees the claim after the block."""
+    with _held(paths.node):
         try:
-            yield all(held["job_id"] == paths.job_id for held in started)
+            yield
         finally:
             disk.remove(paths.claim)
             postpone_idle(paths.node)

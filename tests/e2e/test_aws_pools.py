@@ -3,6 +3,8 @@
 import pytest
 
 from infra.model.outputs import TAG_ROLE
+from runner.node import claims
+from runner.node.paths import NodeDir
 from tests.rig import wait_for
 from tests.runner.backends.aws.stacks import A, B, simulated_stack
 
@@ -55,23 +57,46 @@ def test_a_group_and_a_fleet_each_run_a_job(stack):
 
 def test_a_fleet_is_not_resized(stack):
     assert "provision: asg" in stack.refused(2, "scale", "batch=1")
+    said = stack.refused(2, "launch", *stack.workdir, "--pool=batch", "--down", "--", "true")
+    assert "--down cannot give back nodes of pool 'batch'" in said
     assert len(stack.nodes("batch")) == 2
 
 
-def test_aws_cannot_scale_in_a_node_while_it_runs_a_job(stack):
-    def protected():
-        [group] = stack.groups("web")
-        return {each["InstanceId"] for each in group["Instances"] if each["ProtectedFromScaleIn"]}
+def protected(stack, pool):
+    [group] = stack.groups(pool)
+    return {each["InstanceId"] for each in group["Instances"] if each["ProtectedFromScaleIn"]}
 
+
+def test_a_plain_pulumi_up_takes_the_idle_node_though_protection_was_refused_at_first(stack):
+    wait_for(lambda: not protected(stack, "big"), "the last job's protection to be cleared")
+    stack.cloud.fail("autoscaling:SetInstanceProtection", "ValidationError", "Not InService.")
+    job = stack.hold(1, "--pool", "big")
+    stack.cloud.reset()
+    [busy] = wait_for(lambda: protected(stack, "big"), "the node to ask again")
+    assert stack.nodes_of(job) == {f"big-{busy[-10:]}"}
+    stack.configure(pools=POOLS | {"big": POOLS["big"] | {"nodes": 1}})
+    stack.project.up("dev")
+    assert stack.ids("big") == {busy}
+    stack.release(job)
+    wait_for(lambda: not protected(stack, "big"), "the protection to be cleared")
+
+
+def test_aws_cannot_scale_in_a_node_with_a_job_or_with_the_only_copy_of_its_outputs(stack):
     job = stack.hold(1, "--pool", "web")
-    [busy] = protected()
+    [busy] = wait_for(lambda: protected(stack, "web"), "the node to be protected")
     assert stack.nodes_of(job) == {f"web-{busy[-10:]}"}
     stack.cloud.client("autoscaling").set_desired_capacity(
         AutoScalingGroupName=stack.groups("web")[0]["AutoScalingGroupName"], DesiredCapacity=1
     )
     assert stack.ids("web") == {busy}
+    [node] = stack.nodes("web")
+    before = len(stack.cloud.calls("autoscaling:SetInstanceProtection", busy))
+    claims.note_unsent(NodeDir(node.home / f".muster/nodes/web-{busy[-10:]}"), job, True)
     stack.release(job)
-    wait_for(lambda: not protected(), "the protection to be cleared")
+    wait_for(lambda: len(stack.cloud.calls("autoscaling:SetInstanceProtection", busy)) > before)
+    assert protected(stack, "web") == {busy}
+    stack.run("rm", job)
+    assert not protected(stack, "web")
 
 
 def test_up_finds_a_broken_fleet_a_zone_for_all_its_nodes_and_leaves_the_other_pools(stack):

@@ -154,7 +154,7 @@ class AwsBackend(ScalingBackend):
             instance_id=node.instance_id or "",
             deadline_parameter=self.aws.deadline_parameter,
             spot=node.spot,
-            protect_in_group=node.group if self.output.pools[node.pool].aws_scales_in else None,
+            protect_in_group=node.group,
         )
 
     async def status(self, progress: Progress) -> Status:

@@ -17,7 +17,7 @@ from ..paths import AttemptDir
 from ..protocol import Cause, Event, FailureReport, NodeStatus, ProcessSpec, StartRequest, failure
 from ..shared_disk import NeedsRoot
 from ..workspace.environment import Environment
-from ..workspace.prepare import Preparation, StepFailed, protect_from_scale_in
+from ..workspace.prepare import Preparation, StepFailed
 from ..workspace.workspaces import Workspace
 from . import crashes, efa
 from .coordination import Directive, NodeReport
@@ -284,7 +284,6 @@ class Supervisor:
         await self._heartbeat.get_code()
 
     async def _restore(self) -> None:
-        await asyncio.to_thread(protect_from_scale_in, self._task, True)
         if self._task["keep_code"]:
             await asyncio.to_thread(self._uploader.send_code)
         await asyncio.to_thread(self.keeper.restore, self._uploader.store)

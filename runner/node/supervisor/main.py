@@ -6,17 +6,19 @@ import asyncio
 import os
 import shutil
 import threading
+import time
 from contextlib import suppress
 
-from .. import claims, disk, logformat
+from .. import claims, disk, logformat, protection
 from ..paths import AttemptDir, NodeDir
 from ..protocol import UNSTORED, NodeStatus, StartRequest, Task, failure, new_status
 from ..workspace import snapshot
-from ..workspace.prepare import protect_from_scale_in
 from . import upgrade
 from .attempt import Supervisor
 from .log_writer import LogWriter, Pipes
 from .uploader import Uploader
+
+_RESTART_DUE = 300.0  # with `--down`, a node waits no longer for a restart
 
 
 def supervise(
@@ -38,6 +40,7 @@ def supervise(
     running = (
         supervisor.run_after_crash(crash, long_ago=not pipes) if crash else supervisor.run(slots)
     )
+    threading.Thread(target=protection.insist, args=(task, paths.node), daemon=True).start()
     loop.run_until_complete(running)
 
     disk.remove(paths.ballast)
@@ -90,14 +93,15 @@ def _store_folder(
 
 def release(task: Task, paths: AttemptDir, status: NodeStatus) -> None:
     """Says `done` under the claims' lock, so that whoever reads it finds the slots free."""
-    with claims.releasing(paths) as last:
-        if last:
-            with suppress(OSError):
-                protect_from_scale_in(task, False)
+    with claims.releasing(paths):
         with suppress(OSError):
             shutil.rmtree(paths.run.root)
         # Another node's failure may yet call for a restart, which then grows the pool again.
-        if task["leave"] and task["aws"] and (status["succeeded"] or not task["restarts_left"]):
+        if task["leave"] and task["aws"]:
+            is_over = status["succeeded"] or not task["restarts_left"]
+            leave, due = paths.node.claims / "leave", time.time() + (0 if is_over else _RESTART_DUE)
             with suppress(OSError):
-                (paths.node.claims / "leave").touch()
+                leave.touch()
+                os.utime(leave, (due, due))
         disk.write_json(paths.status, status)
+    protection.update(task, paths.node)

@@ -162,11 +162,3 @@ class Preparation:
 
 def _image_of(workspace: Workspace) -> str:
     return f"muster-setup-{workspace.home.parent.name}:{digest(str(workspace.home))[:16]}"
-
-
-def protect_from_scale_in(task: Task, protected: bool) -> None:
-    """Only where AWS scales the pool in by itself."""
-    if task["aws"] and (group := task["aws"]["protect_in_group"]):
-        from .. import aws
-
-        aws.protect(task["aws"]["region"], group, task["aws"]["instance_id"], protected)
