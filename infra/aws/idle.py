@@ -26,12 +26,16 @@ LOOK_EVERY = 5
 ASK_EVERY = 60
 LONGEST_BOOT = 3600
 OUR_MARK = "idle\n"
+BUSY_TICKS = 50  # a tenth of one CPU, from one look to the next
+SESSIONS = Path(f"/run/systemd/users/{os.getuid()}")  # logind rewrites it at each login
 
 
 class Process(NamedTuple):
     parent: int
     name: str
     command: bytes
+    reaped: int = 0  # grows whenever a child ends
+    ticks: int = 0  # CPU time with that of ended children, if it is the user's
 
 
 class Refused(OSError):
@@ -43,10 +47,11 @@ def processes() -> dict[int, Process]:
     for folder in Path("/proc").glob("[0-9]*"):
         with suppress(OSError, ValueError):
             head, _, tail = (folder / "stat").read_text(errors="replace").rpartition(") ")
-            state, parent = tail.split()[:2]
+            state, parent, *rest = tail.split()
             if state != "Z":
                 name, command = head.partition("(")[2], (folder / "cmdline").read_bytes()
-                found[int(folder.name)] = Process(int(parent), name, command)
+                ticks = sum(map(int, rest[9:13])) if folder.stat().st_uid == os.getuid() else 0
+                found[int(folder.name)] = Process(int(parent), name, command, int(rest[6]), ticks)
     return found
 
 
@@ -60,6 +65,21 @@ def has_login(table: dict[int, Process]) -> bool:
         elif each.parent in servers and b"bytes.fromhex" not in each.command:
             return True
     return any(each.name.startswith("ssm-session-w") for each in table.values())
+
+
+def login_traces(table: dict[int, Process]) -> object:
+    """Changes with each login, and with each command on a connection that stays open."""
+    ended = [p.reaped for p in table.values() if p.name.startswith("sshd") and b"@" in p.command]
+    return sum(ended), SESSIONS.exists() and SESSIONS.stat().st_mtime_ns
+
+
+def uses_cpu(before: dict[int, Process], table: dict[int, Process]) -> bool:
+    spent = sum(
+        each.ticks - (before[pid].ticks if pid in before else 0)
+        for pid, each in table.items()
+        if pid != os.getpid() and b"bytes.fromhex" not in each.command
+    )
+    return spent >= BUSY_TICKS
 
 
 def uses_gpu() -> bool:
@@ -171,6 +191,8 @@ class Watcher:
         self._last_busy, self._leave = self._claims / "last-busy", self._claims / "leave"
         self._started = self._next_ask = self._next_try = time.monotonic()
         self._settings: dict[str, Any] = {}
+        self._table = processes()
+        self._traces = login_traces(self._table)
         self._unmark()  # left by a run that was killed
 
     def _folders(self) -> list[Path]:
@@ -180,6 +202,8 @@ class Watcher:
         return [self._claims, *sorted(others)]
 
     def why_busy(self) -> str | None:
+        before, self._table = self._table, processes()
+        traces, self._traces = self._traces, login_traces(self._table)
         booted = (self._boot / "ready").exists() or (self._boot / "failed").exists()
         if not booted and time.monotonic() - self._started < LONGEST_BOOT:
             return "it is booting"
@@ -190,14 +214,17 @@ class Watcher:
                 return "a job"
             if (folder / "unsent").exists():
                 return "unsent results"
-        if has_login(processes()):
+        if has_login(self._table) or traces != self._traces:
             return "a login"
+        if uses_cpu(before, self._table):
+            return "CPU use"
         return "GPU use" if uses_gpu() else None
 
     def _is_due(self) -> bool:
         timeout = self._settings["idle_timeout"]
         idle_for = time.time() - self._last_busy.stat().st_mtime
-        return self._leave.exists() or (timeout is not None and idle_for >= timeout)
+        is_told = self._leave.exists() and self._leave.stat().st_mtime <= time.time()
+        return is_told or (timeout is not None and idle_for >= timeout)
 
     def look(self) -> str:
         """Says what the node is doing, which is `leaving` once AWS has agreed to end it."""

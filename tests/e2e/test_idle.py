@@ -21,6 +21,8 @@ from infra.model.outputs import TAG_POOL
 from runner.backends.aws.instances import node_name
 from runner.node import claims
 from runner.node.paths import NodeDir
+from runner.node.protocol import new_status
+from runner.node.supervisor.main import release
 from tests.rig import policy, wait_for
 from tests.runner.backends.aws.stacks import simulated_stack
 from tests.runner.service.hosting import furnish, installed, systemd
@@ -55,6 +57,7 @@ class Watched:
         self.claims = self.dir.claims
         script = gzip.decompress(node.user_data).decode()
         self.arguments = re.search("^IDLE_ARGUMENTS='(.*)'", script, re.M)[1].split()
+        self.table, self.sessions = {}, node.home / "logind"
         with self.inside():
             self._watcher = idle.Watcher(*self.arguments)
 
@@ -63,7 +66,8 @@ class Watched:
         with pytest.MonkeyPatch.context() as patch:
             for name, value in self.node.env.items():
                 patch.setenv(name, str(value))
-            patch.setattr(idle, "processes", dict)
+            patch.setattr(idle, "processes", self.table.copy)
+            patch.setattr(idle, "SESSIONS", self.sessions)
             patch.setattr(idle, "uses_gpu", bool)
             patch.setattr(idle, "ASK_EVERY", 0)
             patch.setattr(idle, "LOOK_EVERY", 0.1)
@@ -120,6 +124,13 @@ def test_whatever_makes_a_node_busy_starts_its_timeout_again(stack):
     (watched.claims / "unsent").touch()
     stays_for("unsent results")
     (watched.claims / "unsent").unlink()
+    watched.sessions.touch()  # a login has come and gone
+    stays_for("a login")
+    watched.table[7] = idle.Process(1, "sshd", b"sshd: ubuntu@notty", reaped=300)
+    stays_for("a login")
+    watched.table[8] = idle.Process(1, "python3", b"python3 prepare.py", ticks=400)
+    stays_for("CPU use")
+    watched.table[9] = idle.Process(1, "sshd", b"sshd: [listener]", reaped=300)  # a port scan
     assert watched.look() == "idle"
 
     neighbour = NodeDir(watched.dir.root.with_name("queued-0123456789"))  # through a shared home
@@ -164,6 +175,12 @@ def test_min_nodes_stay_and_still_take_jobs(stack, pool):
 def test_a_node_with_no_timeout_goes_only_when_told_and_outlasts_a_failing_aws(stack):
     watched = Watched(stack.nodes("plain")[0])
     assert watched.look(idle_for=10**6) == "idle"
+    attempt = watched.dir.attempt("failed", 0)  # of a job with --down, which may yet be restarted
+    attempt.root.mkdir(parents=True)
+    task = {"leave": True, "aws": {"protect_in_group": None}, "restarts_left": 1}
+    release(task, attempt, new_status())
+    assert 200 < (watched.claims / "leave").stat().st_mtime - time.time() <= 300
+    assert watched.look() == "idle"
     (watched.claims / "leave").touch()
     stack.cloud.fail("autoscaling:Terminate*", "ResourceContention")
     with pytest.raises(OSError, match="ResourceContention"):

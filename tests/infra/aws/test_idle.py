@@ -28,8 +28,8 @@ def test_it_needs_only_the_standard_library_and_the_syntax_of_python_3_9():
     assert {name.partition(".")[0] for name in imported} <= sys.stdlib_module_names
 
 
-def test_it_leaves_half_of_the_user_data_to_the_user():
-    assert len(user_data.render(config(), plan(), "gpu", "ubuntu", KEY)) < user_data.LIMIT / 2
+def test_it_leaves_7_kb_of_the_user_data_to_the_user():
+    assert user_data.LIMIT - len(user_data.render(config(), plan(), "gpu", "ubuntu", KEY)) > 7168
 
 
 def test_a_fleet_and_the_gateway_do_not_get_it():
@@ -72,6 +72,22 @@ def test_what_counts_as_a_login(process, is_login):
         3: Process(2, "sshd-session", b"sshd-session: ubuntu@notty\0"),
     }
     assert idle.has_login(table | {4: process}) == is_login
+
+
+def test_work_in_short_lived_children_counts_as_cpu_use_and_sleep_does_not():
+    work = "import time\nwhile time.process_time() < 0.3: pass"
+    script = 'read -r _; "$0" -c "$1"; "$0" -c "$1"; echo; read -r _'
+    argv = ["bash", "-c", script, sys.executable, work]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as shell:
+        before = {shell.pid: idle.processes()[shell.pid]}
+        shell.stdin.write(b"\n")
+        shell.stdout.readline()
+        after = {shell.pid: idle.processes()[shell.pid]}
+    assert idle.uses_cpu(before, after)
+    assert not idle.uses_cpu(after, after)
+    agent = {shell.pid: after[shell.pid]._replace(command=b"exec(bytes.fromhex())")}
+    assert not idle.uses_cpu(before, agent)
+    assert after[shell.pid].reaped > before[shell.pid].reaped
 
 
 @pytest.mark.parametrize(
