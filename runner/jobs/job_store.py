@@ -24,7 +24,13 @@ JOB_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
 
 
 def new_id() -> str:
-    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(3).hex()}"
+    return new_ids(1)[0]
+
+
+def new_ids(count: int) -> list[str]:
+    """They count up from one random number. Of a thousand random ones, two are often the same."""
+    now, first = time.strftime("%Y%m%d-%H%M%S", time.gmtime()), int(os.urandom(3).hex(), 16)
+    return [f"{now}-{(first + place) % 16**6:06x}" for place in range(count)]
 
 
 def encode(value: Record) -> bytes:

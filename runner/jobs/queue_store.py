@@ -57,6 +57,7 @@ class QueueStore:
         self._launched = f"{self._root}launched/"
         self._notes = f"queue/{backend.queue_id}/notes.json"
         self._retry = f"queue/{backend.queue_id}/retry"
+        self._closed = f"{self._root}closed"
 
     def marker(self, job_id: str) -> str:
         return self._jobs + job_id
@@ -74,6 +75,12 @@ class QueueStore:
 
     async def drop(self, job_id: str) -> None:
         await asyncio.to_thread(self._store.delete, self.marker(job_id))
+
+    async def set_closed(self, closed: bool) -> None:
+        await asyncio.to_thread(self._store.put, self._closed, b"closed" if closed else b"")
+
+    async def is_closed(self) -> bool:
+        return bool(await asyncio.to_thread(self._store.get, self._closed))
 
     async def ask_to_retry(self) -> None:
         await asyncio.to_thread(self._store.put, self._retry, os.urandom(8).hex().encode())

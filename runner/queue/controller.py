@@ -77,7 +77,7 @@ class Controller:
                 await asyncio.wait_for(self._woken.wait(), _POLL)
             if self._woken.is_set() or await self._queue_store.job_ids() != ids:
                 return
-            if len(ids) > len(self._jobs):
+            if len(ids - self._jobs.unreadable) > len(self._jobs):
                 return
 
     async def round(self, ids: set[str], until_idle: bool = False) -> bool:

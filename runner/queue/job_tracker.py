@@ -48,6 +48,7 @@ class JobTracker:
         self._wake = wake
         self._jobs: dict[str, _TrackedJob] = {}
         self._without_record: dict[str, float] = {}
+        self.unreadable: set[str] = set()
 
     def __len__(self) -> int:
         return len(self._jobs)
@@ -122,21 +123,20 @@ class JobTracker:
     async def _load(self, job_id: str) -> None:
         job_store = JobStore(self._backend.store, job_id)
         try:
-            record = await job_store.record()
+            record, started = await job_store.record(), await job_store.attempt(0)
             tracked = (
                 _TrackedJob(JobDriver(self._client, record), Job(**record.job)) if record else None
             )
         except (BadInput, Damaged) as error:  # one job that cannot be read must not stop the rest
-            if job_id not in self._without_record:
+            if job_id not in self.unreadable:
                 self._client.progress.warn(str(error))
-            self._without_record[job_id] = float("inf")
+            self.unreadable.add(job_id)
             return
         if tracked is None:
             first_seen = self._without_record.setdefault(job_id, time.monotonic())
             if time.monotonic() - first_seen > _RECORD_DUE_WITHIN:
                 await self._queue_store.drop(job_id)
             return
-        started = await job_store.attempt(0)
         self._without_record.pop(job_id, None)
         self._jobs[job_id] = tracked
         if started:

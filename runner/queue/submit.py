@@ -6,13 +6,13 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from infra.model.errors import MusterError
+from infra.model.errors import ClusterError, MusterError
 from runner.concurrency import gather_or_cancel
 from runner.domain.job import Job
 from runner.domain.records import JobRecord
-from runner.jobs import checks, outputs
+from runner.jobs import checks, outputs, placement
 from runner.jobs.handle import AsyncJobHandle
-from runner.jobs.job_store import JobStore, new_id
+from runner.jobs.job_store import JobStore, new_id, new_ids
 from runner.jobs.queue_store import QueueStore
 from runner.jobs.submission import Submission, prepare
 from runner.queue import routing
@@ -33,15 +33,15 @@ async def plan(
     job = job.over(backend.job_defaults)
     queues = routing.queues_of(backend.queues, backend.pools, backend.head)
     queue = routing.queue_for(job, queues)
-    routing.check_fits(
-        job, queue, [backend.pools[name] for name in queues[queue]], await backend.nodes()
-    )
+    pools = [backend.pools[name] for name in queues[queue]]
+    routing.check_fits(job, queue, pools, await backend.nodes())
+    if down:
+        placement.check_can_shrink(max(pools, key=lambda pool: pool.resizable))
     jobs = routing.sweep(job, sweep) if sweep else [job]
     shared = await asyncio.to_thread(prepare, jobs[0], backend.identity, job.nodes or 1)
     shared.warn_of_files(client.progress)
     group, now, records = f"group-{new_id()}" if sweep else None, time.time(), []
-    for place, each in enumerate(jobs):
-        job_id = new_id()
+    for place, (each, job_id) in enumerate(zip(jobs, new_ids(len(jobs)), strict=True)):
         own = {
             "id": job_id,
             "name": each.name,
@@ -102,6 +102,11 @@ async def submit(
         if group := records[0].group:
             await store_group(backend.store, group, [record.id for record in records])
         await gather_or_cancel(map(enqueue, job_stores, records))
+        if await QueueStore(backend).is_closed():  # last, so that `down` cannot begin in between
+            raise ClusterError(
+                f"`down` has begun on {backend.name}, so nothing was queued.",
+                f"Run `up {backend.flags}` once it has ended.",
+            )
     except BaseException:
         with suppress(MusterError):
             await gather_or_cancel(map(withdraw, job_stores, handles))

@@ -17,6 +17,7 @@ from runner.domain.node import Node
 from runner.domain.results import Teardown
 from runner.domain.store import Store
 from runner.jobs.job_store import JobStore
+from runner.jobs.queue_store import QueueStore
 from runner.node.paths import JobKeys
 from runner.node.protocol import Obstacle, Stop
 from runner.node.supervisor.uploader import STATUS_EVERY
@@ -125,6 +126,8 @@ async def _without_jobs(
             raise drain.refusal(f"Taking {backend.name} down would lose results:", "down --force")
         for name, why in list(drain.unreachable.items())[:6]:
             progress.warn(f"{name} could not be asked about its jobs: {why}")
+        with suppress(MusterError):  # a store that fails is no reason to keep machines
+            await QueueStore(backend).set_closed(True)
         if drain.busy:
             await _stop_jobs(client, [node for node in nodes if node.name in drain.busy])
             result.stopped_jobs = jobs

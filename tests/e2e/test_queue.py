@@ -1,13 +1,22 @@
 """The queue on a `local` stack and on `--hosts`, with controllers that race and die."""
 
 import asyncio
+import contextlib
 import json
+import os
+import signal
+import time
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
-from runner import AsyncCluster, Cluster, Job
+from runner import AsyncCluster, Cluster, Job, Progress
+from runner.domain.store import StoreError
 from runner.jobs import supervisors
+from runner.jobs.job_store import JOB_ID
+from runner.queue.controller import Controller
+from runner.store.folder import FolderStore
 from tests.rig import wait_for
 
 pytestmark = pytest.mark.slow
@@ -21,6 +30,10 @@ def test_a_sweep_grows_a_local_pool_from_zero_and_back_under_two_controllers(pro
     words = ["submit", *STACK, "--launcher=env", "--workdir=examples", "--nproc-per-node=1"]
     never = project.runner(*words, "--nodes=3", "true")
     assert (never.returncode, "could ever run the job" in never.stderr) == (2, True)
+
+    alone = ["launch", *words[1:], "--nodes=1", "--detach", "--down", "--restarts=1", "false"]
+    unattended = project.runner(*alone)
+    assert (unattended.returncode, "No controller is alive" in unattended.stderr) == (2, True)
 
     run = f"echo {{lr}}-{{seed}} >>{tmp_path}/ran; [ {{lr}}{{seed}} != 33 ] || exit 7"
     submitted = project.runner(
@@ -104,6 +117,63 @@ def test_the_controller_restarts_a_detached_launch(drill):
     handle = drill.launch("sys.exit(ATTEMPT == 0)", restarts=1)
     drill.cluster.control(until_idle=True)
     assert (handle.info().state, handle.info().attempts) == ("succeeded", 2)
+
+
+def test_a_sweep_has_distinct_ids_however_chance_falls(drill, monkeypatch):
+    job = drill.job(run="echo {n}")
+    assert drill.cluster.dry_submit(job)  # connects, which needs real chance
+    with monkeypatch.context() as patch:
+        patch.setattr("os.urandom", lambda size: b"\xff" * size)
+        ids = {record.id for record in drill.cluster.dry_submit(job, {"n": range(1000)})}
+    assert len(ids) == 1000
+    assert all(map(JOB_ID.fullmatch, ids))
+
+
+def test_unreadable_records_are_reported_once_and_hurry_nothing(drill, monkeypatch):
+    handles = [drill.cluster.submit(drill.job(run="true")) for _ in range(3)]
+    jobs, warnings, rounds = Path(drill.cluster.status().store, "jobs"), [], []
+    (jobs / handles[0].id / "record.json").write_text("{")
+    (jobs / handles[1].id / "record.json").write_text('{"version": 99}')
+    (jobs / handles[2].id / "plans").mkdir()
+    (jobs / handles[2].id / "plans/0.json").write_text("{")
+    monkeypatch.setattr(Progress, "warn", lambda _, text: warnings.append(text))
+    monkeypatch.setattr("runner.queue.controller._POLL", 0.05)
+    monkeypatch.setattr("runner.queue.controller._ROUND_EVERY", 1.0)
+    monkeypatch.setattr(Controller, "_publish", lambda *_: asyncio.sleep(0, rounds.append(1)))
+
+    async def control():
+        files = {"path": drill.hosts.hostfile, "ssh_config": drill.hosts.ssh_config}
+        async with AsyncCluster.from_hosts(**files) as cluster:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(cluster.control(), 3)
+
+    asyncio.run(control())
+    assert [sum(handle.id in text for text in warnings) for handle in handles] == [1, 1, 1]
+    assert 1 <= len(rounds) <= 6
+
+
+@pytest.mark.parametrize("trouble", ["interrupt", "error", "outage"])
+def test_a_launch_that_stops_at_its_marker_is_cancelled_or_named(drill, monkeypatch, trouble):
+    put, warnings = FolderStore.put, []
+
+    def failing(store, key, data):
+        if "/launched/" in key and trouble == "interrupt":
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(0.5)
+        elif "/launched/" in key or (trouble == "outage" and key.endswith("/cancel")):
+            raise StoreError("The store refuses.")
+        put(store, key, data)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(FolderStore, "put", failing)
+        patch.setattr(Progress, "warn", lambda _, text: warnings.append(text))
+        with pytest.raises((StoreError, KeyboardInterrupt)):
+            drill.launch(run="sleep 60")
+    job = drill.cluster.job()
+    if trouble == "outage":
+        assert any(f"`cancel {job.id} " in text for text in warnings)
+        job.cancel()
+    assert job.info().state == "cancelled"
 
 
 def test_a_recreated_stack_inherits_no_queue(project, monkeypatch):
