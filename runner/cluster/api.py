@@ -107,11 +107,14 @@ class AsyncCluster(AbstractAsyncContextManager["AsyncCluster"]):
     ) -> PendingCluster:
         """Makes or updates the stack, and returns once its nodes have booted.
 
-        `config` replaces the `muster:` keys of the stack's file. Each zone, type and market is
-        tried once, or again and again for `wait`. An `ephemeral` stack is destroyed when the
-        cluster is closed, and also if it fails or is interrupted on its way up.
+        `config` replaces the `muster:` keys of the stack's file, except limits that it does not
+        name. Each zone, type and market is tried once, or again and again for `wait`. An
+        `ephemeral` stack is destroyed when the cluster is closed, or if it does not come up.
         """
-        from runner.stack.up import StackUp
+        from runner.stack.up import StackUp, exit_on_sigterm
+
+        if ephemeral:
+            exit_on_sigterm()  # here, since `start` may run on another thread
 
         async def start() -> AsyncCluster:
             project = PulumiProject(project_dir)

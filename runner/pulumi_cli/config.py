@@ -11,6 +11,7 @@ import yaml
 from infra.model.config import NAMESPACE, StackConfig, from_pulumi
 from infra.model.errors import BadInput
 from infra.model.files import read_yaml
+from infra.model.schema import squeezed
 from runner.pulumi_cli.project import PulumiProject, StackIsNotUp
 
 Config = Mapping[str, Any] | StackConfig
@@ -18,6 +19,7 @@ Config = Mapping[str, Any] | StackConfig
 SECRETS_KEYS = ("encryptionsalt", "secretsprovider", "encryptedkey")
 """Where a stack's file says how its secrets are encrypted."""
 _OURS = f"{NAMESPACE}:"
+_LIMITS = {squeezed(_OURS + key) for key in ("ttl", "max_hourly_usd")}
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,14 @@ class StackSettings:
             values = _project_values(project) | (values_in(file) if file.exists() else {})
         if given is None:
             return cls(values, from_pulumi(values, secret, file.name))
-        others = {key: value for key, value in values.items() if not key.startswith(_OURS)}
-        return cls.parse(_project_values(project) | others | namespaced(given), "The config")
+        kept = {key: value for key, value in values.items() if _outlasts(key, given)}
+        return cls.parse(_project_values(project) | kept | namespaced(given), "The config")
+
+
+def _outlasts(key: str, given: Config) -> bool:
+    """Whether a stack keeps a key under a new config. A limit goes only if that names it."""
+    unnamed = _LIMITS - set(map(squeezed, namespaced(given)))
+    return not key.startswith(_OURS) or squeezed(key) in unnamed
 
 
 def namespaced(given: Config) -> dict[str, Any]:
@@ -100,18 +108,36 @@ def write_document(project: PulumiProject, stack: str, document: Mapping[str, An
 
 
 def write_config(project: PulumiProject, stack: str, given: Config, checked: StackConfig) -> None:
-    """Replaces the file's `muster:` keys, and keeps its salt and the keys of other namespaces."""
-    document = read_document(project, stack)
-    ours = (_OURS,) if project.name != NAMESPACE else (_OURS, "")
+    """Replaces the file's `muster:` keys, and keeps its comments and all else that it has."""
+    from ruamel.yaml import YAML  # the installed controller does not have it
+
+    editor, file = YAML(), project.stack_file(stack)
+    editor.preserve_quotes, editor.width = True, 4096
+    document = editor.load(file.read_text("utf-8") if file.exists() else "") or {}
+    present = document.get("config") or {}
     kept = {
         key: value
-        for key, value in (document.get("config") or {}).items()
-        if "".join(key.rpartition(":")[:2]) not in ours
+        for key, value in present.items()
+        if _outlasts(key if ":" in key else f"{project.name}:{key}", given)
     }
     others = {key: value for key, value in namespaced(given).items() if not key.startswith(_OURS)}
-    # Pulumi has no null, and to Muster an absent key means the same.
-    values = kept | others | _without_nulls(namespaced(checked))
-    write_document(project, stack, document | {"config": values})
+    ours = {key: value for key, value in namespaced(checked).items() if not _outlasts(key, given)}
+    # Pulumi has no null, and to Muster an absent key means the same. PyYAML quotes more words.
+    values = editor.load(yaml.safe_dump(others | _without_nulls(ours), sort_keys=False))
+    document["config"] = _edited(present, kept | dict(values))
+    editor.dump(document, file)
+
+
+def _edited(old: Any, new: Any) -> Any:
+    """`new`, made by changing `old`, to whose keys the comments belong."""
+    is_shared = getattr(old, "merge", None) or getattr(getattr(old, "anchor", None), "value", None)
+    if is_shared or not (isinstance(old, dict) and isinstance(new, dict)):
+        return old if old == new else new
+    for key in old.keys() - new.keys():
+        del old[key]
+    for key, value in list(new.items()):
+        old[key] = _edited(old.get(key), value)
+    return old
 
 
 def _without_nulls(value: Any) -> Any:

@@ -3,18 +3,20 @@
 import asyncio
 import os
 import re
+import signal
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from infra.model.config import NAMESPACE, StackConfig
-from infra.model.errors import BadInput
+from infra.model.errors import BadInput, MusterError
 from infra.model.paths import PathLike
 from infra.model.plan import LocalPlan, Plan
 from runner.backends.provision import Provisioner
 from runner.backends.select import provisioner_for
 from runner.domain.backend import Backend
 from runner.domain.node import Node
+from runner.jobs.queue_store import QueueStore
 from runner.progress import Progress
 from runner.pulumi_cli.config import Config, StackSettings, namespaced, write_config
 from runner.pulumi_cli.operations import StackState
@@ -24,6 +26,8 @@ from runner.remote.drain import BY_REQUEST, draining
 from runner.stack.access import Span, seconds_in
 from runner.stack.down import tear_down
 from runner.stack.scale import shrink
+
+_EPHEMERAL_IDLE_TIMEOUT = "30m"
 
 
 async def plan(
@@ -83,16 +87,12 @@ class StackUp:
                 f"backend: stack '{stack}' is up on {state.cluster.get('backend')}.",
                 f"Run `down --stack {stack}` before changing it.",
             )
+        if self.ephemeral and chosen.config.backend == "aws":
+            config = chosen.config if config is None else config
+            chosen = _with_idle_timeouts(chosen)
         provisioner = provisioner_for(chosen, project.name, stack, state)
         await provisioner.plan()
 
-        file = project.stack_file(stack)
-        self._file_before, self._begun = file.read_bytes() if file.exists() else None, True
-        if config is not None:
-            write_config(project, stack, config, chosen.config)
-        if state is None:
-            self._created = True
-            project.create_stack(stack)  # on this thread, so that `undo` cannot overtake it
         async with AsyncExitStack() as removal:
             drain = None
             if state and state.cluster:
@@ -105,9 +105,18 @@ class StackUp:
                         "The new config removes nodes that are in use:", "scale --force"
                     )
                 await _shrink_pools(client, chosen.config, {node.pool for node in leaving})
+            file = project.stack_file(stack)
+            self._file_before, self._begun = file.read_bytes() if file.exists() else None, True
+            if config is not None:
+                write_config(project, stack, config, chosen.config)
+            if state is None:
+                self._created = True
+                project.create_stack(stack)  # on this thread, so that `undo` cannot overtake it
             backend = await provisioner.provision(project, wait, self.progress, self.ephemeral)
             if drain:
                 drain.mark_removed()
+                with suppress(MusterError):
+                    await QueueStore(backend).set_closed(False)  # after a `down` that failed
         return backend
 
     async def undo(self) -> None:
@@ -115,6 +124,13 @@ class StackUp:
         if not (self.ephemeral and self._begun):
             return
         self._begun = False
+        try:
+            await self._destroy()
+        except (asyncio.CancelledError, SystemExit):  # a signal must not leave half a stack
+            await self._destroy()
+            raise
+
+    async def _destroy(self) -> None:
         if await asyncio.to_thread(StackState.find, self.project, self.stack):
             await tear_down(self.project, self.stack, True, self.progress)
             if self._created:
@@ -124,6 +140,28 @@ class StackUp:
             file.unlink(missing_ok=True)
         else:
             file.write_bytes(self._file_before)
+
+
+def exit_on_sigterm() -> None:
+    """By default SIGTERM leaves no `with` block. A handler of the program's own stays."""
+
+    def leave(signum: int, _: object) -> None:
+        signal.signal(signum, lambda *_: None)  # a wrapper may pass it on a second time
+        raise SystemExit(128 + signum)
+
+    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        with suppress(ValueError):  # only the main thread may
+            signal.signal(signal.SIGTERM, leave)
+
+
+def _with_idle_timeouts(settings: StackSettings) -> StackSettings:
+    """So that the nodes go even if the process that was to destroy them is killed."""
+    config, pools = settings.config, settings.config.given()["pools"]
+    for name, pool in config.pools.items():
+        may_leave = pool.provision == "asg" and not pool.is_service and name != config.head
+        if may_leave and not config.idle_timeout_of(name):
+            pools[name]["idle_timeout"] = _EPHEMERAL_IDLE_TIMEOUT
+    return StackSettings.parse({**settings.values, f"{NAMESPACE}:pools": pools}, "The config")
 
 
 async def _removed_by(

@@ -65,8 +65,14 @@ def test_the_service_drops_the_laptops_way_in():
 
 def test_it_gets_every_dependency_but_those_that_make_stacks():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    names = {re.match(r"[\w-]+", each)[0] for each in project["dependencies"]}
-    assert set(install.LIBRARIES) == names - {"pip", "psutil", "pulumi", "pulumi-aws"}
+    names = {re.match(r"[\w.-]+", each)[0] for each in project["dependencies"]}
+    assert set(install.LIBRARIES) == names - {
+        "pip",
+        "psutil",
+        "pulumi",
+        "pulumi-aws",
+        "ruamel.yaml",
+    }
 
 
 def test_only_code_is_sent_and_any_change_makes_a_new_version(tmp_path):

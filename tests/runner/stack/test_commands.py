@@ -7,16 +7,26 @@ import re
 import signal
 import sys
 import threading
+import time
+from unittest import mock
 
 import pytest
 
-from runner import AsyncCluster, BadInput, Cluster, Progress
+from runner import AsyncCluster, BadInput, Cluster, ClusterError, Job, Progress
+from runner.stack.up import StackUp
 from tests.rig import wait_for
 from tests.runner.backends.aws.stacks import GPU, Stack
 
 pytestmark = pytest.mark.slow
 
 LOCAL = {"backend": "local", "pools": {"cpu": {"nodes": 1, "max_nodes": 3}}}
+
+
+@pytest.fixture(autouse=True)
+def sigterm_as_it_was():
+    before = signal.getsignal(signal.SIGTERM)
+    yield
+    signal.signal(signal.SIGTERM, before)
 
 
 def stacks_and_files(project):
@@ -43,7 +53,24 @@ def test_a_local_stack_has_the_same_life(project, monkeypatch):
     job = stack.hold(1)
     assert len(stack.json("scale", "1")["removed"]) == 2
     assert job in stack.refused(125, "down")
-    assert stack.json("down", "--force")["stopped_jobs"] == [job]
+    before = stacks_and_files(project)
+    with pytest.raises(ClusterError, match="removes nodes that are in use"):
+        Cluster.up("local", LOCAL | {"pools": {"renamed": {"nodes": 1}}})
+    assert stacks_and_files(project) == before
+
+    with Cluster.from_stack("local") as cluster:
+        late, refusals = Job(run=["true"], workdir="examples"), []
+        cluster.submit(late).cancel()  # the refused `down` has closed nothing
+
+        class Submitting(Progress):
+            def waiting(self, text):
+                if text and text.startswith("Stopping the jobs"):
+                    with pytest.raises(ClusterError, match="`down` has begun") as refusal:
+                        cluster.submit(late)
+                    refusals.append((refusal, cluster.queue_state().waiting))
+
+        assert Cluster.down("local", force=True, progress=Submitting()).stopped_jobs == [job]
+    assert [waiting for _, waiting in refusals] == [{}]
     monkeypatch.undo()
     assert project.processes() == []
     assert "stopping" in stack.run("logs", job).stdout
@@ -86,6 +113,7 @@ def test_an_ephemeral_cluster_waits_for_capacity_and_goes_on_an_error(
     async def work():
         opening = AsyncCluster.up("sweep", config, ephemeral=True, wait="1h", progress=Relenting())
         async with opening as cluster:
+            assert cloud_project.outputs("sweep")["cluster"]["pools"]["gpu"]["idle_timeout"] == 1800
             raise LookupError(len(await cluster.run("true")))
 
     with pytest.raises(LookupError, match="2"):
@@ -107,6 +135,27 @@ def test_an_ephemeral_cluster_goes_when_interrupted_inside_pulumi(cloud, cloud_p
     assert program.communicate(timeout=240)[1].endswith("KeyboardInterrupt\n")
     assert (stacks_and_files(cloud_project), cloud.leftovers()) == (before, [])
     assert cloud_project.processes() == []
+
+
+def test_a_destroy_that_a_signal_cuts_short_is_finished():
+    up = StackUp(None, "sweep", Progress(), ephemeral=True)
+    up._begun, up._destroy = True, mock.AsyncMock(side_effect=[asyncio.CancelledError, None])
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(up.undo())
+    assert up._destroy.await_count == 2
+
+
+def test_an_ephemeral_cluster_goes_on_sigterm_even_if_that_comes_twice(project):
+    before, body = stacks_and_files(project), "print(flush=True); signal.pause()"
+    opening = f"runner.Cluster.up('sweep', {LOCAL!r}, ephemeral=True)"
+    program = project.spawn(sys.executable, "-c", f"import signal, runner\nwith {opening}: {body}")
+    assert program.stdout.readline() == "\n"
+    for _ in range(2):
+        time.sleep(0.3)
+        program.terminate()
+    said = program.communicate(timeout=120)[1]
+    assert program.returncode == 143, said
+    assert (stacks_and_files(project), project.processes()) == (before, [])
 
 
 def test_the_load_test_example_counts_what_the_server_saw(project):
