@@ -155,7 +155,8 @@ class JobDriver:
             with suppress(StoreError):
                 await asyncio.to_thread(outputs.close, self.job_store, stored)
         marker = self.record.marker or QueueStore(self._backend).launch_marker(self.record.id)
-        await asyncio.to_thread(self._backend.store.delete, marker)
+        if self.record.marker or self._backend.queue_id:  # a bare store has no queue
+            await asyncio.to_thread(self._backend.store.delete, marker)
         if self.record.down and ran:
             with suppress(MusterError):
                 used = await nodes_of(self._client, self.record, ran[-1])
