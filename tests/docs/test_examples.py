@@ -112,7 +112,7 @@ class Reader:
         )
         files = {
             "train.py": "print('trained')",
-            "examples/train.py": "print('trained')",
+            "examples/train.py": "print('trained'); open('weights', 'a').close()",
             "sweep.yaml": "{run: [train.py], launcher: env}",
             "data/shard": "",
             "run.cfg": "",
@@ -188,7 +188,7 @@ def test_forward(reader):
 @pytest.mark.slow
 def test_the_verdict(reader):
     program = "import os\nimport time\n\nif os.environ['RANK'] != '2':\n    time.sleep(60)\n1 / 0\n"
-    (reader.project.root / "main.py").write_text(program)
+    (reader.project.root / "examples" / "main.py").write_text(program)
     said = reader.project.runner("launch", "--", "main.py").stderr
     lines = manual.block(VERDICT).text.splitlines()
     # The manual leaves out the lines of source that Python quotes.

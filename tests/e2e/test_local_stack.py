@@ -57,7 +57,8 @@ def local():
 def test_bad_input_gets_one_message_and_creates_nothing(local, words, env, message):
     result = local.runner("launch", *words, env=env)
     assert (result.returncode, result.stdout) == (2, "")
-    assert result.stderr.startswith("error: ")
+    said = [line for line in result.stderr.splitlines() if not line.startswith("job.yaml applies")]
+    assert said[0].startswith("error: ")
     assert message in result.stderr
     assert "Traceback" not in result.stderr
     assert not list(local.muster_home.rglob("jobs/*"))
