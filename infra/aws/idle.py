@@ -31,6 +31,8 @@ SESSIONS = Path(f"/run/systemd/users/{os.getuid()}")  # logind rewrites it at ea
 
 
 class Process(NamedTuple):
+    """A process, as /proc describes it."""
+
     parent: int
     name: str
     command: bytes
@@ -145,6 +147,8 @@ def signed(
 
 
 class Aws:
+    """The AWS calls that a node makes to leave."""
+
     def __init__(self, region: str) -> None:
         self._region = region
 
@@ -182,6 +186,8 @@ class Aws:
 
 
 class Watcher:
+    """The loop that gives an idle node back."""
+
     def __init__(self, region: str, pool: str, parameter: str) -> None:
         self._aws, self._parameter = Aws(region), parameter
         self._id = metadata("instance-id")

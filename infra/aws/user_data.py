@@ -20,7 +20,7 @@ _KEY_OF_REAL_LENGTH = "ssh-ed25519 " + base64.b64encode(bytes(range(100, 151))).
 
 def render(config: StackConfig, plan: Plan, pool: str | None, user: str, public_key: str) -> bytes:
     """`pool` is None for the gateway, which mounts nothing, runs no `boot` and never leaves."""
-    region, files = plan.region, resources.files("infra.aws")
+    region = plan.region
     mounts = sorted(config.mounts.items()) if pool else []
     settings = {
         "SSH_USER": user,
@@ -35,8 +35,8 @@ def render(config: StackConfig, plan: Plan, pool: str | None, user: str, public_
     if pool and plan.pools[pool].groups:
         parameter = Names(plan.creation_id).idle_parameter(pool)
         settings["IDLE_ARGUMENTS"] = f"{region} {pool} {parameter}"
-        settings["IDLE_PROGRAM"] = files.joinpath("idle.py").read_text()
-    shebang, _, body = files.joinpath("boot.sh").read_text().partition("\n")
+        settings["IDLE_PROGRAM"] = _without_comments("idle.py")
+    shebang, _, body = _without_comments("boot.sh").partition("\n")
     lines = [shebang, *(f"{name}={shlex.quote(value)}" for name, value in settings.items()), body]
     script = "\n".join(lines).encode()
     if len(script) <= _ROOM:
@@ -45,6 +45,12 @@ def render(config: StackConfig, plan: Plan, pool: str | None, user: str, public_
     with gzip.GzipFile(fileobj=packed, mode="wb", mtime=0) as file:
         file.write(script)
     return packed.getvalue()
+
+
+def _without_comments(name: str) -> str:
+    """Comments would take 2 KB of the room for the pool's `boot`."""
+    text = resources.files("infra.aws").joinpath(name).read_text()
+    return re.sub(r"(?m)^ *# (?!Muster|shellcheck).*\n", "", text)
 
 
 def fstab_line(path: str, source: str, config: StackConfig, region: str) -> str:
