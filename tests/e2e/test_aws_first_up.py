@@ -95,7 +95,8 @@ def test_up_spares_unrecorded_machines_that_may_have_jobs(stack, monkeypatch):
         await provisioner.open(project)
         await provisioner._recover(project, Progress())
 
-    asyncio.run(recover())
+    with pytest.raises(ClusterError, match="left a fleet that may have jobs"):
+        asyncio.run(recover())
     assert stack.ids() == before != set()
 
 

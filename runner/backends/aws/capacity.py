@@ -232,7 +232,7 @@ class ScalingBackend(StackBackend):
             if size > group.desired:
                 await call_aws_shielded(autoscaling.resize, self.account, group.name, size)
             else:
-                # Where AWS scales in, jobs hold the protection, and it is not ours to clear.
+                # Where AWS scales in, idle nodes must stay within its reach.
                 protect = not any(
                     pool.aws_scales_in and group.name in (each.name for each in pool.groups)
                     for pool in self._pools.values()

@@ -92,6 +92,9 @@ class AwsProvisioner(Provisioner):
         if was_up:
             nodes = await self.backend.nodes() if self.backend else []  # they may have jobs
             await sweeper.remove_unrecorded(await read(), {n.group or "fleet" for n in nodes})
+            if any(each.kind == "fleet" for each in await sweeper.unrecorded(await read())):
+                fix = f"Another would bill beside it. `down --stack {self._stack}` removes it."
+                raise ClusterError("An interrupted `up` left a fleet that may have jobs.", fix)
         else:  # starting afresh also takes the routes and rules, which have no tags to go by
             await sweeper.sweep(await read())
             await pulumi("refresh")
