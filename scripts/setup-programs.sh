@@ -114,6 +114,8 @@ has_pulumi || get_pulumi ||
 have mpirun || get_openmpi ||
     fail "Could not install Open MPI." \
         "Install the openmpi-bin package (open-mpi on macOS), or micromamba, and run this again."
+[ ! -e .git ] || have git || from_system git git git ||
+    fail "Could not install git, which says what a job sends." "Install it, and run this again."
 if [ -x "$TOOLS/bin/mpirun" ]; then point_mpi4py_at_our_openmpi; fi
 if [ -n "${1-}" ]; then get_test_programs; fi
 if [ "${1-}" = --bench ]; then get_peers; fi

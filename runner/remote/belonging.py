@@ -102,7 +102,7 @@ class _Walk:
         if inherit or (top == root and repository.is_root(root)):
             folder = self._at_root(folder)
         if repository.is_root(root):
-            self._note_tracked(str(root), self._top)
+            self._note_tracked(self._top)
         if not inherit:  # naming `~/.aws` itself asks for what is in it
             return replace(folder, path=self._top, vouched=is_credential(top.name))
         for name in top.relative_to(root).parts:
@@ -116,14 +116,14 @@ class _Walk:
         return folder
 
     def _at_root(self, folder: _Folder) -> _Folder:
-        asked = folder.path if repository.can_ask(folder.path) else None
+        asked = folder.path if repository.is_root(folder.path) else None
         folder = replace(folder, git=Rules(), root=asked)
         for path in repository.exclude_files(folder.path):
             folder = _with_git_rules(folder, path)
         return folder
 
-    def _note_tracked(self, root: str, folder: str) -> None:
-        for path in repository.tracked(root, folder):
+    def _note_tracked(self, folder: str) -> None:
+        for path in repository.tracked(folder):
             self._tracked.add(path)
             while len(path) > len(folder):
                 path, _, name = path.rpartition("/")
@@ -164,7 +164,7 @@ class _Walk:
     def _entered(self, folder: _Folder) -> _Folder:
         if folder.path != self._top and not folder.hidden and repository.is_root(folder.path):
             folder = self._at_root(folder)
-            self._note_tracked(folder.path, folder.path)
+            self._note_tracked(folder.path)
         return self._with_own_rules(folder)
 
     def _look_up(self, folder: _Folder, names: set[str]) -> dict[str, bool]:

@@ -1,14 +1,11 @@
 """What git says about a folder on this machine: what it tracks, and what it ignores."""
 
-import configparser
 import os
 import shutil
 import subprocess
-from contextlib import suppress
 from pathlib import Path
 
 from infra.model.errors import BadInput
-from runner.remote import git_index
 
 # A hook's variables, which would have git answer for another repository.
 _OF_ONE_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
@@ -32,26 +29,9 @@ def root_of(folder: Path) -> Path:
     return next(filter(is_root, marked), marked[0] if marked else folder)
 
 
-def can_ask(root: str) -> bool:
-    return is_root(root) and bool(shutil.which("git"))
-
-
-def tracked(root: str, folder: str) -> list[str]:
+def tracked(folder: str) -> list[str]:
     """The paths below `folder` that are in the index. A submodule is one path."""
-    if shutil.which("git"):
-        return [f"{folder}/{name}" for name in _git(folder, "ls-files", "-z").split("\0")[:-1]]
-    own, common = _git_folders(root)
-    if not (index := own / "index").exists():
-        return []
-    hash_size = (
-        32 if _setting([common / "config"], "extensions", "objectformat") == "sha256" else 20
-    )
-    try:
-        names = git_index.paths_in(index.read_bytes(), hash_size)
-    except ValueError as error:
-        raise BadInput(f"Cannot read {index} without git: {error}.", "Install git.") from None
-    paths = (os.path.join(root, os.fsdecode(name)) for name in names)
-    return [path for path in paths if path.startswith(f"{folder}/")]
+    return [f"{folder}/{name}" for name in _git(folder, "ls-files", "-z").split("\0")[:-1]]
 
 
 def ignored(root: str, paths: list[str]) -> dict[str, tuple[str, int, str]]:
@@ -71,38 +51,16 @@ def ignored(root: str, paths: list[str]) -> dict[str, tuple[str, int, str]]:
 def exclude_files(root: str) -> list[str]:
     """The user's global ignore file, and then the repository's `info/exclude`."""
     config = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git")
-    common = _git_folders(root)[1]
-    if shutil.which("git"):
-        chosen = _git(root, "config", "--path", "core.excludesFile").rstrip("\n")
-    else:
-        files = [config / "config", Path(os.path.expanduser("~/.gitconfig")), common / "config"]
-        chosen = os.path.expanduser(_setting(files, "core", "excludesfile"))
-    return [os.path.join(root, chosen or config / "ignore"), f"{common}/info/exclude"]
-
-
-def _git_folders(root: str) -> tuple[Path, Path]:
-    """Where a working tree's index is, and where what it shares with other worktrees is."""
-    own = Path(root, ".git")
-    if own.is_file():
-        own = Path(root, _first_line(own).removeprefix("gitdir: "))
-    return own, own / _first_line(own / "commondir") if (own / "commondir").is_file() else own
-
-
-def _first_line(path: Path) -> str:
-    with path.open("rb") as file:
-        return os.fsdecode(file.readline(4096)).rstrip("\r\n\0")
-
-
-def _setting(files: list[Path], section: str, key: str) -> str:
-    """A value from git's config files, for when git is not here to give it."""
-    parser = configparser.ConfigParser(strict=False, allow_no_value=True, interpolation=None)
-    for file in files:
-        with suppress(OSError, ValueError, configparser.Error):
-            parser.read_file(map(str.strip, file.read_text().splitlines()))
-    return (parser.get(section, key, fallback="") or "").strip('"')
+    chosen = _git(root, "config", "--path", "core.excludesFile") if shutil.which("git") else ""
+    files = [chosen.rstrip("\n") or str(config / "ignore")]
+    if is_root(root):
+        files.append(_git(root, "rev-parse", "--git-path", "info/exclude").rstrip("\n"))
+    return [os.path.join(root, path) for path in files]
 
 
 def _git(folder: str, *words: str, stdin: str = "") -> str:
+    if not shutil.which("git"):
+        raise BadInput(f"Only git can say which files in {folder} are the job's.", "Install it.")
     result = subprocess.run(
         ["git", *words],
         cwd=folder,

@@ -22,13 +22,6 @@ def work(tmp_path):
     return tmp_path / "w"
 
 
-@pytest.fixture(params=["git", "no git"])
-def path(request, monkeypatch):
-    """Tests reach git by its full path either way."""
-    if request.param == "no git":
-        monkeypatch.setenv("PATH", "/nonexistent")
-
-
 FOLDERS = ["a", "b", "log", "d.py", "a b"]
 FILES = ["x.py", "y.txt", "log1", "ab", "#c", "!d", ":e", "é", "[f]", "g ", "*", "X.PY"]
 WILD = r"* * ** ** *.py log* ? ?? a* *b [a-c] [!a]* [^x].* *[[:digit:]] []f[]* [z-a] [a *.*y [^/]*"
@@ -47,7 +40,7 @@ def random_rules(rng):
 
 
 @pytest.mark.parametrize("seed", range(50))
-def test_the_files_sent_are_those_of_git_ls_files(seed, work, home, monkeypatch):
+def test_the_files_sent_are_those_of_git_ls_files(seed, work, home):
     rng = random.Random(seed)
 
     def somewhere(name):
@@ -69,13 +62,21 @@ def test_the_files_sent_are_those_of_git_ls_files(seed, work, home, monkeypatch)
     make(work, {".git/info/exclude": random_rules(rng)})
     git(work, "--literal-pathspecs", "add", "-f", "--", *rng.sample(names, 8))
     git(work, "--literal-pathspecs", "add", "-fN", "--", rng.choice(names))
-    git(work, "update-index", "--index-version", rng.choice([3, 4]))
     expected = by_git()
     assert sent(work) == expected
     if subprocess.run(["git", "check-ignore", "-q", "--no-index", "a"], cwd=work).returncode:
         assert sent(work / "a") == {name[2:] for name in expected if name.startswith("a/")}
+
+
+def test_only_a_repository_needs_git(work, monkeypatch):
+    make(work, {"a.py": b"", "b.log": b"", ".gitignore": b"*.log"})
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", "/nonexistent")
+        assert sent(work) == {"a.py", ".gitignore"}
+    git(work, "init", "-q")
     monkeypatch.setenv("PATH", "/nonexistent")
-    assert sent(work) == expected
+    with pytest.raises(BadInput, match="Only git can say"):
+        sent(work)
 
 
 def test_a_list_of_what_to_keep_reaches_subfolders(work):
@@ -83,14 +84,12 @@ def test_a_list_of_what_to_keep_reaches_subfolders(work):
     assert sent(work) == {"a.py", "s/t/b.py"}
 
 
-@pytest.mark.usefixtures("path")
 def test_a_tracked_file_is_sent_whatever_matches_it(work):
     make(committed(work, "logging_utils.py logs/keep .env"), "log.txt logs/1")
     make(work, {".gitignore": b"log*\n.env\n"})
     assert sent(work) == {"logging_utils.py", "logs/keep", ".env", ".gitignore"}
 
 
-@pytest.mark.usefixtures("path")
 def test_a_worktree_has_its_own_index_and_the_shared_excludes(work, tmp_path, home):
     main = make(committed(tmp_path / "main", "s/a.log"), {".git/info/exclude": b"*.log\n"})
     git(main, "worktree", "add", "-q", work)
