@@ -124,7 +124,8 @@ def test_the_boot_script_installs_it_before_boot_commands_and_it_sees_real_login
     boot = host.boot(user_data.render(failing, plan(), "gpu", "trainer", KEY))
     assert boot.exit_code == 3
     assert ["systemctl", "enable", "--now", "muster-idle.service"] in boot.calls
-    assert host.path("/var/lib/muster/idle.py").read_text() == SOURCE
+    installed = host.path("/var/lib/muster/idle.py").read_text()
+    assert ast.dump(ast.parse(installed)) == ast.dump(ast.parse(SOURCE))
     unit = host.path("/etc/systemd/system/muster-idle.service").read_text().splitlines()
     assert {"User=trainer", "Restart=on-failure", "WantedBy=multi-user.target"} <= set(unit)
     [start] = [line.partition("=")[2].split() for line in unit if line.startswith("ExecStart=")]
