@@ -188,7 +188,7 @@ def test_a_restart_goes_on_from_the_last_whole_state_and_continues_the_log(clust
         "rank0.log": log,
         "rank1.log": log,
     }
-    assert "Not restored, since unfinished: ckpt.pt" in handle.text()
+    assert "Restored as it was before an unfinished save: ckpt.pt" in handle.text()
     assert "Restored 3 output files, of which 2 were on this node's disk already" in handle.text()
 
 

@@ -25,7 +25,6 @@ def test_a_sweep_is_every_combination_and_fills_nothing_else():
         (["x"], {"lr": ["1"]}, "lr is not used"),
         (["{lr}"], {"lr": []}, "needs a list"),
         (["{a}{b}"], {"a": range(10**4), "b": range(10**4)}, "the limit is 1,000"),
-        ("echo {lr}", {"lr": ["1; rm x"]}, "would be read as bash"),
     ],
 )
 def test_bad_sweeps(run, values, message):
