@@ -51,7 +51,7 @@ def test_torchrun_runs_from_a_resource_spec_with_two_ssh_groups(project, loopbac
 
     flags = ["--hosts", "resource_spec.yml", "--ssh-config", "ssh_config"]
     result = project.runner(
-        "launch", *flags, "--launcher", "torchrun", "--", "reduce.py", check=True
+        "launch", "--no-file", *flags, "--launcher", "torchrun", "--", "reduce.py", check=True
     )
     seen = [line.partition("seen ")[2] for line in result.stdout.splitlines()]
     assert sorted(map(json.loads, filter(None, seen))) == [
