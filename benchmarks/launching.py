@@ -117,7 +117,7 @@ def up_to_first_step() -> None:
 def _show_stages(stack: str, project: rig.Project) -> None:
     project.configure(stack)
     stages = {"pulumi up": seconds_of(lambda: project.up(stack))}
-    rank = 'echo "rank begins"; exec python3 examples/train.py --steps 1'
+    rank = 'echo "rank begins"; exec python3 train.py --steps 1'
     cues = {
         " started: ": "read the stack, find and claim nodes, send code, start supervisors",
         "rank begins": "lay out the code, start torchrun and meet",

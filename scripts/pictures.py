@@ -74,10 +74,10 @@ def draw(text: str, path: Path) -> None:
 
 def main() -> None:
     with Project() as project:
-        (project.root / "shards.py").write_text(FAILING)
+        (project.root / "examples" / "shards.py").write_text(FAILING)
         project.configure("local")
         run = typed(project, "python -m runner up")
-        run += typed(project, "python -m runner launch -- examples/train.py --steps 4")
+        run += typed(project, "python -m runner launch -- train.py --steps 4")
         failure = typed(project, "python -m runner launch -- shards.py", status=1)
         run += typed(project, "python -m runner down")
     draw(run, ROOT / "docs" / "run.svg")
