@@ -9,7 +9,7 @@ from runner import AsyncCluster, Cluster, Job
 from runner.domain.backend import Backend, Login, Pool
 from runner.domain.node import Node
 from runner.store.folder import FileVault, FolderStore
-from tests.e2e.drills import await_text, lines_of
+from tests.e2e.drills import lines_of
 from tests.rig import wait_for
 from tests.rig.guests.checks import check_guests
 
@@ -119,7 +119,7 @@ def test_both_nodes_see_one_folder_and_its_locks_and_no_other_node_does(guests, 
     """
     setup = "mkdir -p made; echo small >made/small; truncate -s 20M made/large"
     handle = cluster.start(script, setup=setup)
-    await_text(handle, "] waiting", 2)
+    wait_for(lambda: handle.text().count("] waiting") == 2, "both ranks, under emulation", 300)
     folder, *_ = guests.run("node0", "sudo exportfs").stdout.split()
     mount = f"sudo mount -t nfs4 {guests.address('node0')}:{folder} /mnt"
     assert "denied" in guests.run("node2", mount, check=False).stderr
@@ -151,7 +151,7 @@ def test_when_the_server_dies_the_other_node_is_freed_and_resumes_at_the_same_pa
                 os.fsync(file.fileno())
                 time.sleep(0.05)
     """
-    lost_after, grace = 12, 10
+    lost_after, grace = 12, 20
     handle = cluster.start(script, restarts=1, lost_after=f"{lost_after}s", grace=f"{grace}s")
     manifests = cluster.backend.store.root / "jobs" / handle.id / "manifests"
     is_stored = lambda: any('snapshot": {' in m.read_text() for m in manifests.glob("*.json"))  # noqa: E731
