@@ -77,7 +77,6 @@ def unmount(path: Path, server_is_dead: bool, running: list[int]) -> None:
             start_new_session=True,
         )
         running.append(process.pid)
-        running.append(process.pid)
         give_up = time.monotonic() + 20
         while process.poll() is None:
             if time.monotonic() > give_up or (server_is_dead and not _is_mounted(path)):

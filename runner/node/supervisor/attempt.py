@@ -10,7 +10,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
-from .. import causes, disk, facts, processes, stacks
+from .. import causes, disk, facts, stacks
 from ..logformat import NO_RANK
 from ..outputs.writes import SAMPLE_EVERY
 from ..paths import AttemptDir
@@ -215,7 +215,7 @@ class Supervisor:
 
     def _cut_off(self) -> None:
         """A killed process still waits to flush its files, until the unmount ends that wait."""
-        processes.send(self.workers.members(), signal.SIGKILL)
+        self.workers.kill_all()
         self.keeper.detach(server_is_dead=True)
 
     def _pause(self, waited: float) -> float:

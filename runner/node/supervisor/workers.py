@@ -166,6 +166,11 @@ class Workers:
         self._kill_at = min(self._kill_at or float("inf"), time.monotonic() + grace)
         disk.remove(self._paths.run.running)
 
+    def kill_all(self) -> None:
+        """The shims too, so that nobody waits for a rank to say how it ended."""
+        processes.send(self.members(), signal.SIGKILL)
+        self._shims = {}
+
     def terminate_leftovers(self) -> None:
         """For what outlives the ranks: what they left behind, and the children of services."""
         self._all_at_once, self._kill_at = True, None
