@@ -23,10 +23,14 @@ _RUN_SCRIPTS = """command_not_found_handle() { [[ $1 == *.py && -f $1 ]] && exec
 echo "$1: command not found" >&2; return 127; };
 """.replace("\n", " ")
 # A bare `wait` always succeeds. Not for a script that ends its background jobs itself.
-_JUDGE_WAIT = r"""wait() { local muster_job muster_status=0; if (($#)); then builtin wait "$@" &&
-return || return; fi; for muster_job in $(jobs -p); do builtin wait "$muster_job" ||
-{ set -- $?; [[ $1 == 141 || $muster_status != 0 ]] || muster_status=$1; }; done; builtin wait;
-return $muster_status; };
+# Only `-n` (with `-p`, from bash 5.1) has a pipeline's status, but it misses jobs that end
+# together. So each is also asked for by its pid, where 127 means that bash has forgotten it.
+_JUDGE_WAIT = r"""wait() { if (($#)); then builtin wait "$@" && return || return; fi;
+local muster_job muster_jobs=$(jobs -p); while :; do builtin wait -n -p muster_job 2>/dev/null ||
+{ set -- $? "$@"; [[ ${muster_job-} ]] || { shift; break; }; }; done;
+for muster_job in $muster_jobs; do builtin wait "$muster_job" 2>/dev/null ||
+{ set -- $? "$@"; [[ $1 != 127 ]] || shift; }; done; builtin wait;
+for muster_job; do [[ $muster_job == 141 ]] || return "$muster_job"; done; };
 """.replace("\n", " ")
 _BARE_WAIT = re.compile(r"(^|[;&])\s*wait[ \t]*(;|&&|#|$)", re.M)
 _ENDS_JOBS = re.compile(r"\b(p?kill|killall|trap|stop|shutdown)\b")
