@@ -52,11 +52,11 @@ class QueueStore:
 
     def __init__(self, backend: Backend) -> None:
         self._store = backend.store
-        self._jobs = f"queue/{backend.queue_id}/jobs/"
         self._root = f"queue/{backend.queue_id}/"
+        self._jobs = f"{self._root}jobs/"
         self._launched = f"{self._root}launched/"
-        self._notes = f"queue/{backend.queue_id}/notes.json"
-        self._retry = f"queue/{backend.queue_id}/retry"
+        self._notes = f"{self._root}notes.json"
+        self._retry = f"{self._root}retry"
         self._closed = f"{self._root}closed"
 
     def marker(self, job_id: str) -> str:
